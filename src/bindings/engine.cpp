@@ -7,6 +7,7 @@
 #include "bindings/bindings.h"
 #include "bindings/building.h"
 #include "engine/file.h"
+#include "engine/sharing.h"
 
 namespace kiln::bindings {
 namespace {
@@ -52,6 +53,7 @@ class PythonEngine {
     std::vector<Argument> arguments(ports.size());
     std::vector<Source> sources(ports.size());
     Weights given{sources, borrow, budget.value_or(kInfinite), steps_in_place(weights)};
+    if (!keys_.empty()) given.place = std::bind_front(&PythonEngine::pooled, this);
     std::vector<bool> is_packed(ports.size()), is_in_place = is_packed, is_read = is_packed;
     for (const Packing& p : packings_.value_or(std::vector<Packing>())) {
       is_packed[p.weight] = true;
@@ -112,6 +114,13 @@ class PythonEngine {
     if (!are_same && has_owner_) return false;
     if (!are_same || !are_unchanged) load(weights, true, nb::none());
     return true;
+  }
+
+  void share(nb::object pool) {
+    if (loaded_) fail<InputError>("an engine can share its weights only before its first load");
+    pool_ = std::move(pool);
+    keys_ = keys_of_prepared(engine_->plan(),
+                             mapped(engine_->signature().weights, std::mem_fn(&Port::name)));
   }
 
   Ints packed() {
@@ -210,6 +219,19 @@ class PythonEngine {
     std::vector<nb::object> held;
   };
 
+  Memory pooled(int buffer, int64_t bytes) const {
+    const auto key = keys_.find(buffer);
+    if (key == keys_.end()) return device_.allocator()(bytes);
+    const nb::gil_scoped_acquire gil;
+    nb::object tensor = pool_.attr("get")(key->second);
+    if (tensor.is_none()) {
+      tensor = device_.empty(DType::u8, {std::max<int64_t>(bytes, 1)}, {1});
+      pool_[key->second.c_str()] = tensor;
+    }
+    const Address address = address_of(tensor);
+    return Memory(address, Allocation{tensor.release()});
+  }
+
   // Those steps of `prepare` whose weights all come as the views of their own packed forms.
   std::set<int> steps_in_place(const nb::sequence& weights) const {
     std::set<int> steps, others;
@@ -245,6 +267,8 @@ class PythonEngine {
   std::optional<std::vector<Packing>> packings_;
   std::vector<nb::object> views_;  // Of each of those, once they have been asked for.
   bool has_owner_ = false;
+  nb::object pool_;
+  std::map<int, std::string> keys_;  // In the pool, by buffer.
   std::optional<Engine> engine_;
 };
 
@@ -301,6 +325,9 @@ void bind_engine(nb::module_& m) {
       .def("refresh", &PythonEngine::refresh, "weights"_a,
            "Borrows `weights` again if PyTorch has recorded a change to any. Once a module has "
            "taken the `views`, it gives False for other tensors than those of the last load.")
+      .def("share", &PythonEngine::share, "pool"_a,
+           "Keeps prepared weights in a mapping that other engines use too. They must be on the "
+           "same device, and be given the same values under the same names.")
       .def("packed", &PythonEngine::packed, "The weights that loading only rearranges.")
       .def("views", &PythonEngine::views, "Once it is loaded, each of those within its new form.")
       .def("weight_shapes",

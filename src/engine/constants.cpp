@@ -50,7 +50,9 @@ Constants::Constants(const Plan& plan, const Weights& weights, const Constants& 
       addresses[k] = weights.sources[buffer.position].address;
     } else {
       const bool had_one = !earlier.owned_.empty() && earlier.owned_[k];
-      owned_[k] = had_one ? earlier.owned_[k] : allocate(bytes[k]);
+      owned_[k] = had_one         ? earlier.owned_[k]
+                  : weights.place ? weights.place(static_cast<int>(k), bytes[k])
+                                  : allocate(bytes[k]);
       addresses[k] = owned_[k].get();
     }
   }

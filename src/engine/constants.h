@@ -16,6 +16,8 @@ struct Weights {
   int64_t budget = kInfinite;
   // Steps of `prepare` to leave out, since the caller has written their Packings' views.
   std::set<int> packed;
+  // If set, it gives the memory of each new constant, which other engines may use too.
+  std::function<Memory(int buffer, int64_t bytes)> place = {};
 };
 
 // One choice of a place for each constant.
