@@ -18,7 +18,7 @@ from ._input import Input
 from ._settings import CompilationSettings
 
 if TYPE_CHECKING:
-    from . import dynamo, kernels, ts
+    from . import dynamo, hf, kernels, ts
     from ._compile import compile
     from ._engine_bytes import (
         convert_method_to_trt_engine,
@@ -55,6 +55,7 @@ __all__ = [
     "distributed",
     "dtype",
     "dynamo",
+    "hf",
     "kernels",
     "load",
     "load_cross_compiled_exported_program",
@@ -93,6 +94,6 @@ _registration.register_backends()
 def __getattr__(name: str) -> Any:
     if name in _IMPORTED_ON_USE:
         return getattr(importlib.import_module(_IMPORTED_ON_USE[name], __name__), name)
-    if name in ("dynamo", "kernels", "ts"):
+    if name in ("dynamo", "hf", "kernels", "ts"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

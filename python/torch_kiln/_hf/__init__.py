@@ -1,0 +1,1 @@
+"""What `torch_kiln.hf.accelerate` is made of."""

@@ -1,0 +1,175 @@
+"""What a model consists of at one moment: its tensors, and all else that steers a trace of it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+import inspect
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from .adapters import folded_weight, is_adapter, is_foldable
+from .lending import Watched, watch_of
+
+PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device, type)
+# Bookkeeping of PyTorch, transformers, diffusers and PEFT, which no forward pass depends on.
+_IGNORED = frozenset(vars(nn.Module())) - {"training"} | frozenset(
+    """
+    _cache _compiled_call _hf_peft_config_loaded _is_hf_initialized _kiln _last_compile_config
+    _output_capturing_hooks_installed generation_config peft_config prepare_inputs_for_generation
+    _prepare_encoder_decoder_kwargs_for_generation warnings_issued
+    """.split()
+)
+_DEEPEST_OBJECT = 3
+
+
+class Inventory:
+    """Foldable LoRA layers count as their base layers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # By name, once each: the tensors that engines may read.
+        self.weights: dict[str, torch.Tensor] = {}
+        # Equal for two models of which one trace holds.
+        self.structure: list[Any] = []
+        # Why an engine would not do what calling the model does, if it would not.
+        self.obstacle: str | None = None
+        self.has_other_adapters = False
+        self.folded: list[tuple[dict[str, Any], str, Any]] = []
+        self._names: dict[int, str] = {}
+        self._uses = collections.Counter(
+            id(x) for _, x in model.named_parameters(remove_duplicate=False)
+        )
+        self._containers: dict[int, Any] = {}
+        self._slots: list[tuple[dict[str, Any], str]] = []
+        self._described: dict[int, Any] = {}
+        with torch._C.DisableTorchFunctionSubclass():
+            self._add(model, "")
+            self.devices = {x.device for x in self.weights.values() if x.dim()}
+        if len(self.devices) != 1 or next(iter(self.devices)).type not in ("cpu", "cuda"):
+            listed = ", ".join(sorted(map(str, self.devices)))
+            self.obstacle = f"its weights are on [{listed}], and not all on one GPU or the CPU"
+        self.stamp()
+
+    def name_of(self, tensor: torch.Tensor) -> str | None:
+        return self._names.get(id(tensor))
+
+    def values(self, lora_scale: float) -> tuple[dict[str, torch.Tensor], set[str]]:
+        """The weights as engines take them, and the names of those that have adapters in them."""
+        with torch._C.DisableTorchFunctionSubclass():
+            folded = {
+                self._names[id(layer.base_layer.weight)]: value
+                for _, _, layer in self.folded
+                if (value := folded_weight(layer, lora_scale)) is not None
+            }
+            return {name: x.detach() for name, x in self.weights.items()} | folded, set(folded)
+
+    @contextlib.contextmanager
+    def without_folded_layers(self) -> Iterator[None]:
+        for children, name, layer in self.folded:
+            children[name] = layer.base_layer
+        try:
+            yield
+        finally:
+            for children, name, layer in self.folded:
+                children[name] = layer
+
+    def stamp(self) -> None:
+        """Takes the model as it is now for unchanged."""
+        self.tensors: list[torch.Tensor] = [owner[name] for owner, name in self._slots]
+        self._live = list(self._containers.values())
+        self._copies = [each.copy() for each in self._live]
+        self._marks = self._current_marks()
+
+    def is_current(self) -> bool:
+        """Runs before each call, so the loops are Python's own."""
+        now = (owner.get(name) for owner, name in self._slots)
+        if not all(map(operator.is_, now, self.tensors)) or self._current_marks() != self._marks:
+            return False
+        try:
+            return self._live == self._copies
+        except (RuntimeError, ValueError):  # An array was replaced, so `==` gave no bool.
+            return False
+
+    def _current_marks(self) -> list[Any]:
+        with torch._C.DisableTorchFunctionSubclass():
+            return [
+                (watch_of(x) or _address(x), x.is_inference() or x._version) for x in self.tensors
+            ]
+
+    def _add(self, module: nn.Module, path: str) -> None:
+        self._observe(module, path)
+        self.has_other_adapters |= is_adapter(module)
+        self.structure.append((path, type(module), self._describe(vars(module), 0)))
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is None:
+                continue
+            first = self._names.setdefault(id(tensor), path + name)
+            self.weights[first] = tensor
+            self.structure.append((name, first, tensor.shape, tensor.dtype, tensor.device))
+            if type(tensor) not in (torch.Tensor, nn.Parameter, Watched):
+                self.structure.append(_identity(tensor))  # Engines hold the tensors inside it.
+        child: Any
+        for name, child in module._modules.items():
+            if is_foldable(child) and self._uses[id(child.base_layer.weight)] == 1:
+                self.folded.append((module._modules, name, child))
+                for part in child.modules():
+                    self._observe(part, f"{path}{name}.")
+                    self._describe(vars(part), 0)
+                child = child.base_layer
+            if child is not None:
+                self._add(child, f"{path}{name}.")
+
+    def _observe(self, module: nn.Module, path: str) -> None:
+        hooks = module._forward_hooks, module._forward_pre_hooks
+        for each in (*hooks, module._parameters, module._buffers, module._modules):
+            self._containers[id(each)] = each
+        owner: dict[str, Any]
+        for owner in module._parameters, module._buffers:
+            self._slots += [(owner, name) for name, x in owner.items() if x is not None]
+        own = getattr(vars(module).get("forward"), "__func__", vars(module).get("forward"))
+        is_replaced = own not in (None, type(module).forward)
+        if hasattr(module, "_hf_hook"):
+            self.obstacle = "it is offloaded, or spread over several devices"
+        elif path and (is_replaced or any(_is_users(x) for each in hooks for x in each.values())):
+            self.obstacle = f"'{path[:-1]}' has a hook, which an engine would not call"
+
+    def _describe(self, value: Any, depth: int) -> Any:
+        if isinstance(value, PLAIN):
+            return repr(value) if isinstance(value, float) else value
+        if isinstance(value, torch.Tensor):
+            self._slots.append(({"": value}, ""))
+            return _identity(value)
+        if isinstance(value, dict | list | tuple | set):
+            if type(value) in (dict, list, set):
+                self._containers[id(value)] = value
+            if isinstance(value, dict):
+                return {k: self._describe(x, depth) for k, x in value.items() if k not in _IGNORED}
+            return [self._describe(x, depth) for x in value]
+        if inspect.isroutine(value):
+            return getattr(value, "__func__", value)
+        if isinstance(value, nn.Module) or depth == _DEEPEST_OBJECT:
+            return type(value)
+        if id(value) not in self._described:
+            self._described[id(value)] = None
+            fields = getattr(value, "__dict__", None)
+            inner = id(value) if fields is None else self._describe(fields, depth + 1)
+            self._described[id(value)] = type(value), inner
+        return self._described[id(value)]
+
+
+def _is_users(hook: Any) -> bool:
+    """Transformers leaves hooks of its own, which collect hidden states while it is traced too."""
+    return getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.data_ptr() if type(tensor) in (torch.Tensor, nn.Parameter) else 0
+
+
+def _identity(tensor: torch.Tensor) -> tuple[int, int]:
+    return id(tensor), tensor.is_inference() or tensor._version

@@ -1,0 +1,152 @@
+"""One function of a model, compiled into engines that borrow the model's weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from .._borrowing import BorrowingEngine
+from .._capture import Capture
+from .._compiler import assemble
+from .._core import Unsupported
+from .._engine import loaded
+from .._export import capture_program, export_module
+from .._partition import has_effect, op_name
+from .._quantizing import quantized
+from .._settings import CompilationSettings
+from .inventory import Inventory
+
+# The upper end of a range that has none. The tuner then stays near the typical size.
+UNBOUNDED = 1 << 20
+
+_serial_numbers = itertools.count()
+
+Function = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+
+
+class _Call(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, function: Function, inputs: Sequence[Any]) -> None:
+        super().__init__()
+        self.model, self.function = model, function
+        self.shared_dims = [getattr(each, "shared_dims", {}) for each in inputs]
+
+    def forward(self, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        # The model's questions about one of these sizes are then about all that share its name.
+        sizes: dict[str, int] = {}
+        for tensor, names in zip(inputs, self.shared_dims, strict=True):
+            for axis, name in names.items():
+                torch._check(tensor.shape[axis] == sizes.setdefault(name, tensor.shape[axis]))
+        return tuple(self.function(inputs))
+
+
+class Program:
+    """Takes and gives flat tensors. `inputs` are examples or `Input`s."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        function: Function,
+        inputs: Sequence[Any],
+        inventory: Inventory,
+        settings: CompilationSettings,
+        pool: Any,
+    ) -> None:
+        args = (list(inputs),)
+        with inventory.without_folded_layers():
+            exported = export_module(_Call(model, function, inputs), args, {})
+        capture, _ = capture_program(exported, args, {}, settings)
+        _refuse_random_numbers(capture.gm.graph)
+        # The model's tensors go by their names, so that others can take their place.
+        self._constants: dict[str, torch.Tensor] = {}
+        names = dict(capture.names)
+        for key, tensor in capture.owned.items():
+            names[key] = inventory.name_of(tensor) or f"{key} #{next(_serial_numbers)}"
+            if names[key] not in inventory.weights:
+                self._constants[names[key]] = tensor
+        borrowed = frozenset(capture.owned)
+        capture = dataclasses.replace(
+            capture, names=names, owned={}, borrowed=borrowed, is_fragment=True
+        )
+        capture = quantized(capture, None, settings).capture
+        built = assemble(capture, settings, next(iter(inventory.devices)))
+        self._is_whole = built.is_whole
+        self._engines: list[tuple[BorrowingEngine, list[str]]] = []
+        self._bind(capture, built.graph, built.attributes)
+        for each, _ in self._engines:
+            each.engine.share(pool)
+
+    def _bind(self, capture: Capture, graph: fx.Graph, modules: Mapping[str, Any]) -> None:
+        """Takes the weights out of the calls of engines, which get them only when they change."""
+        placeholders = graph.find_nodes(op="placeholder")
+        sources = dict(zip(placeholders, (node.name for node in capture.inputs), strict=True))
+        for node in graph.find_nodes(op="call_module"):
+            if isinstance(engine := modules[node.target], BorrowingEngine):
+                weights = node.args[engine.input_count :]
+                self._engines.append((engine, [capture.names[sources[x]] for x in weights]))
+                with graph.inserting_before(node):
+                    inputs = node.args[: engine.input_count]
+                    node.replace_all_uses_with(graph.call_function(_runner(engine), inputs))
+                graph.erase_node(node)
+        # What PyTorch's segments read, and the buffers that the model writes, come with each call.
+        self._passed_names = []
+        for node in reversed([x for x in placeholders if sources[x] in capture.borrowed]):
+            if not node.users:
+                graph.erase_node(node)
+                continue
+            if (first := next(iter(graph.nodes))) is not node:
+                first.prepend(node)
+            self._passed_names.insert(0, capture.names[sources[node]])
+        self._forward = fx.GraphModule(dict(modules), graph).forward
+
+    @property
+    def is_stale(self) -> bool:
+        return any(each.is_stale for each, _ in self._engines)
+
+    def load(self, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Prepares the weights. It lets go of those that it packs, and returns their views."""
+        values = {**values, **self._constants}
+        self._passed = [values[name] for name in self._passed_names]
+        packed: dict[str, torch.Tensor] = {}
+        for each, names in self._engines:
+            engine, weights = each.engine, [values[name] for name in names]
+            engine.load(weights, borrow=True)
+            loaded(engine)
+            if views := dict(zip(engine.packed(), engine.views(), strict=True)):
+                engine.load([views.get(k, x) for k, x in enumerate(weights)], borrow=True)
+            packed |= {names[k]: view for k, view in views.items()}
+            each.is_stale = False
+        return packed
+
+    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        if self._is_whole:
+            return self._forward(*self._passed, *inputs)  # type: ignore[no-any-return]
+        # The graph already has the casts that autocast would add.
+        with torch.no_grad(), torch._C._DisableAutocast():
+            return self._forward(*self._passed, *inputs)  # type: ignore[no-any-return]
+
+    @property
+    def engines(self) -> list[Any]:
+        return [each.engine for each, _ in self._engines]
+
+
+def _runner(engine: BorrowingEngine) -> Callable[..., Any]:
+    def run_engine(*inputs: Any) -> Any:
+        outputs = engine.run(*inputs)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    return run_engine
+
+
+def _refuse_random_numbers(graph: fx.Graph) -> None:
+    """An engine draws other numbers than eager does from the same seed."""
+    for node in filter(has_effect, graph.nodes):
+        op: Any = node.target
+        is_idle = "dropout" in op.name() and node.args[1] == 0
+        if torch.Tag.nondeterministic_seeded in op.tags and not is_idle:
+            advice = " Call eval() on the model." * ("dropout" in op.name())
+            raise Unsupported(f"it draws random numbers, in {op_name(op)}.{advice}")
