@@ -139,7 +139,7 @@ int run_python(std::vector<std::string> arguments) {
   PROCESS_INFORMATION process;
   if (!CreateProcessW(nullptr, wide.data(), nullptr, nullptr, true, 0, nullptr, nullptr, &startup,
                       &process))
-    fail<PlatformError>("building needs Python with torch-kiln: {}", last_error());
+    fail<PlatformError>("this command needs Python with torch-kiln: {}", last_error());
   WaitForSingleObject(process.hProcess, INFINITE);
   DWORD status = 1;
   GetExitCodeProcess(process.hProcess, &status);
@@ -242,7 +242,7 @@ int run_python(std::vector<std::string> arguments) {
   auto words = mapped(arguments, [](auto& word) { return const_cast<char*>(word.c_str()); });
   words.push_back(nullptr);
   execvp(words[0], words.data());
-  fail<PlatformError>("building needs Python with torch-kiln: {}", last_error());
+  fail<PlatformError>("this command needs Python with torch-kiln: {}", last_error());
 }
 #endif
 

@@ -16,6 +16,7 @@ constexpr const char* kUsage = R"(usage: kiln COMMAND ...
   bench ENGINE [[NAME=]INPUT ...] [--shape [NAME=]1x3x224x224 ...] [--seconds N] [--steps] [--json]
       Time loading and calls. Inputs that are not given are made up.
   inspect ENGINE [--json]             Show the signature, the steps and the memory.
+  serve ENGINE                        Answer HTTP requests, on Ray. See `kiln serve --help`.
   doctor                              Check the driver and the libraries.
 
 Options of run and bench:
@@ -29,9 +30,10 @@ Options of run and bench:
 int dispatch(const std::vector<std::string>& line) {
   const std::string command = line.size() > 1 ? line[1] : "";
   const auto words = std::span(line).subspan(std::min<size_t>(line.size(), 2));
-  if (command == "build")
-    return run_python(
-        joined<std::string>({"-m", "torch_kiln._build"}, {words.begin(), words.end()}));
+  if (command == "build" || command == "serve") {
+    const char* module = command == "build" ? "torch_kiln._build" : "torch_kiln.serving";
+    return run_python(joined<std::string>({"-m", module}, {words.begin(), words.end()}));
+  }
   if (contains(line, "--help") || contains(line, "-h") || command == "help") return say(kUsage), 0;
   if (command == "--version") return say(fmt::format("kiln {}\n", runtime::version())), 0;
   if (command == "run") return run(words);

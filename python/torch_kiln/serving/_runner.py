@@ -1,0 +1,56 @@
+"""An engine that takes and gives NumPy arrays, as a replica runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _core
+from .._engine_file import read_engine
+from .._settings import parse_settings
+from ._contract import Array
+from ._protocol import Refusal, as_array
+
+
+class Runner:
+    """For one thread at a time, so that a fault is that of the call which reports it."""
+
+    def __init__(self, file: _core.File, device: str) -> None:
+        module = read_engine(file, parse_settings({"device": device}))
+        self._module, self._device = module.engines()[0], module._interface.device
+        self._ports = _core.Signature(file.graph).inputs
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        """Raises a Refusal if the inputs are at fault, as a token id out of range is."""
+        try:
+            try:
+                outputs = self._module.run(*map(self._argument, inputs, self._ports))
+            finally:
+                self._module.engine.check()  # Or the next call would get this one's fault.
+            return list(map(_result, outputs))
+        except _core.InputError as error:
+            cause = str(error).removesuffix(", in this call or an earlier one")
+            raise Refusal(400, cause) from None
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise Refusal(413, f"the request needs more memory than is free: {error}") from None
+
+    def check_device(self) -> None:
+        """Raises if the GPU has failed, which lasts until the process ends."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def _argument(self, x: Array, port: _core.Port) -> Any:
+        if port.is_int:
+            return int(x)
+        # The copy is aligned, and the engine may write to it.
+        tensor = torch.tensor(x, device=self._device).view(getattr(torch, port.dtype))
+        return torch.view_as_complex(tensor) if port.is_complex else tensor
+
+
+def _result(y: Any) -> Array:
+    if isinstance(y, int):
+        return np.array(y, np.int64)
+    return as_array((torch.view_as_real(y) if y.is_complex() else y).cpu())
