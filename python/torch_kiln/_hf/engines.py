@@ -38,6 +38,9 @@ class Engines:
         self.model = weakref.ref(model, lambda _: self.drop())
         self._lock = threading.RLock()
         self._threads_in_pytorch: list[int] = []
+        self._lent: list[weakref.ref[torch.Tensor]] = []
+        self._pool: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
+        self._is_traced = False
         self.drop()
 
     def drop(self) -> None:
@@ -46,10 +49,9 @@ class Engines:
         # What the programs were traced from, and the LoRA scale that they are loaded with.
         self._structure: list[Any] = []
         self._loaded_scale: float | None = None
-        self._lent: list[weakref.ref[torch.Tensor]] = getattr(self, "_lent", [])
         # A string says why there is no such program.
         self.programs: dict[Hashable, Program | str] = {}
-        self._pool: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
+        self._pool.clear()
 
     @property
     def is_bypassed(self) -> bool:

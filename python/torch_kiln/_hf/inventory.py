@@ -22,9 +22,10 @@ _IGNORED = frozenset(vars(nn.Module())) - {"training"} | frozenset(
     """
     _cache _compiled_call _hf_peft_config_loaded _is_hf_initialized _kiln _last_compile_config
     _output_capturing_hooks_installed generation_config peft_config prepare_inputs_for_generation
-    _prepare_encoder_decoder_kwargs_for_generation warnings_issued
+    _prepare_encoder_decoder_kwargs_for_generation _previous_max_cache_length warnings_issued
     """.split()
 )
+_SET_BY_SAVING = "architectures", "dtype", "transformers_version"  # In a configuration.
 _DEEPEST_OBJECT = 3
 
 
@@ -158,6 +159,8 @@ class Inventory:
             self._described[id(value)] = None
             fields = getattr(value, "__dict__", None)
             inner = id(value) if fields is None else self._describe(fields, depth + 1)
+            if hasattr(value, "model_type") and isinstance(inner, dict):
+                inner = {k: x for k, x in inner.items() if k not in _SET_BY_SAVING}
             self._described[id(value)] = type(value), inner
         return self._described[id(value)]
 

@@ -1,0 +1,26 @@
+import functools
+
+import pytest
+import torch
+
+from hf.models import accelerated, tiny
+from torch_kiln.logging import _warn_once
+
+
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    _warn_once.cache_clear()
+    with torch.no_grad():
+        yield
+
+
+@functools.cache
+def _llamas(device):
+    model = tiny("llama", device)
+    return model, accelerated(model)
+
+
+@pytest.fixture
+def llamas(device):
+    """A plain model and an accelerated one. Tests share them, and so their engines."""
+    return _llamas(device)
