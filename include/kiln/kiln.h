@@ -34,7 +34,9 @@ typedef enum {
   KILN_FLOAT16,
   KILN_BFLOAT16,
   KILN_FLOAT32,
-  KILN_FLOAT64
+  KILN_FLOAT64,
+  KILN_FLOAT8_E4M3,
+  KILN_FLOAT8_E5M2
 } kiln_dtype;
 
 typedef enum { KILN_INPUTS, KILN_OUTPUTS, KILN_WEIGHTS } kiln_role;

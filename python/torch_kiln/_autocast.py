@@ -14,11 +14,8 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from ._aliasing import Aliasing
-from ._calibration import flat_batches
+from ._calibration import Batches, Runner
 from ._capture import Capture
-from ._core import InputError
-from ._module import cloned
 from ._partition import calls_of, matching_ops, op_name
 from ._report import list_ops
 from ._settings import CompilationSettings, engine_options
@@ -68,10 +65,8 @@ def calibrated(
     settings = dataclasses.replace(settings, autocast_calibration_dataloader=None)
     if batches is None or not engine_options(settings)["precision"]:
         return settings, ""
-    peaks = _Peaks(capture)
-    for name, inputs in flat_batches(batches, capture, signature):
-        peaks.observe(name, inputs)
-    large = dict(_too_large(capture, peaks.peaks, settings.autocast_max_output_threshold))
+    peaks = _peaks(capture, Batches(batches, capture, signature))
+    large = dict(_too_large(capture, peaks, settings.autocast_max_output_threshold))
     if not large:
         return settings, ""
     reasons = {
@@ -85,41 +80,21 @@ def calibrated(
     return dataclasses.replace(settings, autocast_excluded_nodes=names), report
 
 
-class _Peaks(fx.Interpreter):
-    """Finds the largest finite magnitude of each node's float32 results."""
+def _peaks(capture: Capture, batches: Batches) -> dict[fx.Node, float]:
+    """The largest finite magnitude of each node's float32 results."""
+    peaks: dict[fx.Node, float] = {}
 
-    def __init__(self, capture: Capture) -> None:
-        super().__init__(capture.gm)
-        self.extra_traceback = False
-        self.peaks: dict[fx.Node, float] = {}
-        self._capture = capture
-        written = Aliasing(capture.gm.graph).is_written
-        self._owned = {
-            node: cloned(capture.owned[node.name]) if written(node) else capture.owned[node.name]
-            for node in capture.gm.graph.find_nodes(op="placeholder")
-            if node.name in capture.owned
-        }
-
-    def observe(self, name: str, inputs: list[Any]) -> None:
-        given = self._owned | dict(zip(self._capture.inputs, cloned(inputs), strict=True))
-        device = self._capture.device
-        try:
-            with torch.random.fork_rng([device] if device.type == "cuda" else []):
-                self.run(*(given[node] for node in self.graph.find_nodes(op="placeholder")))
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, IndexError) as error:
-            raise InputError(f"the model fails on {name}: {error}") from error
-
-    def run_node(self, n: fx.Node) -> Any:
-        result = super().run_node(n)
-        if n in self._owned and n in self.peaks:  # A weight is the same for every batch.
-            return result
+    def note(node: fx.Node, result: Any) -> None:
+        if node.name in capture.owned and node in peaks:  # A weight is the same for every batch.
+            return
         for x in pytree.tree_leaves(result):
             if torch.is_tensor(x) and x.dtype == torch.float32 and x.numel():
-                peak = float(x.abs().nan_to_num_(0, 0).max())
-                self.peaks[n] = max(peak, self.peaks.get(n, 0))
-        return result
+                peaks[node] = max(float(x.abs().nan_to_num_(0, 0).max()), peaks.get(node, 0))
+
+    runner = Runner(capture)
+    for name, inputs in batches:
+        runner.run_batch(name, inputs, after=note)
+    return peaks
 
 
 def _too_large(

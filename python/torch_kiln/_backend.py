@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,11 +17,12 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from ._aliasing import Aliasing, storages_of, written_by
 from ._capture import Capture, Flattener, uses_vmap
 from ._compiler import IncompleteCompilation, assemble
-from ._core import PlatformError, Unsupported
+from ._core import InputError, PlatformError, Unsupported
 from ._device import resolve_device
 from ._extensions import PASSES
 from ._gradients import GRADIENT_WARNING, with_gradients
 from ._partition import calls_of, has_effect
+from ._quantizing import quantized
 from ._settings import CompilationSettings, parse_settings
 from .logging import _logger, _warn_once
 
@@ -45,6 +47,14 @@ def backend(
         _warn_once(
             "Calibration data is not used under torch.compile, whose graphs take other inputs than "
             "the model. Use torch_kiln.compile, or autocast_excluded_nodes."
+        )
+    if settings.calibrator:
+        _warn_once("The calibrator is not used under torch.compile. Use torch_kiln.compile.")
+        settings = dataclasses.replace(settings.without_calibration(), quantize=None)
+    if settings.quantize in ("fp8", "int8") or settings.quantize_error_budget is not None:
+        raise InputError(
+            "torch.compile cannot calibrate, since its graphs take other inputs than the model. "
+            "Use torch_kiln.compile, or a scheme such as quantize='int8_weights'"
         )
     is_wrapped = any(map(is_traceable_wrapper_subclass, example_inputs))
     if is_wrapped or settings.use_distributed_mode_trace:
@@ -117,6 +127,9 @@ def _compile(gm: fx.GraphModule, examples: Sequence[Any], settings: CompilationS
                 f"Under torch.compile an engine runs where its tensors are: {capture.device}."
             )
 
+    if settings.quantize:
+        capture, names = quantized(capture, None, settings).capture, {n.name for n in pinned}
+        pinned = [node for node in capture.gm.graph.nodes if node.name in names]
     built = assemble(capture, settings, capture.device, pinned)
     run: Flat = fx.GraphModule(built.attributes, built.graph).forward
     if not built.is_whole:

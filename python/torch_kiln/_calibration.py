@@ -1,38 +1,93 @@
-"""Reads a user's calibration data, and refuses what would give a wrong calibration."""
+"""Runs a graph on a user's calibration data, and refuses what would give a wrong calibration."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import fx
 
+from ._aliasing import Aliasing
 from ._capture import Capture
 from ._core import InputError
+from ._module import cloned
 from ._signature import Example, Signature
 
 
-def flat_batches(
-    batches: Iterable[Any], capture: Capture, signature: Signature
-) -> Iterator[tuple[str, list[Any]]]:
-    """What errors call each batch, and the graph's inputs.
+class Batches:
+    """Gives what errors call each batch, and the graph's inputs, as often as it is iterated.
 
     A batch is a tensor, keyword arguments, or positional ones. What follows those, such as a
     dataset's labels, is left out.
     """
-    if torch.is_tensor(batches) or isinstance(batches, Mapping):
-        raise InputError("calibration data is an iterable of batches. For one, pass [batch].")
-    name = ""
-    for number, batch in enumerate(batches):
-        name = f"calibration batch {number}"
+
+    def __init__(self, data: Iterable[Any], capture: Capture, signature: Signature) -> None:
+        if torch.is_tensor(data) or isinstance(data, Mapping) or not isinstance(data, Iterable):
+            raise InputError("calibration data is an iterable of batches. For one, pass [batch].")
+        self._data, self._capture, self._signature = data, capture, signature
+
+    def hold(self) -> None:
+        """Makes each pass give the same batches, as a generator or a shuffling loader would not."""
+        self._data = list(self._data)
+
+    def __iter__(self) -> Iterator[tuple[str, list[Any]]]:
+        name, capture = "", self._capture
+        for number, batch in enumerate(self._data):
+            name = f"calibration batch {number}"
+            try:
+                given = zip(capture.inputs, _flatten(batch, self._signature), strict=True)
+                inputs = [_checked(capture.names[n.name], x, n.meta["val"]) for n, x in given]
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from None
+            yield name, inputs
+        if not name:
+            raise InputError("the calibration data is empty: it has no batch 0")
+
+
+Watcher = Callable[[fx.Node, Any], None]
+
+
+class Runner(fx.Interpreter):
+    """Runs a captured graph in PyTorch. The model's state, the batch and the generator stay."""
+
+    def __init__(self, capture: Capture) -> None:
+        super().__init__(capture.gm)
+        self.extra_traceback = False
+        self._capture = capture
+        self._before: Watcher | None = None
+        self._after: Watcher | None = None
+        written = Aliasing(capture.gm.graph).is_written
+        nodes = capture.gm.graph.find_nodes(op="placeholder")
+        self._state = {node.name for node in nodes if written(node)}
+
+    def run_batch(
+        self,
+        name: str,
+        inputs: list[Any],
+        before: Watcher | None = None,
+        after: Watcher | None = None,
+    ) -> Any:
+        """`before` is given each node with all live values, and `after` with its result."""
+        self._before, self._after = before, after
+        capture = self._capture
+        given = {key: x.clone() if key in self._state else x for key, x in capture.owned.items()}
+        given |= {node.name: x for node, x in zip(capture.inputs, cloned(inputs), strict=True)}
         try:
-            given = zip(capture.inputs, _flatten(batch, signature), strict=True)
-            inputs = [_checked(capture.names[n.name], x, n.meta["val"]) for n, x in given]
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from None
-        yield name, inputs
-    if not name:
-        raise InputError("the calibration data is empty: it has no batch 0")
+            with torch.random.fork_rng([capture.device] if capture.device.type == "cuda" else []):
+                return self.run(*(given[n.name] for n in self.graph.find_nodes(op="placeholder")))
+        except (torch.OutOfMemoryError, InputError):
+            raise
+        except (RuntimeError, IndexError) as error:
+            raise InputError(f"the model fails on {name}: {error}") from error
+
+    def run_node(self, n: fx.Node) -> Any:
+        if self._before:
+            self._before(n, self.env)
+        result = super().run_node(n)
+        if self._after:
+            self._after(n, result)
+        return result
 
 
 def _flatten(batch: Any, signature: Signature) -> list[Any]:

@@ -136,6 +136,8 @@ class Flattener:
     def _copy(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
         args: Any = fx.map_arg(node.args, values.__getitem__)
         if isinstance(node.target, torch._ops.HigherOrderOperator):
+            if _is_int_mm(node):
+                return self.call(aten._int_mm.default, args[2:], node.meta["val"], node)
             body = _WRAPPERS.get(node.target.name())
             if body is not None:
                 return self._inline(args[body], args[body + 1 :])
@@ -169,6 +171,13 @@ class Flattener:
         example = source.meta["val"]
         with example.fake_mode:
             return self.call(aten.to.dtype, (source, dtype), example.to(dtype), user)
+
+
+def _is_int_mm(node: fx.Node) -> bool:
+    """As tracing spells it."""
+    if node.target.name() != "out_dtype" or node.args[:2] != (aten.mm.default, torch.int32):  # type: ignore[union-attr]
+        return False
+    return all(source.meta["val"].dtype == torch.int8 for source in node.all_input_nodes)
 
 
 def _origin_of(node: fx.Node) -> dict[str, Any]:

@@ -22,6 +22,8 @@ from ._export import capture_program
 from ._lower import unsupported_nodes
 from ._module import CompiledModule, Interface
 from ._partition import Segment, calls_of, excluded_nodes, is_passable, op_name, partition
+from ._quantizing import quantized, warn_if_wide
+from ._quantizing.sparsity import mark_sparse
 from ._report import list_ops, print_dry_run
 from ._settings import CompilationSettings
 from ._signature import Example
@@ -41,6 +43,12 @@ def compile_program(
     device = resolve_device(settings.device)
     capture, signature = capture_program(program, args, kwargs, settings)
     settings, kept_wide = calibrated(capture, signature, settings)
+    fingerprint, given = capture.fingerprint(), set(capture.owned)
+    coded = quantized(capture, signature, settings)
+    capture, settings = coded.capture, settings.without_calibration()
+    sparse = list(mark_sparse(capture)) if settings.sparse_weights else []
+    derived = {name for each in coded.codings for name in each.names()}
+    ranges = [capture.names[key] for key in capture.owned if key not in given]
     built = assemble(capture, settings, device)
     inputs = capture.inputs
     interface = Interface(
@@ -55,10 +63,16 @@ def compile_program(
             autocast_excluded_ops=list(map(op_name, settings.autocast_excluded_ops or ())),
         ),
         weights=built.places,
-        fingerprint=capture.fingerprint(),
+        fingerprint=fingerprint,
         fallbacks=built.fallbacks,
-        kept_wide=kept_wide,
-        constants=list(program.constants),
+        kept_wide="\n".join(filter(None, (kept_wide, coded.report))),
+        constants=[
+            *program.constants,
+            *(name for name in ranges if name not in derived),
+            *(name for x in coded.codings if x.weight in program.constants for name in x.names()),
+        ],
+        codings=coded.codings,
+        sparse=sparse,
     )
     if not built.is_whole and not settings.dryrun:
         interface.checked = [
@@ -85,6 +99,7 @@ def assemble(
     aliasing = Aliasing(graph)
     excluded = excluded_nodes(graph, settings)
     mark_wide(capture, settings)
+    warn_if_wide(capture, device, settings._engine_options.get("arch"))
     with _verbosity(settings):
         _logger.debug("Captured %s", graph)
         # Asking what is supported lowers the graph once more, so first try it whole.

@@ -220,7 +220,14 @@ class EngineModule(torch.nn.Module):
             overwrite()
         self.missing = missing
 
-    def on(self, device: torch.device, moved: Callable[[Any], Any]) -> EngineModule:
+    def dense(self) -> EngineModule:
+        """A copy that assumes no 2:4 pattern in its weights."""
+        graph = open_program(self.program).graph.without_sparsity()
+        return self.on(self.program.device, lambda x: x, graph)
+
+    def on(
+        self, device: torch.device, moved: Callable[[Any], Any], graph: _core.Graph | None = None
+    ) -> EngineModule:
         """A copy for another device. Weights that are streamed stay where they are."""
         held, file = self.weights(), open_program(self.program)
 
@@ -228,7 +235,8 @@ class EngineModule(torch.nn.Module):
             stays = lambda k: self.engine.budget is not None or (k in packed and held[k].is_cpu)  # noqa: E731
             return [x if stays(k) else moved(x) for k, x in enumerate(held)]
 
-        return EngineModule(file.graph, weights, self.spec, device, Cache.of(), file, self.missing)
+        graph, code = (graph, None) if graph else (file.graph, file)
+        return EngineModule(graph, weights, self.spec, device, Cache.of(), code, self.missing)
 
     def forward(self, *inputs: Any) -> Any:
         outputs = self._as_op(inputs) if is_being_traced() else self.run(*inputs)

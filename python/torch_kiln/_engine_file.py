@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from . import _core
 from ._caching import Cache, manifest_of
+from ._coding import Coding
 from ._device import resolve_device
 from ._engine import WRITTEN, EngineModule, library_dirs, open_program, read_spec
 from ._module import CompiledModule, Interface
@@ -150,6 +151,8 @@ def _describe(interface: Interface, spec: str, state: list[str], results: list[A
         ],
         "fingerprint": interface.fingerprint,
         "constants": list(interface.constants),
+        "codings": [dataclasses.asdict(each) for each in interface.codings],
+        "sparse": interface.sparse,
     }
     try:
         return json.dumps(described)
@@ -206,6 +209,8 @@ def read_engine(
         fingerprint=described["fingerprint"],
         fallbacks="",
         constants=described["constants"],
+        codings=[Coding(**each) for each in described.get("codings", ())],
+        sparse=[(name, axis) for name, axis in described.get("sparse", ())],
     )
     graph = _graph(order, state, len(manifest.outputs), results)
     attributes = {_ENGINE: engine, **dict(zip(state, buffers, strict=True))}

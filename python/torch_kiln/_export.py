@@ -15,6 +15,7 @@ from ._capture import Capture, Flattener, uses_vmap
 from ._core import Unsupported
 from ._examples import whole_recurrent_layers
 from ._input import Input
+from ._quantizing.foreign import with_plain_weights, without_null_zero_points
 from ._settings import CompilationSettings
 from ._signature import Signature
 from ._sizes import Range
@@ -151,7 +152,7 @@ def capture_program(
     described = any(isinstance(leaf, Input) for leaf in pytree.tree_leaves((args, kwargs)))
     axes = list(_described_axes(capture, signature.flatten(args, kwargs) if described else []))
     capture.ranges, capture.profiles = _ranges(program, capture, axes), _later_profiles(axes)
-    return capture, signature
+    return without_null_zero_points(with_plain_weights(capture)), signature
 
 
 def _signature_of(program: ExportedProgram) -> Signature:

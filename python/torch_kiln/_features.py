@@ -13,7 +13,7 @@ class Features(NamedTuple):
     windows_cross_compile: bool = False
     tensorrt_rtx: bool = False
     trtllm_for_nccl: bool = False
-    native_trt_collectives: bool = False
+    native_trt_collectives: bool = True
     complex_decomposition: bool = True
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from ._coding import Coding
 from ._core import InputError
 from ._device import resolve_device
 from ._engine import EngineModule, Run, is_being_traced
@@ -43,8 +44,12 @@ class Interface:
     checked: Sequence[int] = ()
     # The names among `weights` that are not in the model's state dict.
     constants: Sequence[str] = ()
-    # What calibration kept in float32, and why.
+    # What calibration kept wide, and why.
     kept_wide: str = ""
+    # How weights become the codes that engines hold.
+    codings: Sequence[Coding] = ()
+    # The weights that engines take to have the 2:4 pattern, each with its axis.
+    sparse: Sequence[tuple[str, int]] = ()
 
     def needs_moving(self, inputs: Sequence[Any]) -> bool:
         return any(map(_is_elsewhere, inputs, self.input_devices))

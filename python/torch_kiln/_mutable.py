@@ -15,7 +15,7 @@ from ._compiler import compile_program
 from ._core import InputError
 from ._module import CompiledModule, cloned
 from ._refit import refit
-from ._saving import replacing
+from ._replacing import replacing
 from ._settings import parse_settings
 from ._streaming import weight_streaming
 from .logging import _warn_once

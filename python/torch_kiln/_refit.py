@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,8 @@ from ._core import InputError
 from ._engine import EngineModule
 from ._export import capture_program, gather_inputs
 from ._module import CompiledModule, compiled_module_of
+from ._quantizing.foreign import plain_weights
+from ._quantizing.sparsity import has_pattern
 from ._verify import verify
 from .logging import _logger
 
@@ -31,11 +34,13 @@ def refit(compiled: torch.nn.Module, weights: Weights) -> None:
     module = compiled_module_of(compiled)
     weights = weights if isinstance(weights, Mapping) else _read(weights)
     places = module._interface.weights
+    weights = plain_weights(weights, places)
     if unknown := [name for name in weights if name not in places]:
         listed = ", ".join(map(repr, unknown[:10])) + ", ..." * (len(unknown) > 10)
         raise InputError(f"the compiled model has no weights named {listed}")
-    held = dict(module.named_buffers(remove_duplicate=False))
-    held.update(module.named_parameters(remove_duplicate=False))
+    weights = {**weights, **_encoded(module, weights)}
+    _drop_lost_sparsity(module, weights)
+    held = _held(module)
     shapes = {
         id(weight): torch.Size(shape)
         for each in module.engines()
@@ -57,6 +62,45 @@ def refit(compiled: torch.nn.Module, weights: Weights) -> None:
         raise
 
 
+def _held(module: CompiledModule) -> dict[str, torch.Tensor]:
+    held = dict(module.named_buffers(remove_duplicate=False))
+    return held | dict(module.named_parameters(remove_duplicate=False))
+
+
+@torch.no_grad()
+def _encoded(module: CompiledModule, weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The codes and scales of the quantized ones. The ranges of activations stay."""
+    interface, held = module._interface, _held(module)
+    codes: dict[str, torch.Tensor] = {}
+    for coding in interface.codings:
+        if not (names := [name for name in coding.names_of_weight() if name in weights]):
+            continue
+        _check(names[0], value := weights[names[0]], torch.Size(coding.shape))
+        smoothing = None
+        if coding.smoothed:
+            places = (interface.weights[f"{coding.smoothed}.{x}"] for x in ("multiplier", "scale"))
+            multiplier, scale = (held[paths[0]].flatten() for paths in places)
+            smoothing = multiplier * scale
+        value = value.to(interface.device, getattr(torch, coding.source))
+        codes.update(zip(coding.names(), coding.encode(value, smoothing), strict=True))
+    return codes
+
+
+def _drop_lost_sparsity(module: CompiledModule, weights: Mapping[str, Any]) -> None:
+    interface = module._interface
+    given = ((name, weights.get(name), axis) for name, axis in interface.sparse)
+    lost = [
+        n for n, x, axis in given if torch.is_tensor(x) and x.dim() > 1 and not has_pattern(x, axis)
+    ]
+    if lost:
+        _logger.warning("'%s' no longer has the 2:4 pattern, so dense engines are built.", lost[0])
+        children = dict(module.named_children())
+        dense = {n: x.dense() for n, x in children.items() if isinstance(x, EngineModule)}
+        module._modules.update(dense)
+        vars(module)["_interface"] = dataclasses.replace(interface, sparse=())
+        module.recompile()
+
+
 def _read(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
     import safetensors.torch
 
@@ -66,8 +110,7 @@ def _read(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
         raise InputError(f"{path} cannot be read as safetensors: {error}") from None
 
 
-def _checked(name: str, value: Any, held: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """`value`, in a form that can be copied to `held`."""
+def _check(name: str, value: Any, shape: torch.Size) -> None:
     if not isinstance(value, torch.Tensor):
         raise InputError(f"weight '{name}' is a {type(value).__name__}, not a tensor")
     if value.is_meta or value.is_quantized or value.layout != torch.strided:
@@ -76,6 +119,11 @@ def _checked(name: str, value: Any, held: torch.Tensor, shape: torch.Size) -> to
         raise InputError(
             f"weight '{name}' has shape {tuple(value.shape)}, but must have {tuple(shape)}"
         )
+
+
+def _checked(name: str, value: Any, held: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """`value`, in a form that can be copied to `held`."""
+    _check(name, value, shape)
     new = value if shape == held.shape else value.reshape(held.shape)
     return new if new.device == held.device else new.to(held.dtype).contiguous()
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import shutil
-import uuid
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 import torch
@@ -20,11 +18,10 @@ from ._device import resolve_device
 from ._engine import without_writes
 from ._engine_file import read_engine, write_engine
 from ._module import CompiledModule, compiled_module_of
+from ._replacing import File, replacing
 from ._restoring import NOTE, note_on, restoring_program, restoring_script
 from ._script_writer import to_script
 from ._settings import parse_settings
-
-File = str | os.PathLike[str] | IO[bytes]
 
 _FORMATS = "kiln", "exported_program", "torchscript", "aot_inductor"
 _REBUILD = "Kiln cannot run that. Rebuild it: compile the model again with Kiln."
@@ -126,52 +123,6 @@ def _save_package(module: CompiledModule, path: File, configs: Mapping[str, Any]
         torch._inductor.aoti_compile_and_package(
             program, package_path=file, inductor_configs=dict(configs or {})
         )
-
-
-class _Draft(io.BufferedRandom):
-    """Remembers a failure to write, which PyTorch's archives report as something else."""
-
-    failure: OSError | None = None
-
-    def write(self, content: Any) -> int:
-        try:
-            return len(content) if self.failure else super().write(content)
-        except OSError as error:
-            self.failure = error
-            raise
-
-
-@contextlib.contextmanager
-def replacing(file: File) -> Iterator[IO[bytes]]:
-    """A save that fails leaves the old file whole."""
-    if not isinstance(file, str | os.PathLike):
-        yield file
-        return
-    if os.path.exists(file) and not os.path.isfile(file):
-        with open(file, "wb") as special:
-            yield special
-        return
-    path = os.path.realpath(file)
-    draft = f"{path}.{uuid.uuid4().hex[:8]}.partial"
-    try:
-        with _Draft(io.FileIO(draft, "x+")) as opened:
-            try:
-                yield opened
-            finally:
-                if opened.failure:
-                    raise opened.failure
-            opened.flush()
-            os.fsync(opened.fileno())
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(path, draft)
-        os.replace(draft, path)
-    except OSError as error:
-        if error.errno is None or error.filename not in (None, draft):
-            raise
-        raise OSError(error.errno, error.strerror, os.fspath(file)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            os.remove(draft)
 
 
 def load(

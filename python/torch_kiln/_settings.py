@@ -7,6 +7,7 @@ import difflib
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import torch
 from ._core import Unsupported, default_cache_dir
 from ._enums import EngineCapability, dtype
 from .logging import _logger
+from .ptq import CacheCalibrator, DataLoaderCalibrator
 
 # Settings that cannot change what a Kiln engine computes, or that describe what it always does.
 _HINTS = frozenset(
@@ -24,13 +26,13 @@ _HINTS = frozenset(
     enable_experimental_decompositions enable_resource_partitioning hardware_compatible
     immutable_weights l2_limit_for_tiling lazy_engine_init make_refittable max_aux_streams
     max_batch_size num_avg_timing_iters num_min_timing_iters refit refit_identical_engine_weights
-    runtime_cache_path sparse_weights strict_types tiling_optimization_level timing_cache_path
+    runtime_cache_path strict_types tiling_optimization_level timing_cache_path
     truncate_double truncate_long_and_double use_complex_decomposition use_fast_partitioner
     use_fp32_acc use_python_runtime version_compatible workspace_size
     """.split()
 )
-# Settings that ask for something Kiln does not do. The result is still right, so they only warn.
-_WITHOUT_EFFECT = frozenset({"calibrator"})
+_SCHEMES = ("fp8", "int8", "int8_weights", "fp8_weights", "int4_weights")
+_METHODS = ("max", "percentile", "entropy")
 
 
 @dataclasses.dataclass
@@ -72,6 +74,16 @@ class CompilationSettings:
     debug: bool = False
     output_format: str | None = None
 
+    quantize: str | None = None
+    calibration: Iterable[Any] | None = None
+    calibration_method: str | None = None
+    calibrator: Any = None
+    quantize_exclude: Collection[str] | None = None
+    quantize_error_budget: float | None = None
+    quantize_smoothing: float = 0.5
+    quantize_group_size: int = 64
+    sparse_weights: bool = False
+
     # Further arguments of `_core.Engine`, for Kiln's own tests and benchmarks.
     _engine_options: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
@@ -105,6 +117,45 @@ class CompilationSettings:
             raise ValueError("require_full_compilation excludes fallback_data_dependent_ops")
         if not isinstance(self.engine_cache_size, int) or self.engine_cache_size < 0:
             raise ValueError(f"engine_cache_size is in bytes, not {self.engine_cache_size!r}")
+        self._check_quantization()
+
+    def _check_quantization(self) -> None:
+        self.quantize_exclude = _as_collection(self.quantize_exclude)
+        is_ours = isinstance(self.calibrator, DataLoaderCalibrator | CacheCalibrator)
+        if self.calibrator and not (
+            is_ours and (self.quantize or dtype.i8 in self.enabled_precisions)
+        ):
+            _logger.warning(
+                "The calibrator is not used. It has to be one of torch_kiln.ptq, and "
+                "enabled_precisions has to hold torch.int8."
+            )
+            self.calibrator = None
+        self.quantize = self.quantize or ("int8" if self.calibrator else None)
+        for name, choices in ("quantize", _SCHEMES), ("calibration_method", _METHODS):
+            if getattr(self, name) not in (None, *choices):
+                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
+        if not all(isinstance(name, str) for name in self.quantize_exclude):
+            raise ValueError(f"quantize_exclude takes names, not {self.quantize_exclude!r}")
+        if self.quantize_group_size not in (32, 64, 128, 256, 512, 1024):
+            raise ValueError(
+                "quantize_group_size must be a power of two from 32 to 1024, "
+                f"not {self.quantize_group_size!r}"
+            )
+        if not (isinstance(self.quantize_smoothing, Real) and 0 <= self.quantize_smoothing <= 1):
+            raise ValueError(f"quantize_smoothing must be 0 to 1, not {self.quantize_smoothing!r}")
+        if self.calibration is not None and self.quantize is None:
+            raise ValueError(f"calibration is for a scheme: set quantize to one of {_SCHEMES}")
+        if (budget := self.quantize_error_budget) is not None:
+            if not (isinstance(budget, Real) and budget >= 0):
+                raise ValueError(f"quantize_error_budget is a relative error, not {budget!r}")
+            if self.calibration is None and not isinstance(self.calibrator, DataLoaderCalibrator):
+                raise ValueError("quantize_error_budget needs quantize= and calibration=batches")
+
+    def without_calibration(self) -> CompilationSettings:
+        """What is left to say once a graph is quantized."""
+        return dataclasses.replace(
+            self, calibration=None, calibrator=None, quantize_error_budget=None
+        )
 
     def without_custom_cache(self) -> CompilationSettings:
         """What a module keeps, and so pickles."""
@@ -118,7 +169,7 @@ _SIXTEEN_BITS = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 def parse_settings(given: Mapping[str, Any]) -> CompilationSettings:
     """Settings from keywords. An unknown keyword warns and is ignored."""
     fields = {field.name for field in dataclasses.fields(CompilationSettings)}
-    known = fields | _HINTS | _WITHOUT_EFFECT
+    known = fields | _HINTS
     for name, value in given.items():
         if name in ("engine_capability", "capability"):
             if value not in (None, EngineCapability.STANDARD):
@@ -128,9 +179,6 @@ def parse_settings(given: Mapping[str, Any]) -> CompilationSettings:
         elif name == "enable_cross_compile_for_windows":
             if value:
                 raise Unsupported(f"{name} is refused: saved modules are the same for every system")
-        elif name in _WITHOUT_EFFECT:
-            if value:
-                _logger.warning("The setting '%s' has no effect in Kiln.", name)
         elif name not in known:
             nearest = difflib.get_close_matches(name, known, n=1)
             suggestion = f" Did you mean '{nearest[0]}'?" if nearest else ""

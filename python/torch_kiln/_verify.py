@@ -29,6 +29,8 @@ _CAUSES = {
     "overflow": "A value there exceeds float16. Use bfloat16, or float32.",
     "rounding": "The model amplifies rounding errors there. Use a wider dtype.",
     "fault": "Rounding does not explain it, so this is a fault in Kiln. Please report it.",
+    "quantization": "The model is quantized. Pass the `tolerance` that you accept, or compile with "
+    "a `quantize_error_budget`.",
     "weights": "An engine built from the model as it is now agrees with it. Have its weights or "
     "state changed since compiling? If not, this is a fault in Kiln.",
 }
@@ -40,7 +42,7 @@ class Verification:
 
     error: float
     tolerance: float
-    cause: str | None = None  # "overflow", "rounding", "fault" or "weights"
+    cause: str | None = None  # "overflow", "rounding", "fault", "quantization" or "weights"
     op: str = ""
     module: str = ""
     source: str = ""
@@ -83,6 +85,8 @@ def verify(
     error = difference(actual, expected)
     if error <= tolerance:
         return Verification(error, tolerance)
+    if module._interface.codings:
+        return Verification(error, tolerance, "quantization")
 
     if not isinstance(model, ExportedProgram):
         is_script = isinstance(model, torch.jit.ScriptModule)

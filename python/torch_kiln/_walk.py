@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map
 
 from . import _core
@@ -23,6 +24,8 @@ from ._sources import is_pytorchs
 
 # Set in the `meta` of a node that may not be lowered to 16 bits.
 WIDE = "kiln_wide"
+# Set in that of a product whose weights have the 2:4 pattern of zeros.
+SPARSE = "kiln_sparse"
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 # A decomposition may bring a small table with it, which becomes part of the program.
@@ -42,6 +45,8 @@ def describe(tensor: torch.Tensor) -> _core.Meta:
     """What eager makes of a tensor, at the sizes that were traced."""
     if tensor.layout != torch.strided or tensor.is_nested:
         raise _core.Unsupported("only dense tensors are supported")
+    if is_traceable_wrapper_subclass(tensor):
+        raise _core.Unsupported(f"a {type(tensor).__name__} is no plain tensor")
     return _core.Meta(
         str(tensor.dtype).removeprefix("torch."),
         [traced_value(size) for size in tensor.shape],
@@ -118,6 +123,7 @@ class Walker:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if not self._decomposing:
             self._lowering.set_origin(*_origin(node))
+            self._lowering.set_sparse(SPARSE in node.meta)
         if WIDE in node.meta:  # The nodes of its decomposition or its bodies have none.
             self._lowering.set_wide(node.meta[WIDE])
         try:

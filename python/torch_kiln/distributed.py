@@ -1,6 +1,6 @@
 """Torch-TensorRT's calls that give engines a process group.
 
-Collectives run in PyTorch, on the group that the model named, so there is nothing to bind.
+Collectives run inside engines, on the group that the model named, so there is nothing to bind.
 """
 
 from __future__ import annotations

@@ -89,9 +89,12 @@ struct Options {
   // A contraction is `wide` while this is set, and if its sums have more terms than `max_depth`.
   bool wide = false;
   int64_t max_depth = kMaxSize;
+  bool sparse = false;
 
-  Rounding for_matmul(Expr depth) const { return {tf32_matmul, wide || depth.hint() > max_depth}; }
-  Rounding for_conv(Expr depth) const { return {tf32_conv, for_matmul(depth).wide}; }
+  Rounding for_matmul(Expr depth) const {
+    return {tf32_matmul, wide || depth.hint() > max_depth, sparse};
+  }
+  Rounding for_conv(Expr depth) const { return {tf32_conv, for_matmul(depth).wide, sparse}; }
 };
 
 // What all calls of one graph share.

@@ -7,6 +7,7 @@ namespace kiln::aten {
 
 void add_activations(Rules& rules);
 void add_attention(Rules& rules);
+void add_collectives(Rules& rules);
 void add_convolutions(Rules& rules);
 void add_creation(Rules& rules);
 void add_fourier(Rules& rules);
@@ -18,6 +19,7 @@ void add_norms(Rules& rules);
 void add_numbers(Rules& rules);
 void add_pointwise(Rules& rules);
 void add_pooling(Rules& rules);
+void add_quantization(Rules& rules);
 void add_random(Rules& rules);
 void add_rearranging(Rules& rules);
 void add_recurrent(Rules& rules);
@@ -67,6 +69,10 @@ Val power(Val x, double exponent);
 double largest_finite(DType dtype);
 Val hypotenuse(Val a, Val b);
 Val log_add_exp(Val a, Val b, Fn exponential = Fn::exp, double scale = 1);
+
+// quantization.cpp: only some ops take float8.
+bool involves_float8(const Call& c);
+bool takes_float8(const std::string& op);
 
 // random.cpp: dropout with a mask of this shape. Gives the result and the mask.
 std::pair<Val, Val> dropped(const Call& c, Val x, double probability, const Shape& shape);

@@ -90,11 +90,11 @@ const Rules& rules() {
   static const Rules all = [] {
     Rules table;
     for (auto add_family :
-         {add_activations,  add_attention,  add_convolutions, add_creation, add_fourier,
-          add_indexing,     add_linalg,     add_matmuls,      add_memory,   add_norms,
-          add_numbers,      add_pointwise,  add_pooling,      add_random,   add_rearranging,
-          add_recurrent,    add_reductions, add_resizing,     add_sorting,  add_special,
-          add_user_kernels, add_views,      add_vision})
+         {add_activations, add_attention,   add_collectives,  add_convolutions, add_creation,
+          add_fourier,     add_indexing,    add_linalg,       add_matmuls,      add_memory,
+          add_norms,       add_numbers,     add_pointwise,    add_pooling,      add_quantization,
+          add_random,      add_rearranging, add_recurrent,    add_reductions,   add_resizing,
+          add_sorting,     add_special,     add_user_kernels, add_views,        add_vision})
       add_family(table);
     return table;
   }();
@@ -142,6 +142,8 @@ Arg Lowering::call(const std::string& op, std::vector<std::string> names, Args a
   const Rule* rule = (is_complex ? complex_rules() : rules()).find(op);
   if (!rule)
     fail<Unsupported>("{} of {} numbers has no lowering", op, is_complex ? "complex" : "real");
+  if (involves_float8(c) && !takes_float8(op))
+    fail<Unsupported>("{} of float8 has no lowering", op);
   try {
     Arg result = apply(*rule, c);
     if (targets.empty()) return check(std::move(result), c.expected);

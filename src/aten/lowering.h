@@ -21,6 +21,7 @@ class Lowering {
 
   void set_origin(Origin origin);
   void set_wide(bool wide) { context_.options.wide = wide; }
+  void set_sparse(bool sparse) { context_.options.sparse = sparse; }
   // `targets` names the arguments that the results are written to, in an in-place or `out` form.
   Arg call(const std::string& op, std::vector<std::string> names, Args args,
            const std::vector<std::string>& targets, std::vector<Meta> expected);

@@ -172,7 +172,7 @@ Val linear(const Call& c, Val x, Val w, Val bias) {
 }
 
 void add_matmuls(Rules& rules) {
-  rules.add("matmul linalg_matmul mm bmm mv dot vdot _int_mm",
+  rules.add("matmul linalg_matmul mm bmm mv dot vdot",
             [](const Call& c) { return matmul(c, operand(c, c[0]), operand(c, c[1])); });
   rules.add("linear", [](const Call& c) {
     const Val x = operand(c, c[0]), w = operand(c, c[1]), bias = operand(c, c[2]);

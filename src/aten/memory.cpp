@@ -76,8 +76,9 @@ Arg as_view(const Call& c, size_t suffix) {
 
 Tensor reinterpreted(const Tensor& x, DType dtype) {
   if (x.dtype() == dtype) return x;
-  if (x.dtype() == DType::f16 || dtype == DType::f16)
-    fail<Unsupported>("it looks at the bits of float16");
+  for (DType type : {x.dtype(), dtype})
+    if (type == DType::f16 || is_float8(type))
+      fail<Unsupported>("it looks at the bits of {}", long_name(type));
   const Tensor result(from_bits(regrouped(to_bits(x.read()), byte_size(dtype)), dtype));
   x.storage().has_twin = result.storage().has_twin = true;
   return result;

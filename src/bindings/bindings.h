@@ -10,5 +10,6 @@ void bind_lowering(nanobind::module_& m);
 void bind_files(nanobind::module_& m);
 void bind_engine(nanobind::module_& m);
 void bind_passes(nanobind::module_& m);
+void bind_process_groups();
 
 }  // namespace kiln::bindings

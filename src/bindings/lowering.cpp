@@ -136,6 +136,7 @@ void bind_lowering(nb::module_& m) {
           },
           nb::kw_only(), "tf32_matmul"_a, "tf32_conv"_a, "max_depth"_a = nb::none())
       .def("set_wide", &Lowering::set_wide)
+      .def("set_sparse", &Lowering::set_sparse)
       .def_static("has_rule", &aten::has_rule)
       .def("trace_at", &Lowering::trace_at)
       .def("input", &Lowering::input)

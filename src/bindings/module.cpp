@@ -26,4 +26,5 @@ NB_MODULE(_core, m) {
   bindings::bind_passes(m);
   bindings::bind_files(m);
   bindings::bind_engine(m);
+  bindings::bind_process_groups();
 }

@@ -17,11 +17,13 @@ struct Exchange {
 
 nb::dlpack::dtype code_of(DType t) {
   using enum nb::dlpack::dtype_code;
-  const auto code = t == DType::bf16 ? Bfloat
-                    : is_float(t)    ? Float
-                    : t == DType::b8 ? Bool
-                    : t == DType::u8 ? UInt
-                                     : Int;
+  const auto code = t == DType::bf16   ? Bfloat
+                    : t == DType::e4m3 ? Float8_E4M3FN
+                    : t == DType::e5m2 ? Float8_E5M2
+                    : is_float(t)      ? Float
+                    : t == DType::b8   ? Bool
+                    : t == DType::u8   ? UInt
+                                       : Int;
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * byte_size(t)), 1};
 }
 

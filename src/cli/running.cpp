@@ -219,9 +219,9 @@ int run(std::span<const std::string> words) {
     if (paths[k].ends_with(".safetensors")) {
       write_file(paths[k], runtime::safetensors_header({{name, y}}), {{name, y}});
     } else {
-      // NumPy has no bfloat16.
+      // NumPy has no bfloat16 or float8.
       const Tensor wide =
-          runtime::converted(y, y.dtype == DType::bf16 ? DType::f32 : y.dtype, name);
+          runtime::converted(y, y.dtype == DType::f16 ? y.dtype : compute_type(y.dtype), name);
       write_file(paths[k], runtime::npy_header(wide), {{name, wide}});
     }
   }

@@ -20,7 +20,9 @@ struct Architecture {
   bool has_async_copy() const { return capability >= 80; }
   // Whether mma.sync takes operands of this type. For f32 that is TF32.
   bool multiplies(DType t) const {
-    return t == DType::f16 || (capability >= 80 && (t == DType::bf16 || t == DType::f32));
+    if (t == DType::e4m3) return capability >= 89;
+    return t == DType::f16 || t == DType::i8 ||
+           (capability >= 80 && (t == DType::bf16 || t == DType::f32));
   }
 };
 

@@ -12,6 +12,8 @@ PassOptions pass_options_for(const Architecture& architecture) {
                 return architecture.multiplies(dtype) &&
                        has_attention_kernel(dtype, head, value_head);
               },
+          .multiplies_fp8 = architecture.multiplies(DType::e4m3),
+          .multiplies_sparse = architecture.has_wgmma,
           .parallelism = architecture.multiprocessors};
 }
 

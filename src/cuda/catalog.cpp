@@ -5,22 +5,23 @@
 namespace kiln::cuda {
 namespace {
 
-struct Family {
+struct NamedFamily {
   const char* name;
-  Tactics (*propose)(const Task&, const Sizes&);
+  Family propose;
 };
-constexpr Family kFamilies[] = {
+constexpr NamedFamily kFamilies[] = {
     {"loops", loop_tactics},  {"scan", scan_tactics},   {"tiled", tiled_tactics},
     {"wgmma", wgmma_tactics}, {"flash", flash_tactics}, {"cublaslt", cublaslt_tactics},
     {"cudnn", cudnn_tactics}, {"sort", sort_tactics},   {"nms", nms_tactics},
     {"cufft", cufft_tactics}, {"user", user_tactics},   {"stem", stem_tactics},
+    {"thin", thin_tactics},   {"nccl", nccl_tactics},
 };
 
 // A tactic that is estimated to be this much slower than the best is not worth its compilation.
 constexpr double kHopeless = 1.8;
 constexpr double kAlike = 1.08;
 // Opening a library takes a second and hundreds of megabytes, so only a search of this many kernels
-// tries one against wgmma or flash.
+// tries one against wgmma, flash or thin.
 constexpr int kCodesWithLibraries = 10;
 
 const std::string& code_of(const Tactic& tactic) {
@@ -79,7 +80,7 @@ bool has_choice(const Kind& kind, const Sizes& sizes) {
 Catalog::Catalog(const Toolkit& toolkit, std::span<const Step> steps,
                  std::span<const Buffer> buffers, bool has_constants)
     : toolkit_(toolkit) {
-  const auto families = mapped(kFamilies, [](const Family& f) { return std::string(f.name); });
+  const auto families = mapped(kFamilies, [](const NamedFamily& f) { return std::string(f.name); });
   for (const std::string& name : toolkit.preferred) {
     if (!contains(families, name.substr(0, name.find(' '))))
       fail<InputError>("the tactic '{}' is of no family. There are {}", name,
@@ -102,14 +103,15 @@ Catalog::Catalog(const Toolkit& toolkit, std::span<const Step> steps,
 
 Tactics Catalog::shortlist(const Kind& kind, const Sizes& sizes, int codes) const {
   Tactics all;
-  for (const Family& family : kFamilies) all = joined(all, family.propose(kind.task, sizes));
+  for (const NamedFamily& family : kFamilies) all = joined(all, family.propose(kind.task, sizes));
   add_prologues(kind.task, sizes, all);
   auto is_preferred = [&](const auto& tactic) { return toolkit_.prefers(*tactic); };
   if (std::ranges::any_of(all, is_preferred)) std::erase_if(all, std::not_fn(is_preferred));
   ensure(!all.empty(), "there is no tactic for\n{}", kind.task.step.text());
   std::ranges::stable_sort(all, {}, &Tactic::estimate);
   const auto own = std::ranges::find(all, false, &Tactic::is_vendor);
-  if (own != all.end() && ((*own)->family == "wgmma" || (*own)->family == "flash") &&
+  if (own != all.end() &&
+      contains(std::vector<std::string>{"wgmma", "flash", "thin"}, (*own)->family) &&
       codes < kCodesWithLibraries)
     std::erase_if(all, std::mem_fn(&Tactic::is_vendor));
   const double limit = kHopeless * all[0]->estimate;

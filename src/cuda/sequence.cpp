@@ -3,6 +3,7 @@
 #include <nvtx3/nvtx3.hpp>
 
 #include "cuda/codegen/source.h"
+#include "ir/collective.h"
 #include "ir/user_kernel.h"
 
 namespace kiln::cuda {
@@ -21,8 +22,9 @@ void Sequence::add(const Step& step, const Task& task, const Built& built, const
                    Control control) {
   const size_t first = launches_.size();
   for (Launch& launch : built.tactic->launches(task, built.kernels, sizes)) {
-    // The tuner's data is made up, and a user's kernel may take indices from it.
-    if (control.worst_case && launch.vendor && is_user_kernel(step))
+    // The tuner's data is made up, and a user's kernel may take indices from it. Nor do other
+    // ranks tune in step with this one.
+    if (control.worst_case && launch.vendor && (is_user_kernel(step) || is_collective(step)))
       launch.vendor = [](const Addresses&, CUstream) {};
     launch.control.fault = control.fault;
     launch.control.number = control.number;

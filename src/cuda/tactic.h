@@ -52,20 +52,27 @@ class Tactic {
 
 using Tactics = std::vector<std::shared_ptr<const Tactic>>;
 
+using Family = Tactics (*)(const Task&, const Sizes&);
+
 // Each gives those of its family that can run the task at these sizes, or none.
 Tactics loop_tactics(const Task& task, const Sizes& sizes);
 Tactics scan_tactics(const Task& task, const Sizes& sizes);
 Tactics sort_tactics(const Task& task, const Sizes& sizes);
 Tactics user_tactics(const Task& task, const Sizes& sizes);
 Tactics nms_tactics(const Task& task, const Sizes& sizes);
+Tactics nccl_tactics(const Task& task, const Sizes& sizes);
 Tactics cufft_tactics(const Task& task, const Sizes& sizes);
 Tactics tiled_tactics(const Task& task, const Sizes& sizes);
+Tactics thin_tactics(const Task& task, const Sizes& sizes);
 Tactics stem_tactics(const Task& task, const Sizes& sizes);
 Tactics wgmma_tactics(const Task& task, const Sizes& sizes);
 Tactics flash_tactics(const Task& task, const Sizes& sizes);
 Tactics wgmma_flash_tactics(const Task& task, const Sizes& sizes);  // Part of the last.
 Tactics cublaslt_tactics(const Task& task, const Sizes& sizes);
 Tactics cudnn_tactics(const Task& task, const Sizes& sizes);
+
+// For a step that decodes: the tactics of a family that takes only plain weights.
+Tactics after_unpacking(const Task& task, const Sizes& sizes, Family family);
 
 // Gives a kernel for the step's prologue to each tactic that does not run it itself.
 void add_prologues(const Task& task, const Sizes& sizes, Tactics& tactics);

@@ -177,6 +177,9 @@ void Engine::report_fault(FaultWord fault, const std::vector<Step>& steps) const
   const Step& step = steps.at(number - 1);
   const Origin* origin = step.indexing ? step.indexing.get() : step.origin.get();
   const Origin known = origin ? *origin : Origin{"an indexing op"};
+  if (known.op == kAssumption)
+    fail<InputError>("the weights{}{} lack what the engine was built for: {}",
+                     known.module.empty() ? "" : " of ", known.module, known.source);
   fail<InputError>("an index was out of range in {}{}{}{}{}, in this call or an earlier one",
                    known.op, known.module.empty() ? "" : " in ", known.module,
                    known.source.empty() ? "" : " at ", known.source);

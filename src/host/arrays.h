@@ -17,6 +17,8 @@ decltype(auto) with_register_type(DType dtype, F&& f) {
 // `dtype` is that of the last operand.
 void map(Fn fn, DType dtype, const void* const* operands, void* result, int64_t count);
 void cast(DType from, DType to, const void* operand, void* result, int64_t count);
+// From float32, as a cast that quantizes.
+void quantize(DType to, const void* operand, void* result, int64_t count);
 
 // Where `guard` is given and holds 0, memory is left alone, and a load gives 0.
 void load(DType dtype, const void* memory, const int64_t* at, const int64_t* guard, void* result,

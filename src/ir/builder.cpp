@@ -1,5 +1,6 @@
 #include "ir/builder.h"
 
+#include "ir/collective.h"
 #include "ir/verify.h"
 
 namespace kiln {
@@ -18,12 +19,14 @@ Node make(Op op, DType dtype, Shape shape, Values in = {}, Attributes attributes
 Attributes with(Rounding rounding, DType operand, Attributes attributes) {
   attributes.tf32 = rounding.tf32 && operand == DType::f32;
   attributes.wide = rounding.wide && operand == DType::f32;
+  attributes.sparse = rounding.sparse;
   return attributes;
 }
 
 // These stand for something of their own, however alike they look.
-bool has_identity(Op op) {
-  return op == Op::input || op == Op::weight || op == Op::read || op == Op::copy;
+bool has_identity(const Node& x) {
+  return x.op == Op::input || x.op == Op::weight || x.op == Op::read || x.op == Op::copy ||
+         is_collective(x);
 }
 
 bool is_empty(const Shape& shape) { return contains(shape, Expr(0)); }
@@ -68,6 +71,7 @@ Graph Builder::finish() {
     const Node& node = *graph_.nodes[id];
     for (Expr symbol : symbols_defined_by(node))
       if (symbols.contains(symbol)) live[id] = true;
+    if (is_collective(node)) live[id] = true;
     if (!live[id]) continue;
     for (Value x : node.in) live[x->id] = true;
     for (Expr symbol : symbols_of(node)) symbols.insert(symbol);
@@ -89,7 +93,7 @@ Value Builder::add_node(Node node) {
   if (node.op == Op::constant || node.op == Op::pad) node.value = node.value.to(node.dtype);
   node.id = static_cast<int>(graph_.nodes.size());
   verify(node);
-  if (!has_identity(node.op)) {
+  if (!has_identity(node)) {
     if (Value simpler = canonicalize(node)) return simpler;
     if (auto found = table_->nodes.find(&node); found != table_->nodes.end()) return *found;
   }
@@ -97,7 +101,7 @@ Value Builder::add_node(Node node) {
   Value made = graph_.nodes.emplace_back(std::make_unique<Node>(std::move(node))).get();
   if (made->op == Op::input) graph_.inputs.push_back(made);
   if (made->op == Op::weight) graph_.weights.push_back(made);
-  if (!has_identity(made->op)) table_->nodes.insert(made);
+  if (!has_identity(*made)) table_->nodes.insert(made);
   return made;
 }
 
@@ -218,6 +222,10 @@ Value Builder::cast(Value x, DType dtype) {
 Value Builder::narrow(Value x, DType dtype) {
   if (x->dtype != DType::f32 || !is_half(dtype)) return cast(x, dtype);
   return add_node(make(Op::cast, dtype, x->shape, {x}));
+}
+
+Value Builder::quantize(Value x, DType dtype, bool exact) {
+  return add_node(make(Op::cast, dtype, x->shape, {x}, {.fn = Fn::round, .exact = exact}));
 }
 
 Value Builder::view(Value x, const Shape& shape, const Index& index) {

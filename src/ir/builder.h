@@ -66,6 +66,7 @@ class Builder {
   // To the compute type, and back. The rounding of `narrow` may be dropped.
   Value widen(Value x) { return cast(x, compute_type(x->dtype)); }
   Value narrow(Value x, DType dtype);
+  Value quantize(Value x, DType dtype, bool exact);
 
   // `index` is written over axes_of(shape), and has one entry for each axis of x.
   Value view(Value x, const Shape& shape, const Index& index);

@@ -78,6 +78,12 @@ Scalar Scalar::to(DType dtype) const {
       return round_to_format(single(), 11, -14, 15);
     case DType::bf16:
       return round_to_format(single(), 8, -126, 127);
+    case DType::e4m3: {  // It has no infinity, and the code after 448 is NaN.
+      const double rounded = round_to_format(single(), 4, -6, 8);
+      return std::abs(rounded) <= 448 ? rounded : std::nan("");
+    }
+    case DType::e5m2:
+      return round_to_format(single(), 3, -14, 15);
     case DType::f32:
       return single();
     case DType::f64:

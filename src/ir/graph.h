@@ -15,7 +15,9 @@ enum class Op : uint8_t {
   index,     // The value of index[0], which is written over the node's axes. Always i64.
   map,       // `fn` of operands that all have the node's shape. Never computes in 16-bit floats.
   // Converts as PyTorch does. Without `exact` it is a rounding to 16 bits that eager does between
-  // ops, and may be dropped.
+  // ops, and may be dropped. If `fn` is round it quantizes float32: to the nearest i8, u8 or e4m3,
+  // and to the end of the range from beyond it. NaN gives an integer 0. That is never dropped, and
+  // `exact` asks that its operand be computed just as eager does.
   cast,
   view,    // result[i] = x[index(i)]
   pad,     // The same, but `value` where index(i) lies outside x.
@@ -30,6 +32,8 @@ enum class Op : uint8_t {
   scan,    // The running `fn` along axes[0]: add, mul, min or max.
   // (a[B, M, K], b[B, N, K], bias[N]?, scale[N]?) -> [B, M, N] = (a b^T) * scale + bias. The sum,
   // bias and scale have the compute type; the result has that or the operands' type.
+  // Two i8 or e4m3 operands may also give any float up to float32, and i8 are then summed as i32.
+  // ir/packed_weights.h has the forms in which b is narrower than a, or sparse.
   matmul,
   // (x[N, spatial..., C], w[O, window..., C / groups], bias[O]?, scale[O]?) -> [N, spatial..., O],
   // typed like matmul. What lies outside x is zero.
@@ -123,6 +127,8 @@ Scalar identity_of(Fn fn, DType dtype);
 struct Origin {
   std::string op, module, source;
 };
+// The op of a gather that faults if the weights break an assumption, which `source` then states.
+constexpr std::string_view kAssumption = "kiln.assuming";
 
 // One entry for each spatial axis. `padding` comes before the data; the result's shape implies
 // how much comes after.
@@ -145,15 +151,18 @@ struct Attributes {
   bool exact = false;  // Round just as eager does: no dropped cast, no fused multiply-add.
   bool causal = false;
   bool tf32 = false;  // A float32 matmul or conv may round its operands to TF32.
-  bool wide = false;  // It keeps float32 operands where others are lowered to 16 bits.
+  // It keeps float32 operands where others are lowered to 16 bits. One of e4m3 operands keeps
+  // float32 sums, where tensor cores would keep about 14 bits.
+  bool wide = false;
+  bool sparse = false;  // At most two of each four weights along the depth are not 0.
   bool operator==(const Attributes&) const = default;
 };
 
-// Those of a contraction's attributes that say how it may round float32 operands.
+// Those of a contraction's attributes that say what it may do to save time.
 struct Rounding {
-  bool tf32 = false, wide = false;
+  bool tf32 = false, wide = false, sparse = false;
 };
-inline Rounding rounding_of(const Attributes& x) { return {x.tf32, x.wide}; }
+inline Rounding rounding_of(const Attributes& x) { return {x.tf32, x.wide, x.sparse}; }
 
 struct Node;
 using Value = const Node*;
@@ -169,6 +178,7 @@ struct Node : Attributes {
 
   int rank() const { return static_cast<int>(shape.size()); }
   bool is(Fn f) const { return op == Op::map && fn == f; }
+  bool quantizes() const { return op == Op::cast && fn == Fn::round; }
 };
 
 // The symbols in a node's shape and index, and those that its bodies take from outside, each once.

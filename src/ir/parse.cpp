@@ -244,6 +244,7 @@ class Parser {
     else if (key == "causal") node.causal = true;
     else if (key == "tf32") node.tf32 = true;
     else if (key == "wide") node.wide = true;
+    else if (key == "sparse") node.sparse = true;
     else if (key == "origin") node.origin = origin();
     else return false;
     // clang-format on

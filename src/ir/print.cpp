@@ -68,6 +68,7 @@ std::string print(const Node& node, bool with_origin) {
   if (node.causal) out += " causal";
   if (node.tf32) out += " tf32";
   if (node.wide) out += " wide";
+  if (node.sparse) out += " sparse";
   if (with_origin && node.origin)
     out += fmt::format(" origin=[{}, {}, {}]", quote(node.origin->op), quote(node.origin->module),
                        quote(node.origin->source));

@@ -1,5 +1,6 @@
 #include "ir/rewrite.h"
 
+#include "ir/collective.h"
 #include "ir/text.h"
 
 namespace kiln {
@@ -54,7 +55,7 @@ std::vector<bool> depends_only_on_weights(const Graph& graph) {
   std::vector<bool> result(graph.nodes.size());
   for (const auto& node : graph.nodes)
     result[node->id] = node->op != Op::input && node->op != Op::seed && node->bodies.empty() &&
-                       symbols_of(*node).empty() &&
+                       !is_collective(*node) && symbols_of(*node).empty() &&
                        std::ranges::all_of(node->in, [&](Value x) { return result[x->id]; });
   return result;
 }

@@ -1,5 +1,7 @@
 #include "ir/verify.h"
 
+#include "ir/collective.h"
+#include "ir/packed_weights.h"
 #include "ir/text.h"
 #include "ir/user_kernel.h"
 
@@ -19,9 +21,8 @@ bool is_combiner(Fn fn) { return fn == Fn::add || fn == Fn::mul || fn == Fn::min
 
 bool is_symbol(Expr e) { return e.atom() && e.atom()->kind == Atom::kSymbol; }
 bool has_type_of(Value a, Value b) { return a->dtype == b->dtype && a->shape == b->shape; }
-bool holds_pairs(Value x) {
-  return x->rank() > 0 && x->shape.back() == 2 && is_float(x->dtype) && !is_half(x->dtype);
-}
+bool is_real(DType t) { return t == DType::f32 || t == DType::f64; }
+bool holds_pairs(Value x) { return x->rank() > 0 && x->shape.back() == 2 && is_real(x->dtype); }
 
 class NodeChecker {
  public:
@@ -56,9 +57,7 @@ class NodeChecker {
       case Op::map:
         return check_map();
       case Op::cast:
-        operands(1, 1);
-        expect(n_.shape == in_[0]->shape, "the shape changes");
-        return expect(n_.exact || is_half(n_.dtype), "only a rounding to 16 bits may be dropped");
+        return check_cast();
       case Op::view:
       case Op::pad:
         operands(1, 1);
@@ -130,6 +129,16 @@ class NodeChecker {
         expect(!leaf.has_variables() || contains(axes, leaf), "the index has a foreign variable");
   }
 
+  void check_cast() const {
+    operands(1, 1);
+    expect(n_.shape == in_[0]->shape, "the shape changes");
+    if (n_.fn == Fn::none)
+      return expect(n_.exact || is_half(n_.dtype), "only a rounding to 16 bits may be dropped");
+    expect(n_.quantizes() && in_[0]->dtype == DType::f32 &&
+               (is_code(n_.dtype) || n_.dtype == DType::u8),
+           "it quantizes float32 to i8, u8 or e4m3");
+  }
+
   void check_map() const {
     Fn fn = n_.fn;
     expect(fn != Fn::none && !is_arg_reduction(fn), "the function is not pointwise");
@@ -142,7 +151,7 @@ class NodeChecker {
     const DType result = is_comparison(fn) ? DType::b8 : fn == Fn::bitcast ? same_bits(type) : type;
     expect(n_.dtype == result, "the result's dtype is wrong");
     expect(fn != Fn::bitcast || byte_size(type) >= 4, "a bitcast takes 32 or 64 bits");
-    expect(fn == Fn::select || !is_half(type), "nothing computes in 16-bit floats");
+    expect(fn == Fn::select || type == compute_type(type), "nothing computes in 16-bit floats");
     if (fn <= Fn::round || (fn >= Fn::pow && fn <= Fn::nextafter))
       expect(is_float(type), "the function takes floats");
     if (fn == Fn::bit_not || (fn >= Fn::bit_and && fn <= Fn::shr))
@@ -184,25 +193,59 @@ class NodeChecker {
     expect(n_.shape == shape, "the result's shape is wrong");
     expect(n_.dtype == (gives_position ? DType::i64 : in_[0]->dtype),
            "the result's dtype is wrong");
-    expect(!is_half(in_[0]->dtype), "nothing computes in 16-bit floats");
+    expect(in_[0]->dtype == compute_type(in_[0]->dtype), "nothing computes in 16-bit floats");
   }
 
   void check_contraction(int rank) const {
-    operands(2, 4);
+    operands(2, n_.sparse ? kSparsePositions + 1 : kGroups + 1);
     expect(rank >= 3 && n_.rank() == rank && in_[0]->rank() == rank && in_[1]->rank() == rank,
            "the ranks are wrong");
     DType type = in_[0]->dtype;
-    expect(in_[1]->dtype == type, "the dtypes differ");
-    expect(n_.dtype == type || n_.dtype == compute_type(type), "the result's dtype is wrong");
-    for (size_t k = 2; k < in_.size(); ++k)
-      expect(in_[k]->dtype == compute_type(type) && in_[k]->shape == Shape{n_.shape.back()},
+    const DType sum = compute_type(n_.dtype);
+    expect(is_code(type)
+               ? !is_float8(n_.dtype) && (sum == DType::f32 ||
+                                          (type == DType::i8 && (sum == type || sum == DType::i32)))
+               : !is_float8(type) && (n_.dtype == type || n_.dtype == compute_type(type)),
+           "the result's dtype is wrong");
+    for (size_t k = 2; k < std::min<size_t>(in_.size(), 4); ++k)
+      expect(in_[k]->dtype == sum && in_[k]->shape == Shape{n_.shape.back()},
              "the bias or scale is ill-typed");
+    if (in_[1]->dtype != type) return check_codes();
+    if (in_.size() > 4) check_sparse_form();
+  }
+
+  void check_codes() const {
+    const DType type = in_[0]->dtype;
+    expect(n_.op == Op::matmul && (is_half(type) || type == DType::f32) && !n_.sparse &&
+               (is_code(in_[1]->dtype) || in_[1]->dtype == DType::u8),
+           "the dtypes differ");
+    expect(n_.shape[0] == 1 && numel(in_[1]->shape).constant().value_or(0) > 0,
+           "codes are one matrix of a fixed size");
+    if (in_.size() <= kGroups) return;
+    const Shape& groups = in_[kGroups]->shape;
+    expect(in_[kGroups]->dtype == type && groups.size() == 3 && groups[0] == n_.shape[2] &&
+               groups[1].constant().value_or(0) > 0 && in_[0]->shape[2] % groups[1] == 0 &&
+               (groups[2] == 1 || groups[2] == 2),
+           "the groups are ill-typed");
+  }
+
+  void check_sparse_form() const {
+    const Expr columns = n_.shape.back(), depth = depth_of(n_.op, in_[1]->shape);
+    expect(in_.size() == kSparsePositions + 1 && is_half(in_[0]->dtype) &&
+               has_sparse_form(columns, depth) && n_.window.groups == 1 &&
+               (n_.op == Op::conv || n_.shape[0] == 1) &&
+               in_[kSparseValues]->dtype == in_[0]->dtype &&
+               in_[kSparseValues]->shape == Shape{columns, depth / 2} &&
+               in_[kSparsePositions]->dtype == DType::i32 &&
+               in_[kSparsePositions]->shape == Shape{columns * depth / 32},
+           "the sparse form is ill-typed");
   }
 
   void check_matmul() const {
     check_contraction(3);
     const Shape &a = in_[0]->shape, &b = in_[1]->shape;
-    expect(a[0] == b[0] && a[2] == b[2] && n_.shape == Shape{a[0], a[1], b[1]},
+    expect(a[0] == b[0] && a[2] == b[2] * codes_per_element(in_[0]->dtype, in_[1]->dtype) &&
+               n_.shape == Shape{a[0], a[1], b[1]},
            "the shapes differ");
   }
 
@@ -225,8 +268,8 @@ class NodeChecker {
     operands(3, 4);
     for (Value x : in_) expect(x->rank() == 4, "the ranks are wrong");
     const Shape &q = in_[0]->shape, &k = in_[1]->shape, &v = in_[2]->shape;
-    expect(is_float(n_.dtype) && n_.dtype == in_[0]->dtype && n_.dtype == in_[1]->dtype &&
-               n_.dtype == in_[2]->dtype,
+    expect(is_float(n_.dtype) && !is_float8(n_.dtype) && n_.dtype == in_[0]->dtype &&
+               n_.dtype == in_[1]->dtype && n_.dtype == in_[2]->dtype,
            "the dtypes differ");
     expect(k == Shape{q[0], v[1], v[2], q[3]} && v[0] == q[0] &&
                n_.shape == Shape{q[0], q[1], q[2], v[3]},
@@ -267,11 +310,15 @@ class NodeChecker {
     if (is_user_kernel(n_)) return check_user_kernel();
     operands(1, 1);
     Value x = in_[0];
+    if (is_collective(n_))
+      return expect(x->rank() == 1 && n_.rank() == 1 && x->dtype == n_.dtype &&
+                        Collective::of(n_.name).has_value(),
+                    "the collective is unknown, or its tensors are not flat");
     if (n_.name == kFft)
       return expect(x->rank() == 3 && holds_pairs(x) && has_type_of(x, &n_), "the types are wrong");
     expect(n_.name == kNms, "the function is unknown");
     expect(n_.rank() == 1 && n_.dtype == DType::b8 && x->shape == Shape{n_.shape[0], 4} &&
-               is_float(x->dtype) && !is_half(x->dtype),
+               is_real(x->dtype),
            "the types are wrong");
   }
 
@@ -287,7 +334,9 @@ class NodeChecker {
              "an operand does not fit its body");
     }
     for (const auto& body : n_.bodies)
-      for (const auto& node : body->nodes) expect(node->op != Op::seed, "a body draws a seed");
+      for (const auto& node : body->nodes)
+        expect(node->op != Op::seed && !is_collective(*node),
+               "a body draws a seed or holds a collective");
     expect(n_.rank() == 0, "it has no shape");
     index_over({}, n_.index.size());
   }

@@ -58,11 +58,14 @@ class Folder {
     }
     Value w = r[c->in[1]];
     // A scaled 16-bit weight would be rounded again, and could leave the range.
-    if (scale && !is_half(w->dtype) && !lowers_precision_) {
+    if (scale && byte_size(w->dtype) >= 4 && !lowers_precision_) {
       const Expr channel = axes_of(w->shape)[c->op == Op::conv ? 0 : 1];
       w = apply(Fn::mul, w, r.view(std::exchange(scale, nullptr), w->shape, {channel}));
     }
-    Value result = contraction_like(r, *c, c->shape, r[c->in[0]], w, bias, scale);
+    Node model = *c;
+    model.dtype = old->dtype;
+    const Values more = groups_of(c) ? Values{r[groups_of(c)]} : Values{};
+    Value result = contraction_like(r, model, c->shape, r[c->in[0]], w, bias, scale, more);
     return r.view(result, old->shape, chain.index);
   }
 
@@ -83,8 +86,10 @@ class Folder {
       } else if (!only_changes_storage(next)) {
         break;
       }
-      // The result keeps its dtype, so the chain has to end in that.
-      if (!chain.links.empty() && next->dtype == contraction->dtype) longest.emplace(next, chain);
+      // The chain has to end in the result's dtype, unless that can be any.
+      const bool narrows = is_code(contraction->in[0]->dtype) && is_half(next->dtype);
+      if (next->dtype == contraction->dtype ? !chain.links.empty() : narrows)
+        longest.emplace(next, chain);
     }
     if (longest) chains_.insert(std::move(*longest));
   }

@@ -13,7 +13,7 @@ bool is_heavy(Value x) { return is_contraction(x) || x->op == Op::attention; }
 
 // Needs its operand to a fixed number of places, however large that is.
 bool needs_all_digits(Value x) {
-  if (x->op == Op::cast) return is_integer(x->dtype);
+  if (x->op == Op::cast) return is_integer(x->dtype) && !x->quantizes();
   if (x->op == Op::call) return x->name == kNms;
   return x->op == Op::map && ((x->fn >= Fn::sin && x->fn <= Fn::tan) || x->fn == Fn::rem ||
                               (x->fn >= Fn::floor && x->fn <= Fn::round));
@@ -35,12 +35,12 @@ class Lowerer {
       Value x = graph.nodes[id].get();
       if (is_heavy(x)) {
         const auto operands = std::span(x->in).first(x->op == Op::attention ? 3 : 2);
-        lowered_[id] = x->in[0]->dtype == DType::f32 && !x->wide && !from_weights[id] &&
-                       !precise[id] &&
+        lowered_[id] = x->dtype == DType::f32 && !is_half(x->in[0]->dtype) && !x->wide &&
+                       !from_weights[id] && !precise[id] &&
                        (x->op != Op::matmul || !provably_lt(x->in[0]->shape[2], kMinDepth)) &&
                        std::ranges::none_of(operands, [&](Value v) { return large[v->id]; });
         for (Value v : operands)
-          if (lowered_[id]) stored_narrow_[v->id] = true;
+          if (lowered_[id] && v->dtype == DType::f32) stored_narrow_[v->id] = true;
         for (Value v : operands)
           if (x->wide) leaves_[v->id] = true;
         continue;
@@ -61,8 +61,10 @@ class Lowerer {
       Node node = *old;
       node.tf32 = false;
       node.in = r[old->in];
-      for (size_t k = 0; k < (old->op == Op::attention ? 3 : 2); k++)
-        node.in[k] = narrowed(r, node.in[k]);
+      for (size_t k = 0; k < node.in.size(); k++) {
+        const bool is_factor = k < (old->op == Op::attention ? 3 : 2) || k == kGroups;
+        if (is_factor && node.in[k]->dtype == DType::f32) node.in[k] = narrowed(r, node.in[k]);
+      }
       // A product of two activations has no bound that training would have kept it under.
       const bool scores = old->op == Op::matmul && old->shape[0] != 1 && !stored_narrow_[old->id];
       if (old->op == Op::attention || !(leaves_[old->id] || scores)) node.dtype = half_;

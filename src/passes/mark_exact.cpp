@@ -8,7 +8,7 @@ namespace {
 
 bool is_step_function(Value x) {
   if (x->in.empty() || !is_float(x->in[0]->dtype)) return false;
-  if (x->op == Op::cast) return !is_float(x->dtype);
+  if (x->op == Op::cast) return x->exact && (!is_float(x->dtype) || is_float8(x->dtype));
   if (x->op == Op::sort || x->name == kNms) return true;
   if (x->op == Op::reduce) return is_arg_reduction(x->fn);
   return x->op == Op::map && (is_comparison(x->fn) || (x->fn >= Fn::floor && x->fn <= Fn::round) ||
@@ -22,7 +22,7 @@ std::vector<bool> shows_in_wide_output(const Graph& graph) {
     shown[output.value->id] = is_float(output.value->dtype) && !is_half(output.value->dtype);
   for (size_t id = graph.nodes.size(); id-- > 0;) {
     Value x = graph.nodes[id].get();
-    if (!shown[id] || is_contraction(x) || x->op == Op::attention) continue;
+    if (!shown[id] || x->quantizes() || is_contraction(x) || x->op == Op::attention) continue;
     for (Value v : x->in) shown[v->id] = true;
   }
   return shown;
@@ -35,12 +35,13 @@ Graph mark_exact(const Graph& graph, const PassOptions&) {
   for (size_t id = graph.nodes.size(); id-- > 0;) {
     Value x = graph.nodes[id].get();
     if (is_contraction(x) || x->op == Op::attention) continue;
-    if (!decides[id] && !is_step_function(x)) continue;
+    if ((!decides[id] || x->quantizes()) && !is_step_function(x)) continue;
     for (Value v : x->in)
       if (is_float(v->dtype)) decides[v->id] = true;
   }
   const std::vector<bool> shown = shows_in_wide_output(graph);
   return rewrite(graph, [&](Rewriter& r, Value old) -> Value {
+    if (old->quantizes()) return nullptr;
     const bool rounds = old->op == Op::map || old->op == Op::cast || is_contraction(old);
     if (!(decides[old->id] && rounds) && !(shown[old->id] && old->op == Op::cast)) return nullptr;
     Node node = *old;

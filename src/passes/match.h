@@ -1,6 +1,7 @@
 // What the passes ask of a value, whichever way the model spelled its views and roundings.
 #pragma once
 
+#include "ir/packed_weights.h"
 #include "ir/rewrite.h"
 
 namespace kiln::passes {
@@ -38,6 +39,10 @@ inline bool is_contraction(Value x) { return x->op == Op::matmul || x->op == Op:
 // Of a matmul or conv. Null where it has none.
 inline Value bias_of(Value x) { return x->in.size() > 2 ? x->in[2] : nullptr; }
 inline Value scale_of(Value x) { return x->in.size() > 3 ? x->in[3] : nullptr; }
+inline bool decodes(Value x) { return x->in[0]->dtype != x->in[1]->dtype; }
+inline Value groups_of(Value x) {
+  return decodes(x) && x->in.size() > kGroups ? x->in[kGroups] : nullptr;
+}
 
 // The one node that reads x, or null.
 inline Value only_user(const std::vector<Values>& users, Value x) {

@@ -12,6 +12,8 @@ Graph tighten_attention(const Graph&, const PassOptions&);
 Graph drop_unread(const Graph&, const PassOptions&);
 Graph lower_precision(const Graph&, const PassOptions&);
 Graph decompose_attention(const Graph&, const PassOptions&);
+Graph fuse_dequantize(const Graph&, const PassOptions&);
+Graph pack_sparse(const Graph&, const PassOptions&);
 Graph fold_affine(const Graph&, const PassOptions&);
 Graph scale_filters(const Graph&, const PassOptions&);
 Graph reshape_contractions(const Graph&, const PassOptions&);
@@ -28,8 +30,9 @@ Value simplified(Builder& b, Value x);
 // Whether attention on operands of this dtype will run as one kernel.
 bool is_fused(const PassOptions& options, DType dtype, Expr head, Expr value_head);
 
-// A matmul or conv like `model` on these operands. The bias and the scale may be null.
+// A matmul or conv like `model` on these operands. The bias and the scale may be null. `more` are
+// the operands of packed weights.
 Value contraction_like(Builder& b, const Node& model, Shape shape, Value x, Value w, Value bias,
-                       Value scale);
+                       Value scale, const Values& more = {});
 
 }  // namespace kiln::passes

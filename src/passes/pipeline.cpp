@@ -33,6 +33,7 @@ constexpr Pass kPipeline[] = {
     {"tighten-attention", tighten_attention},
 
     // Settle each contraction's operands and dtype, and then its form.
+    {"fuse-dequantize", fuse_dequantize},
     {"fold-affine", fold_affine},
     {"drop-unread", drop_unread},
     {"lower-precision", lower_precision},
@@ -42,6 +43,7 @@ constexpr Pass kPipeline[] = {
     {"interleave-gates", interleave_gates},
     {"merge-siblings", merge_siblings},
     {"pair-rotations", pair_rotations},
+    {"pack-sparse", pack_sparse},
 
     {"split-reductions", split_reductions},
     {"split-scans", split_scans},

@@ -29,12 +29,13 @@ Value matmul(Builder& b, Value c) {
   Value x = c->in[0], w = c->in[1];
   const Shape& shape = c->shape;
   const Expr depth = x->shape[2];
+  if (decodes(c)) return c;
   if (depth.constant() && *depth.constant() <= kMaxUnrolledDepth && c->dtype != DType::b8) {
     const Index i = axes_of(shape);
     Value sum = b.constant(0, compute_type(c->dtype), shape);
     for (int64_t k = 0; k < *depth.constant(); k++)
-      sum = b.add(sum, b.mul(b.view(b.widen(x), shape, {i[0], i[1], k}),
-                             b.view(b.widen(w), shape, {i[0], i[2], k})));
+      sum = b.add(sum, b.mul(b.view(b.cast(x, sum->dtype), shape, {i[0], i[1], k}),
+                             b.view(b.cast(w, sum->dtype), shape, {i[0], i[2], k})));
     return scaled_and_biased(b, c, sum);
   }
   // An empty batch may have no first matrix to share.
@@ -60,7 +61,9 @@ Value depthwise(Builder& b, Value c) {
   }
   source.push_back(i[rank - 1] / (w->shape[0] / window.groups));
   tap.emplace_back(0);
-  Value product = b.mul(b.widen(b.pad(x, shape, source, 0)), b.view(b.widen(w), shape, tap));
+  const DType wide = compute_type(c->dtype);
+  Value product =
+      b.mul(b.cast(b.pad(x, shape, source, 0), wide), b.view(b.cast(w, wide), shape, tap));
   Value sum = b.reduce(Fn::add, product, sequence(rank, std::ssize(shape)));
   return scaled_and_biased(b, c, b.reshape(sum, c->shape));
 }
@@ -136,8 +139,8 @@ int64_t groups_to_join(Value c) {
 // Narrow groups become fewer and wider ones, with zeros between them in the filters.
 Value join_groups(Builder& b, Value c) {
   Value w = c->in[1];
-  if (c->window.groups == 1 || !(is_half(w->dtype) || c->tf32) || !symbols_of(*w).empty() ||
-      numel(c->shape).hint() < kManyResults)
+  if (c->window.groups == 1 || !(is_half(w->dtype) || is_code(w->dtype) || c->tf32) ||
+      !symbols_of(*w).empty() || numel(c->shape).hint() < kManyResults)
     return c;
   const int64_t count = groups_to_join(c);
   Shape shape = w->shape;
@@ -164,13 +167,15 @@ Value conv(Builder& b, Value c) {
 }  // namespace
 
 Value contraction_like(Builder& b, const Node& model, Shape shape, Value x, Value w, Value bias,
-                       Value scale) {
+                       Value scale, const Values& more) {
   Node node = model;
   node.shape = std::move(shape);
   node.in = {x, w};
+  if (!more.empty() && !scale) scale = b.constant(1, compute_type(node.dtype), {node.shape.back()});
   if (scale && !bias) bias = b.constant(-0.0, scale->dtype, scale->shape);
   for (Value v : {bias, scale})
     if (v) node.in.push_back(v);
+  node.in = joined(node.in, more);
   return b.add_node(std::move(node));
 }
 

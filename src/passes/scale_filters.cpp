@@ -40,7 +40,7 @@ Graph scale_filters(const Graph& graph, const PassOptions&) {
   const std::vector<Values> users_of = users(graph);
   const std::vector<bool> from_weights = depends_only_on_weights(graph);
   return rewrite(graph, [&](Rewriter& r, Value old) -> Value {
-    if (old->op != Op::conv || !is_pointwise(old)) return nullptr;
+    if (old->op != Op::conv || !is_pointwise(old) || is_code(old->in[0]->dtype)) return nullptr;
     const Shape& image = old->in[0]->shape;
     const Expr pixels = numel({image.begin() + 1, image.end() - 1}), columns = old->shape.back();
     if (numel(image).hint() < kManyElements || pixels.hint() < 4 * columns.hint() ||

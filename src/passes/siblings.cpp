@@ -13,7 +13,11 @@ bool are_siblings(Value a, Value b) {
     filter[column_axis(c)] = 0;
     return joined(filter, Shape(c->shape.begin(), c->shape.end() - 1));
   };
-  return a->op == b->op && a->dtype == b->dtype && static_cast<const Attributes&>(*a) == *b &&
+  auto grouping = [](Value c) {
+    return groups_of(c) ? Shape{groups_of(c)->shape[1], groups_of(c)->shape[2]} : Shape{};
+  };
+  return a->op == b->op && a->in[1]->dtype == b->in[1]->dtype && grouping(a) == grouping(b) &&
+         a->dtype == b->dtype && static_cast<const Attributes&>(*a) == *b &&
          without_columns(a) == without_columns(b);
 }
 
@@ -58,8 +62,11 @@ Value side_by_side(Rewriter& r, const Values& siblings, const std::function<Expr
   Value w = join(mapped(siblings, [&](Value c) { return r[c->in[1]]; }), column_axis(first));
   Shape shape = first->shape;
   shape.back() = w->shape[column_axis(first)];
+  Values more;
+  if (groups_of(first))
+    more = {join(mapped(siblings, [&](Value c) { return r[groups_of(c)]; }), 0)};
   return contraction_like(r, *first, shape, r[first->in[0]], w, per_column(bias_of, -0.0),
-                          per_column(scale_of, 1));
+                          per_column(scale_of, 1), more);
 }
 
 }  // namespace kiln::passes

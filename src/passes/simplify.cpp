@@ -222,6 +222,7 @@ class Simplifier {
 
   Value cast(Value x) {
     Value from = x->in[0];
+    if (x->quantizes()) return shrink(x);
     if (const auto value = constant_of(from)) {
       // What an out-of-range float becomes as an integer is the target's to say.
       const bool defined = !value->is_real() || !is_integer(x->dtype) ||

@@ -57,7 +57,8 @@ class Emitter {
     step_.origin = x->origin;
     if (!x->bodies.empty()) return describe_control(x);
     for (Value operand : x->in) step_.operands.push_back(strided(operand, false));
-    if (has_epilogue(x->op) || x->op == Op::attention) step_.operands.resize(4);
+    if ((has_epilogue(x->op) || x->op == Op::attention) && x->in.size() < 4)
+      step_.operands.resize(4);
     if (writes_result(x->op)) step_.operands.push_back(strided(x, true));
   }
 
@@ -214,6 +215,12 @@ class Emitter {
         return map(x, mapped(x->in, [&](Value v) { return evaluate(v, index, guard); }));
       case Op::cast: {
         const int operand = evaluate(x->in[0], index, guard);
+        if (x->quantizes())
+          return add({.kind = Instruction::cast,
+                      .dtype = x->dtype,
+                      .fn = x->fn,
+                      .in = {operand},
+                      .exact = x->exact});
         const bool soft = !x->exact && is_half(x->dtype) && x->in[0]->dtype == DType::f32;
         return soft ? operand : cast(operand, x->dtype);
       }

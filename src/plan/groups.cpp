@@ -1,6 +1,7 @@
 // Walks the graph backwards, knowing for each node who uses it and at which elements.
 #include <ranges>
 
+#include "ir/collective.h"
 #include "ir/rewrite.h"
 #include "plan/planner.h"
 
@@ -96,7 +97,7 @@ class Grouper {
     auto operands = [&](auto test) { return std::ranges::count_if(x.in, test); };
     const bool named_copy = x.op == Op::copy && !x.name.empty();
     result_.constant[x.id] = x.op != Op::input && x.op != Op::seed && !needs_host(x.op) &&
-                             !named_copy &&
+                             !named_copy && !is_collective(x) &&
                              std::ranges::all_of(joined(x.shape, x.index), is_static) &&
                              !operands([&](Value v) { return v && !result_.constant[v->id]; });
     int cost = is_free(x) ? 0 : 1;
@@ -212,7 +213,8 @@ class Grouper {
 
   bool can_inline(Value x, std::vector<Use>& uses) {
     if (is_free(*x)) return true;
-    if (!fuse_) return false;
+    // Kiln quantizes a value so that it takes less memory.
+    if (!fuse_ || (x->quantizes() && !x->exact)) return false;
     std::set<int> groups;
     double total = 0, most = 0;
     for (const Use& use : uses) {
@@ -228,6 +230,7 @@ class Grouper {
       total += use.count;
       most = std::max(most, use.count);
     }
+    if (dequantizes(x)) return true;
     if (is_residual_sum(x) && std::ranges::any_of(uses, is_reduced)) return false;
     const bool only_indexes = x->op == Op::pad || x->op == Op::concat;
     // For a few channels, deriving them again costs less than storing each.
@@ -251,6 +254,14 @@ class Grouper {
     if (!claim_rows(x, uses)) return false;
     for (Use& use : uses) use.count = count_of(x->shape);
     return true;
+  }
+
+  // A scaled 8-bit value, which is cheaper to read and scale again than to store wide.
+  bool dequantizes(Value x) const {
+    if (x->op == Op::cast && is_half(x->dtype)) x = x->in[0];
+    for (Fn fn : {Fn::mul, Fn::sub})
+      if (x->is(fn) && result_.constant[x->in[1]->id]) x = x->in[0];
+    return x->op == Op::cast && x->in[0]->quantizes();
   }
 
   static bool is_reduced(const Use& use) {

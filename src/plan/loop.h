@@ -26,7 +26,7 @@ struct Instruction {
     // variable `expr` that value, or 0.
     position,
     map,
-    cast,
+    cast,    // It quantizes if `fn` is round.
     reduce,  // `fn` of in[0] over the dimension `over`.
     anchor,  // In an epilogue, the matmul's result. In a gated one `slot` picks the half.
     store,   // slot[expr] = in[0] where the guard holds, combined by `fn` with what is there.

@@ -1,4 +1,5 @@
 // Brings the operands of anchors into the forms that kernels take, and marks them as stored.
+#include "ir/packed_weights.h"
 #include "ir/rewrite.h"
 #include "plan/planner.h"
 
@@ -49,7 +50,7 @@ class Copier {
     switch (old->op) {
       case Op::matmul:
         align_depth(node);
-        return anchor(node, {1, 1, 0, 0});
+        return anchor(node, {1, 1});
       case Op::conv:
         return conv(node);
       case Op::attention:
@@ -74,8 +75,10 @@ class Copier {
 
  private:
   // `repeats` says how many leading axes of each operand may have a stride of 0.
+  // In later operands none may.
   Value anchor(Node node, const std::vector<int>& repeats) {
-    for (size_t k = 0; k < node.in.size(); k++) node.in[k] = stored(node.in[k], repeats[k]);
+    for (size_t k = 0; k < node.in.size(); k++)
+      node.in[k] = stored(node.in[k], k < repeats.size() ? repeats[k] : 0);
     return r_->add_node(std::move(node));
   }
 
@@ -117,9 +120,9 @@ class Copier {
   static bool wants_padding(const Node& x) {
     const DType dtype = x.in[0]->dtype;
     const Shape& b = x.in[1]->shape;
-    const Expr depth = x.op == Op::conv ? numel({b.begin() + 1, b.end()}) : b.back();
-    return (is_half(dtype) || dtype == DType::f32) && x.window.groups == 1 &&
-           b.back() % unit(x) != 0 && (numel(x.shape) * depth).hint() > kWorthPadding;
+    return (is_half(dtype) || dtype == DType::f32 || is_code(dtype)) && dtype == x.in[1]->dtype &&
+           x.window.groups == 1 && b.back() % unit(x) != 0 &&
+           (numel(x.shape) * depth_of(x.op, b)).hint() > kWorthPadding;
   }
 
   void align_depth(Node& x) {
@@ -144,7 +147,7 @@ class Copier {
     } else {
       align_depth(x);
     }
-    return r_->reshape(anchor(x, {0, 0, 0, 0}), shape);
+    return r_->reshape(anchor(x, {}), shape);
   }
 
   // Whether tensor cores can take its windows, gathered from an image of a few channels.

@@ -1,3 +1,4 @@
+#include "ir/collective.h"
 #include "plan/planner.h"
 
 namespace kiln {
@@ -14,7 +15,7 @@ Plan make_plan(const Graph& graph, const PlanOptions& options) {
       mapped(plan.buffers, [](const Buffer& b) { return b.storage != Storage::arena; });
   std::vector<bool> needed_at_run(plan.buffers.size());
   for (auto c = clusters.rbegin(); c != clusters.rend(); ++c) {
-    const bool needed = (c->anchor && needs_host(c->anchor->op)) ||
+    const bool needed = (c->anchor && (needs_host(c->anchor->op) || is_collective(*c->anchor))) ||
                         std::ranges::any_of(c->writes, [&](int buffer) { return stored[buffer]; });
     if (!needed) continue;
     Step step = emit_step(*c, grouping, layouts, stored);

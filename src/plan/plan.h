@@ -46,7 +46,7 @@ struct Access {
 
 struct Step : Attributes {
   // map: `loops`, which are independent of each other.
-  // matmul, conv: operands as in the IR, all four present or empty; loops[0] is the epilogue.
+  // matmul, conv: operands as in the IR, the first four present or empty; loops[0] is the epilogue.
   //   A matmul may have a `prologue`.
   // attention: q, k, v, mask (or empty), result.
   // scan, sort: x and result, both [before, along, after].
@@ -90,6 +90,10 @@ struct Step : Attributes {
   const Loop* prologue() const {
     return op == Op::matmul && loops.size() > 1 ? &loops[1] : nullptr;
   }
+  // Whether it is a matmul whose second operand holds codes.
+  bool decodes() const { return op == Op::matmul && operands[0].dtype != operands[1].dtype; }
+  bool has_groups() const { return decodes() && operands.size() > 4; }
+  bool is_sparse() const { return sparse && operands.size() > 4; }
   // How many results it computes. Nothing runs when that is 0.
   Expr work() const;
   std::vector<Expr> symbols() const;

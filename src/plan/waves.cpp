@@ -1,5 +1,6 @@
 // A small step costs its latency, not its work. So each is moved up to run beside an earlier one
 // that it does not depend on, and small loops that meet share a kernel.
+#include "ir/collective.h"
 #include "plan/planner.h"
 
 namespace kiln::planning {
@@ -57,19 +58,19 @@ void form_waves(std::vector<Step>& steps, size_t buffers) {
   // By buffer, the first wave after all that read it, and after all that write it. Steps that only
   // write a buffer fill different parts of it, as the parts of a concat do.
   std::vector<int> after_reads(buffers), after_writes(buffers);
-  int after_host = 0;
+  int after_fence = 0;
   for (Step& step : steps) {
     const std::vector<Access> slots = step.slots;
     const int end = static_cast<int>(waves.size());
-    const bool is_host = needs_host(step.op);
-    int place = is_host ? end : std::max(after_host, end - reach_of(step));
+    const bool is_fence = needs_host(step.op) || is_collective(step);
+    int place = is_fence ? end : std::max(after_fence, end - reach_of(step));
     for (const Access& slot : slots) {
       if (slot.reads) place = std::max(place, after_writes[slot.buffer]);
       if (slot.writes) place = std::max(place, after_reads[slot.buffer]);
     }
     while (place < end && !join(waves[place], step)) place++;
     if (place == end) waves.emplace_back().push_back(std::move(step));
-    if (is_host) after_host = end + 1;
+    if (is_fence) after_fence = end + 1;
     for (const auto& [buffer, reads, writes] : slots) {
       if (reads) after_reads[buffer] = std::max(after_reads[buffer], place + 1);
       if (writes) after_writes[buffer] = std::max(after_writes[buffer], place + 1);

@@ -16,7 +16,7 @@ struct kiln_context {
 
 namespace {
 
-static_assert(KILN_FLOAT64 == static_cast<int>(DType::f64));
+static_assert(KILN_FLOAT8_E5M2 == static_cast<int>(DType::e5m2));
 
 thread_local char last_error[2048];
 
@@ -43,7 +43,7 @@ T* given(T* pointer, const char* name) {
 #define GIVEN(pointer) given(pointer, #pointer)
 
 Tensor tensor_of(const kiln_tensor& x) {
-  if (x.rank < 0 || x.dtype < KILN_BOOL || x.dtype > KILN_FLOAT64)
+  if (x.rank < 0 || x.dtype < KILN_BOOL || x.dtype > KILN_FLOAT8_E5M2)
     fail<InputError>("a tensor has the rank {} and the dtype {}", x.rank, x.dtype);
   Tensor result{static_cast<DType>(x.dtype), {}, x.data, x.on_gpu != 0};
   if (x.rank > 0) result.shape.assign(x.shape, GIVEN(x.shape) + x.rank);

@@ -18,10 +18,13 @@ struct Spelling {
   bool is_complex = false;
 };
 constexpr Spelling kSpellings[] = {
-    {DType::b8, "b1", "BOOL"}, {DType::u8, "u1", "U8"},         {DType::i8, "i1", "I8"},
-    {DType::i16, "i2", "I16"}, {DType::i32, "i4", "I32"},       {DType::i64, "i8", "I64"},
-    {DType::f16, "f2", "F16"}, {DType::bf16, "none", "BF16"},   {DType::f32, "f4", "F32"},
-    {DType::f64, "f8", "F64"}, {DType::f32, "c8", "C64", true}, {DType::f64, "c16", "C128", true}};
+    {DType::b8, "b1", "BOOL"},        {DType::u8, "u1", "U8"},
+    {DType::i8, "i1", "I8"},          {DType::i16, "i2", "I16"},
+    {DType::i32, "i4", "I32"},        {DType::i64, "i8", "I64"},
+    {DType::f16, "f2", "F16"},        {DType::bf16, "none", "BF16"},
+    {DType::f32, "f4", "F32"},        {DType::f64, "f8", "F64"},
+    {DType::e4m3, "none", "F8_E4M3"}, {DType::e5m2, "none", "F8_E5M2"},
+    {DType::f32, "c8", "C64", true},  {DType::f64, "c16", "C128", true}};
 
 const Spelling& spelling_of(DType dtype) {
   return *std::ranges::find(kSpellings, dtype, &Spelling::dtype);

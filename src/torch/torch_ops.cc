@@ -18,8 +18,9 @@ namespace {
 namespace rt = kiln::runtime;
 
 // In the order of kiln::DType.
-constexpr at::ScalarType kTypes[] = {at::kBool, at::kByte, at::kChar,     at::kShort, at::kInt,
-                                     at::kLong, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble};
+constexpr at::ScalarType kTypes[] = {at::kBool,  at::kByte,   at::kChar,          at::kShort,
+                                     at::kInt,   at::kLong,   at::kHalf,          at::kBFloat16,
+                                     at::kFloat, at::kDouble, at::kFloat8_e4m3fn, at::kFloat8_e5m2};
 
 at::Tensor as_real(const at::Tensor& x) {
   return x.is_complex() ? at::view_as_real(x.resolve_conj()) : x.resolve_neg();

@@ -21,11 +21,13 @@ DTYPES = {
     **{"b8": torch.bool, "u8": torch.uint8, "i8": torch.int8, "i16": torch.int16},
     **{"i32": torch.int32, "i64": torch.int64, "f16": torch.float16, "bf16": torch.bfloat16},
     **{"f32": torch.float32, "f64": torch.float64},
+    **{"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2},
 }
+FLOAT8 = DTYPES["e4m3"], DTYPES["e5m2"]
 
 
 def wide(dtype):
-    return "f32" if dtype in ("f16", "bf16") else dtype
+    return "f32" if dtype in ("f16", "bf16", "e4m3", "e5m2") else dtype
 
 
 def whole(shape):
@@ -66,9 +68,12 @@ class Case:
         return self.node("constant", [], wide(like.dtype), like.shape, f"value={value}")
 
     def cast(self, x, dtype):
-        soft = x.dtype == "f32" and wide(dtype) != dtype
+        soft = x.dtype == "f32" and dtype in ("f16", "bf16")
         attributes = "" if soft else "exact"
         return x if x.dtype == dtype else self.node("cast", [x], dtype, x.shape, attributes)
+
+    def quantize(self, x, dtype):
+        return self.node("cast", [self.cast(x, "f32")], dtype, x.shape, "fn=round exact")
 
     def map(self, fn, *operands):
         operands = [self.cast(x, wide(x.dtype)) for x in operands]
@@ -98,21 +103,33 @@ class Case:
         return [self.weight(wide(dtype), [columns]) for _ in range(count)]
 
     def matmul(self, a, b, affine=0, attributes="", dtype=None):
-        operands = [a, b, *self.affine(a.dtype, b.shape[1], affine)]
+        operands = [a, b, *self.affine(dtype or a.dtype, b.shape[1], affine)]
         return self.node(
             "matmul", operands, dtype or a.dtype, [*a.shape[:2], b.shape[1]], attributes
         )
 
-    def conv(self, x, w, stride=1, padding=0, dilation=1, after=None, affine=0, attributes=""):
+    def decoding(self, x, columns, code, group=0, terms=1):
+        """x times weights that are codes, with a scale, and perhaps an offset, for each group."""
+        depth = x.shape[2]
+        fill = {"u8": below(256), "i8": among([-128, 127, *range(-9, 9)])}.get(code, whole)
+        w = self.weight(code, [1, columns, depth // 2 if code == "u8" else depth], fill)
+        more = [self.weight(x.dtype, [columns, depth // group, terms])] if group else []
+        operands = [x, w, *self.affine("f32", columns, 2), *more]
+        return self.node("matmul", operands, "f32", [*x.shape[:2], columns])
+
+    def conv(
+        self, x, w, stride=1, padding=0, dilation=1, after=None, affine=0, attributes="", dtype=None
+    ):
+        dtype = dtype or x.dtype
         rank, groups = len(x.shape) - 2, x.shape[-1] // w.shape[-1]
         listed = lambda v: list(v) if isinstance(v, tuple) else [v] * rank
         after = listed(padding if after is None else after)
         stride, padding, dilation = listed(stride), listed(padding), listed(dilation)
         each = zip(x.shape[1:-1], w.shape[1:-1], stride, padding, after, dilation)
         sizes = [f"({n} + {p + q} - {d * (k - 1) + 1})/{s} + 1" for n, k, s, p, q, d in each]
-        operands = [x, w, *self.affine(x.dtype, w.shape[0], affine)]
+        operands = [x, w, *self.affine(dtype, w.shape[0], affine)]
         window = f"{stride=} {padding=} {dilation=} {groups=} {attributes}"
-        return self.node("conv", operands, x.dtype, [x.shape[0], *sizes, w.shape[0]], window)
+        return self.node("conv", operands, dtype, [x.shape[0], *sizes, w.shape[0]], window)
 
     def output(self, *values):
         self.tail += [f"output {x.name}" for x in values]
@@ -152,6 +169,9 @@ class Case:
             held.append((inputs, engine(*inputs)))
             engine.check()
             actual = [x.cpu() for x in (*held[-1][1], *inputs)]
+            actual, expected = (
+                [x.float() if x.dtype in FLOAT8 else x for x in xs] for xs in (actual, expected)
+            )
             if exact and all(map(torch.equal, actual, expected)):
                 assert [x.dtype for x in actual] == [x.dtype for x in expected]
             elif exact:
@@ -171,6 +191,12 @@ def among(values):
 
 def below(limit):
     return lambda shape: torch.randint(limit, shape)
+
+
+def two_of_four(shape):
+    """With the 2:4 pattern along the last axis."""
+    ranks = torch.rand(shape).unflatten(-1, (-1, 4)).argsort(-1).flatten(-2)
+    return whole(shape) * (ranks < 2)
 
 
 def distinct(shape):

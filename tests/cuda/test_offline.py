@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from ir_cases import Case
 from test_portable import attention
-from test_tactics import conv, matmul, reduction, scan
+from test_tactics import coded, conv, eight_bit, matmul, reduction, scan, sparse
 
 from torch_kiln import _core
 from torch_kiln._engine import library_dirs
@@ -38,6 +38,11 @@ PROBLEMS = {
     "tf32": (lambda: matmul("f32", 1, 97, 76, 772, 2, "residual"), "wgmma", "tiled"),
     "conv": (lambda: conv("f16", [3, 13, 11, 64], [136, 3, 3, 64], padding=1), "wgmma", "tiled"),
     "attention": (lambda: flash("f16", 131, 64, "padding", True), "flash", "flash"),
+    "int4": (lambda: coded("f16", 3, 203, 1056, "u8", 32, 2), "thin", "thin"),
+    "fp8 weights": (lambda: coded("f16", 2, 264, 784, "e4m3"), "thin", "thin"),
+    "int8": (lambda: eight_bit("i8", [3, 13, 11, 64], [136, 3, 3, 64], "f16"), "wgmma", "tiled"),
+    "fp8": (lambda: eight_bit("e4m3", [1, 41, 512], [1, 72, 512], "f32", "wide"), "wgmma", "tiled"),
+    "sparse": (lambda: sparse("f16", [1, 301, 1024], [1, 272, 1024]), "wgmma sparse", "tiled"),
     "staging": (lambda: matmul("f16", 1, 67, 131, 96, 2, "transpose"), "cublaslt", "cublaslt"),
 }
 

@@ -44,7 +44,7 @@ def test_gated_matmul(dtype):
     g.output(g.cast(g.map("mul", up, g.map("sigmoid", gate)), dtype)).check(exact=False)
 
 
-@pytest.mark.parametrize("family", ["loops with prologue", "tiled"])
+@pytest.mark.parametrize("family", ["loops with prologue", "tiled", "thin"])
 @pytest.mark.parametrize("rows", [1, 3, "m"])
 def test_a_norm_runs_in_the_step_of_a_matmul_of_few_rows(rows, family):
     g = Case(**({"m": (1, 2, 16)} if rows == "m" else {}))

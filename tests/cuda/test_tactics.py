@@ -7,7 +7,7 @@ import re
 
 import pytest
 import torch
-from ir_cases import Case, among, on_gpu
+from ir_cases import Case, among, on_gpu, two_of_four
 from test_portable import attention
 
 from torch_kiln import _core
@@ -48,6 +48,31 @@ def conv(dtype, x, w, affine=1, residual=False, **window):
     if residual:
         y = g.cast(g.map("add", g.map("abs", y), g.input(dtype, y.shape)), dtype)
     return g.output(y)
+
+
+def coded(dtype, m, n, k, code, group=0, terms=1):
+    g = Case()
+    y = g.decoding(g.input(dtype, [1, m, k]), n, code, group, terms)
+    return g.output(g.map("add", y, g.input(dtype, y.shape)))
+
+
+def eight_bit(code, x, w, result, attributes="", **window):
+    """With a residual of codes, and a result that is quantized again."""
+    g = Case()
+    x, w = g.input(code, x), g.weight(code, w)
+    product = g.conv if len(x.shape) == 4 else g.matmul
+    y = product(x, w, affine=2, attributes=attributes, dtype=result, **window)
+    if result == "i32":
+        return g.output(y)
+    total = g.map("add", y, g.cast(g.input(code, y.shape), "f32"))
+    return g.output(g.quantize(g.map("mul", total, g.constant(1.5, total)), code))
+
+
+def sparse(dtype, x, w, **window):
+    g = Case()
+    product = g.conv if len(x) == 4 else g.matmul
+    x, w = g.input(dtype, x), g.weight(dtype, w, two_of_four)
+    return g.output(product(x, w, affine=1, attributes="sparse", **window))
 
 
 def reduction(shape, axes, fn="add"):
@@ -95,6 +120,21 @@ PROBLEMS = [
     (conv, "f16", [2, 1501, 80], [72, 3, 80], 1, False, {"stride": 2, "padding": 1}),
     (conv, "f16", [2, 29, 31, 48], [48, 5, 5, 1], 2, False, {"padding": 2}),
     (conv, "f16", [2, 29, 31, 48], [48, 3, 3, 1], 2, True, {"stride": 2, "padding": 1}),
+    (coded, "bf16", 1, 1000, 3072, "u8", 64),
+    (coded, "f16", 13, 203, 1056, "u8", 32, 2),
+    (coded, "bf16", 3, 131, 1040, "i8"),
+    (coded, "f16", 37, 72, 512, "i8", 128),
+    (coded, "bf16", 2, 264, 784, "e4m3"),
+    (coded, "f16", 301, 136, 256, "e4m3"),
+    (eight_bit, "i8", [1, 129, 1552], [1, 264, 1552], "f16"),
+    (eight_bit, "i8", [2, 67, 768], [2, 131, 768], "i32"),
+    (eight_bit, "e4m3", [1, 9001, 336], [1, 1032, 336], "bf16"),
+    (eight_bit, "e4m3", [1, 41, 3072], [1, 200, 3072], "f32", "wide"),
+    (eight_bit, "i8", [5, 101, 83, 64], [64, 3, 3, 64], "f16", {"padding": 1}),
+    (eight_bit, "i8", [3, 13, 11, 256], [136, 3, 3, 256], "f32", {"stride": 2, "padding": 1}),
+    (eight_bit, "e4m3", [2, 17, 19, 144], [72, 3, 3, 144], "f16", {"padding": 1}),
+    (sparse, "bf16", [1, 301, 1024], [1, 272, 1024]),
+    (sparse, "f16", [3, 13, 11, 128], [80, 3, 3, 128], {"padding": 1}),
     (attend, "f16", (3, 3), 197, 197, 64, None, False),
     (attend, "bf16", (4, 2), 301, 301, 64, None, True),
     (attend, "bf16", (8, 2), 1, 1031, 128, "padding", False),

@@ -98,13 +98,13 @@ def test_offload_module_to_cpu(device):
     assert_same(compiled(x), expected)
 
 
-def test_a_calibrator_warns_and_leaves_the_model_exact(warnings):
+def test_a_calibrator_without_int8_warns_and_leaves_the_model_exact(warnings):
     model, x = torch.nn.Linear(3, 2), torch.randn(4, 3)
     calibrator = torch_kiln.ptq.DataLoaderCalibrator([x])
     assert_same(
         torch_kiln.compile(model, "ts", [x], device="cpu", calibrator=calibrator)(x), model(x)
     )
-    assert warnings() == ["The setting 'calibrator' has no effect in Kiln."]
+    assert len(warnings()) == 1 and "has to hold torch.int8" in warnings()[0]
 
 
 def test_an_embedded_engine_logs_its_steps_while_profiling(warnings):

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .._saving import replacing
+from .._replacing import replacing
 
 
 class BaseEngineCache(abc.ABC):

@@ -5,9 +5,12 @@ namespace {
 
 constexpr int kFirstDigitId = 10'000;
 
+bool quantizes(const Instruction& x) { return x.kind == Instruction::cast && x.fn == Fn::round; }
+
 // Whether a small error in an operand can make a large one in the result.
 bool is_discontinuous(const Instruction& x) {
   if (x.kind == Instruction::store) return !is_half(x.dtype);
+  if (quantizes(x)) return x.exact;
   constexpr Fn kSteps[] = {Fn::floor, Fn::ceil, Fn::trunc, Fn::round, Fn::rem,      Fn::sin,
                            Fn::cos,   Fn::tan,  Fn::pow,   Fn::expm1, Fn::nextafter};
   return x.exact || !is_float(x.dtype) || x.dtype == DType::f64 || contains(kSteps, x.fn);
@@ -69,7 +72,8 @@ void VectorLoop::find_precision() {
   for (size_t i = loop.code.size(); i-- > 0;) {
     if (is_discontinuous(loop.code[i])) precise_[i] = true;
     for (int j : loop.code[i].in) {
-      if (precise_[i]) precise_[j] = true;
+      // The error of our own quantization is far larger than that of any function.
+      if (precise_[i] && !quantizes(loop.code[j])) precise_[j] = true;
       users_[j] += 1;
     }
   }
@@ -117,7 +121,7 @@ void Body::enter(const VectorLoop::Axis& axis, const std::string& number) {
   std::string rest = number;
   for (size_t k = axis.digits.size(); k-- > 0;) {
     const Atom* digit = axis.digits[k].atom();
-    const std::string name = fmt::format("i{}{}", digit->id - kFirstDigitId, suffix_);
+    const std::string name = fmt::format("d{}{}", digit->id - kFirstDigitId, suffix_);
     variables_[digit] = k == 0 ? rest : name;
     if (k == 0) break;
     const std::string base = index(digit->a);
@@ -185,6 +189,9 @@ std::string Body::expression(int i) {
     case Instruction::holds:
       return index(x.expr) + " >= 0";
     case Instruction::load: {
+      if (x.dtype == DType::f32 && x.expr.constant() && x.guard == kNone &&
+          out_.task().is_constant(x.slot))
+        return fmt::format("load_constant({} + {})", out_.pointer(x.slot, x.dtype), x.expr);
       const std::string loaded =
           fmt::format("widen({}[{}])", out_.pointer(x.slot, x.dtype), index(x.expr));
       return x.guard == kNone ? loaded : fmt::format("{} ? {} : 0", value(x.guard), loaded);
@@ -196,7 +203,7 @@ std::string Body::expression(int i) {
       return fmt::format("{}::{}({})", vectors_.precision(i), kiln::name_of(x.fn),
                          fmt::join(in, ", "));
     case Instruction::cast:
-      return fmt::format("cast<{}>({})", x.dtype, in[0]);
+      return fmt::format("{}<{}>({})", quantizes(x) ? "quantize" : "cast", x.dtype, in[0]);
     default:
       fail<InternalError>("instruction {} is used before it is computed in\n{}", i, loop_.text());
   }
@@ -228,9 +235,12 @@ void Body::store(int i) {
   const std::string stored = value(x.in[0]);
   const std::string guard = x.guard == kNone ? "" : fmt::format("if ({}) ", value(x.guard));
   if (const int bytes = vectors_.vector_bytes(i)) {
-    out_.line("{0} {1}[{2}]; EACH({2}) {1}[l] = {3};", compute_type(x.dtype), name_of(i),
-              axis->width, stored);
-    return out_.line("{}store<{}>({}, {});", guard, bytes, address_of_vector(i), name_of(i));
+    const Instruction& source = loop_.code[x.in[0]];
+    const bool packs = quantizes(source) && source.dtype == x.dtype;
+    out_.line("{0} {1}[{2}]; EACH({2}) {1}[l] = {3};", packs ? DType::f32 : compute_type(x.dtype),
+              name_of(i), axis->width, packs ? value(source.in[0]) : stored);
+    return out_.line("{}store{}<{}>({}, {});", guard, packs ? "_quantized" : "", bytes,
+                     address_of_vector(i), name_of(i));
   }
   const std::string target = fmt::format("{}[{}]", out_.pointer(x.slot, x.dtype), index(x.expr));
   const std::string start = (axis ? fmt::format("EACH({}) ", axis->width) : "") + guard;

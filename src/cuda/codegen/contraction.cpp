@@ -1,6 +1,7 @@
 #include "cuda/codegen/contraction.h"
 
 #include "cuda/codegen/body.h"
+#include "ir/packed_weights.h"
 
 namespace kiln::cuda {
 namespace {
@@ -38,7 +39,8 @@ void write_tail(Source& out, int width) {
 Contraction::Contraction(const Step& step) : operand(step.operands[0].dtype) {
   const Shape &shape = step.shape, &b = step.operands[1].shape;
   if (step.op == Op::matmul) {
-    std::tie(batches, rows, columns, depth) = std::tie(shape[0], shape[1], shape[2], b[2]);
+    std::tie(batches, rows, columns, depth) =
+        std::tie(shape[0], shape[1], shape[2], step.operands[0].shape[2]);
     return;
   }
   batches = step.window.groups;
@@ -81,6 +83,53 @@ int LoopDraft::load(const Operand& x, Expr address, int domain) {
               .expr = x.offset + address,
               .slot = x.slot,
               .domain = domain});
+}
+
+int LoopDraft::store(const Operand& x, Expr address, int value) {
+  return add({.kind = Instruction::store,
+              .dtype = x.dtype,
+              .in = {value},
+              .expr = x.offset + address,
+              .slot = x.slot,
+              .domain = code[value].domain});
+}
+
+int LoopDraft::converted(int value, DType dtype) {
+  if (compute_type(code[value].dtype) == dtype) return value;
+  return add(
+      {.kind = Instruction::cast, .dtype = dtype, .in = {value}, .domain = code[value].domain});
+}
+
+int LoopDraft::weight(const Step& step, Expr batch, Expr column, Expr k, int domain) {
+  const Operand &x = step.operands[0], &w = step.operands[1];
+  auto apply = [&](Fn fn, int a, int b) {
+    return add({.kind = Instruction::map,
+                .dtype = compute_type(code[a].dtype),
+                .fn = fn,
+                .in = {a, b},
+                .domain = domain});
+  };
+  auto number = [&](Expr e) {
+    return converted(
+        add({.kind = Instruction::index, .dtype = DType::i64, .expr = e, .domain = domain}),
+        DType::i8);
+  };
+  const int count = codes_per_element(x.dtype, w.dtype);
+  int value = load(w, dot({batch, column, k / count}, w.strides), domain);
+  if (count == 2) {
+    const int byte = converted(value, DType::i8),
+              raised = apply(Fn::shl, byte, number(4 - k % 2 * 4));
+    value = apply(Fn::shr, raised, number(4));
+  }
+  value = converted(value, compute_type(step.dtype));
+  if (!step.has_groups()) return value;
+  const Operand& groups = step.operands[kGroups];
+  const Expr group = k / (x.shape[2] / groups.shape[1]);
+  for (int64_t term = 0; term < groups.shape[2].hint(); term++) {
+    const int other = load(groups, dot({column, group, term}, groups.strides), domain);
+    value = apply(term ? Fn::add : Fn::mul, value, other);
+  }
+  return converted(value, x.dtype);
 }
 
 Loop flat_epilogue(const Step& step, bool adds_bias,
@@ -147,7 +196,7 @@ void write_contraction(Source& out) {
   out.uses(c.batches * c.rows * c.columns);
   for (const auto& [name, x] : {std::pair{"bias_at", &bias}, {"scale_at", &scale}}) {
     if (*x) write_accessor(out, name, *x, 1);
-    if (!*x) out.line("const Wide<Operand>* {}(const Args&, Index);", name);
+    if (!*x) out.line("const Wide<Result>* {}(const Args&, Index);", name);
   }
   write_tail(out, width);
 }

@@ -27,6 +27,10 @@ struct LoopDraft : Loop {
   // These give the new instruction's number.
   int add(Instruction x);
   int load(const Operand& x, Expr address, int domain = kNone);
+  int store(const Operand& x, Expr address, int value);
+  // An element of a matmul's second operand, decoded, as the type of the step's sums.
+  int weight(const Step& step, Expr batch, Expr column, Expr k, int domain = kNone);
+  int converted(int value, DType dtype);
 };
 
 // The step's scale, its bias if `adds_bias`, and its epilogue, as a loop with one outer dimension.

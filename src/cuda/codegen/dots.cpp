@@ -31,15 +31,15 @@ Element computed(LoopDraft& loop, const Loop& prologue, Expr row) {
 
 Loop loop_for(const Step& step, const Loop* prologue) {
   const Contraction c(step);
-  const DType wide = compute_type(c.operand);
-  const Operand& w = step.operands[1];
+  const DType wide = compute_type(step.dtype);
   Element x;
   return flat_epilogue(step, true, [&](LoopDraft& loop, Expr row, Expr column) {
     const Index at = unflatten(row, {c.batches, c.rows});
     if (x.value == kNone)
       x = prologue ? computed(loop, *prologue, row) : loaded(loop, step.operands[0], at);
-    const Index element{at[0], column, loop.inner[x.domain].variable};
-    const std::vector<int> in{x.value, loop.load(w, dot(element, w.strides), x.domain)};
+    const Expr k = loop.inner[x.domain].variable;
+    const std::vector<int> in{loop.converted(x.value, wide),
+                              loop.weight(step, at[0], column, k, x.domain)};
     const int product = loop.add(
         {.kind = Instruction::map, .dtype = wide, .fn = Fn::mul, .in = in, .domain = x.domain});
     return loop.add({.kind = Instruction::reduce,
@@ -55,7 +55,8 @@ double estimate(const Task& task, const Loop* prologue, const Sizes& sizes) {
   const Step& step = task.step;
   const Operand& w = step.operands[1];
   const double products = step.flops(sizes) / 2, size = byte_size(w.dtype);
-  const double each = (w.has_aligned_rows() ? 4 : 12) +
+  const double each = (w.has_aligned_rows() ? 4 : 12) + (size == 1 ? 2 : 0) +
+                      (step.has_groups() ? 8 : 0) +
                       (prologue ? static_cast<double>(prologue->code.size()) / 2 : 0);
   const double instructions = products * each + static_cast<double>(sizes(numel(step.shape))) * 300;
   return 1.3 + std::max({instructions / 128 / task.architecture.multiprocessors / 1000,
@@ -67,7 +68,8 @@ double estimate(const Task& task, const Loop* prologue, const Sizes& sizes) {
 
 std::vector<DotProducts> dot_products(const Task& task, const Sizes& sizes) {
   const Step& step = task.step;
-  if (step.op != Op::matmul || !is_float(step.dtype) ||
+  // Sums of i8 are exact, which those of floats would not be.
+  if (step.op != Op::matmul || !is_float(step.operands[0].dtype) ||
       !provably_le(1, step.operands[0].shape[2]) ||
       (sizes(step.shape[1]) > 4 && step.flops(sizes) > 2e7))
     return {};

@@ -212,15 +212,18 @@ Expr blocks_of(const Loop& loop, const Mapping& mapping, int threads) {
   return ceil_div(loop.outer[0].extent / widths_of(loop, mapping)[0], Expr(threads / mapping.team));
 }
 
+int write_loop(Source& out, size_t number, const Loop& loop, const Mapping& mapping, int threads) {
+  LoopWriter writer(out, loop, mapping, threads);
+  writer.write(number);
+  return writer.shared_bytes();
+}
+
 LoopKernel write_loops(const Task& task, std::span<const Loop> loops,
                        std::span<const Mapping> mappings, int threads, int resident, bool wide) {
   Source out(task, wide);
   int shared_bytes = 0;
-  for (size_t k = 0; k < loops.size(); k++) {
-    LoopWriter writer(out, loops[k], mappings[k], threads);
-    writer.write(k);
-    shared_bytes = std::max(shared_bytes, writer.shared_bytes());
-  }
+  for (size_t k = 0; k < loops.size(); k++)
+    shared_bytes = std::max(shared_bytes, write_loop(out, k, loops[k], mappings[k], threads));
   out.line("KERNEL({}) {{", resident);
   out.line("a.control.release_if(kAtEntry);");
   out.line("const Index block = blockIdx.x;");

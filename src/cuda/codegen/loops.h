@@ -1,7 +1,7 @@
 // Writes the kernel of a step that is made of loops.
 #pragma once
 
-#include "cuda/tactic.h"
+#include "cuda/codegen/source.h"
 
 namespace kiln::cuda {
 
@@ -18,6 +18,9 @@ struct Mapping {
 // for `resident` blocks.
 LoopKernel write_loops(const Task& task, std::span<const Loop> loops,
                        std::span<const Mapping> mappings, int threads, int resident, bool wide);
+// Defines `loop<number>(a, block)`, which includes the dependency wait. Gives how many bytes it
+// takes at the start of shared memory.
+int write_loop(Source& out, size_t number, const Loop& loop, const Mapping& mapping, int threads);
 // The width that a mapping gives each dimension, outer ones first.
 std::vector<int> widths_of(const Loop& loop, const Mapping& mapping);
 Expr blocks_of(const Loop& loop, const Mapping& mapping, int threads);

@@ -54,6 +54,7 @@ void Source::size_function(std::string_view name, Expr e) {
 }
 
 std::string Source::pointer(int slot, DType dtype) {
+  if (redirected_.contains(slot)) return redirected_[slot];
   if (types_.try_emplace(slot, dtype).first->second == dtype) return fmt::format("a.p{}", slot);
   return fmt::format("reinterpret_cast<{}*>(a.p{})", dtype, slot);
 }

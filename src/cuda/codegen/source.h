@@ -25,6 +25,8 @@ class Source {
   // Defines `Index name(const Args&)`.
   void size_function(std::string_view name, Expr e);
   std::string pointer(int slot, DType dtype);
+  // Makes `expression` the pointer of a slot that is no argument of the kernel.
+  void redirect(int slot, std::string expression) { redirected_[slot] = std::move(expression); }
 
   // `header` is included before the lines and `body`, if any, after them.
   Kernel finish(std::string_view header, std::string_view body, int threads, int maps = 0);
@@ -39,6 +41,7 @@ class Source {
   std::string text_;
   int depth_ = 0;
   std::map<int, DType> types_;  // Of slots, as first used.
+  std::map<int, std::string> redirected_;
   Kernel kernel_;
 };
 

@@ -1,7 +1,7 @@
 // What every generated kernel starts from. No CUDA header is included, which keeps NVRTC fast.
 #pragma once
 
-#include "ptx.cuh"
+#include "codes.cuh"
 
 #define UNROLL _Pragma("unroll")
 // Runs the next statement for each lane `l` of a vector.
@@ -44,6 +44,8 @@ constexpr bool kSame<A, A> = true;
 template <class T>
 constexpr bool kIsHalf = kSame<T, f16> || kSame<T, bf16>;
 template <class T>
+constexpr bool kIsFloat8 = kSame<T, e4m3> || kSame<T, e5m2>;
+template <class T>
 constexpr bool kIsReal = kSame<T, f32> || kSame<T, f64>;
 
 template <bool Condition, class A, class B>
@@ -56,7 +58,7 @@ struct Choose<false, A, B> {
 };
 // The type in which registers hold a T.
 template <class T>
-using Wide = typename Choose<kIsHalf<T>, f32, T>::Type;
+using Wide = typename Choose<kIsHalf<T> || kIsFloat8<T>, f32, T>::Type;
 // The unsigned type of T's size.
 template <class T>
 using Bits = typename Choose<sizeof(T) <= 2, typename Choose<sizeof(T) == 1, u8, u16>::Type,
@@ -100,6 +102,8 @@ template <class T>
 T narrow(Wide<T> x) {
   if constexpr (kIsHalf<T>) {
     return T{u16(pack(x, 0.f, T{}))};
+  } else if constexpr (kIsFloat8<T>) {
+    return T{float8_bits<kSame<T, e4m3> ? 3 : 2>(x)};
   } else {
     return x;
   }
@@ -133,8 +137,8 @@ struct Pack {
       } else {
         constexpr int kPerWord = 4 / sizeof(T);
         words[l] = 0;
-        UNROLL for (int k = 0; k < kPerWord; k++) words[l] |= u32(Bits<T>(x[l * kPerWord + k]))
-                                                              << k * 8 * sizeof(T);
+        UNROLL for (int k = 0; k < kPerWord; k++) words[l] |=
+            u32(bit_cast<Bits<T>>(narrow<T>(x[l * kPerWord + k]))) << k * 8 * sizeof(T);
       }
     }
   }
@@ -175,6 +179,17 @@ template <int Bytes, class T, int N>
 void store(T* to, const Wide<T> (&x)[N]) {
   Pack<T, N> packed;
   packed.set(x);
+  packed.template store<Bytes>(to);
+}
+
+template <class T>
+Wide<T> quantize(float x) {
+  return widen(bit_cast<T>(u8(pack_codes(x, 0, 0, 0, T{}))));
+}
+template <int Bytes, class T, int N>
+void store_quantized(T* to, const float (&x)[N]) {
+  Pack<T, N> packed;
+  EACH(N / 4) packed.words[l] = pack_codes(x[4 * l], x[4 * l + 1], x[4 * l + 2], x[4 * l + 3], T{});
   packed.template store<Bytes>(to);
 }
 

@@ -4,7 +4,8 @@
 // bias_at and scale_at; and Tail, whose `load` and `finish` take TAIL_WIDTH columns of one row.
 #pragma once
 
-using Sum = Wide<Operand>;
+using Sum = Wide<Result>;
+using Accumulator = typename Choose<kSame<Operand, i8>, i32, Sum>::Type;
 constexpr bool kHasAffine = HAS_BIAS || HAS_SCALE;
 
 inline Index result_column(const Args& a, Index batch, Index column) {

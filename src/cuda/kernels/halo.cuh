@@ -80,8 +80,7 @@ inline void produce(const Args& a, Shared shared) {
       prefetch_box(a.maps[1], first.weights(step));
   }
 
-  a.control.wait_for_inputs();
-  barrier_arrive(shared.inputs_ready());
+  shared.wait_as_producer(a);
   for (; tile < Place::count(a); tile += gridDim.x / SPLIT) {
     const Place place(a, tile);
 #pragma unroll 1

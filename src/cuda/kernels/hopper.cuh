@@ -71,12 +71,14 @@ T* in_block(u32 rank, T* address) {
   asm("mapa.u64 %0, %0, %1;" : "+l"(address) : "r"(rank));
   return address;
 }
-// Writes four floats into another block's shared memory and counts them on its barrier.
-inline void send(u32 to, u32 barrier, const float* v) {
+// Writes four words into another block's shared memory and counts them on its barrier.
+template <class T>
+void send(u32 to, u32 barrier, const T* v) {
   asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2,%3,%4,%5}, "
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2,%3,%4,%5}, "
       "[%1];" ::"r"(to),
-      "r"(barrier), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
+      "r"(barrier), "r"(bit_cast<u32>(v[0])), "r"(bit_cast<u32>(v[1])), "r"(bit_cast<u32>(v[2])),
+      "r"(bit_cast<u32>(v[3]))
       : "memory");
 }
 
@@ -135,6 +137,7 @@ void mma_wait() {
 }
 // Stops the compiler moving a use of an accumulator across the asynchronous multiply.
 inline void pin(float& v) { asm volatile("" : "+f"(v)::"memory"); }
+inline void pin(i32& v) { asm volatile("" : "+r"(v)::"memory"); }
 inline void pin(u32& v) { asm volatile("" : "+r"(v)::"memory"); }
 
 // Two 8x8 matrices of 16-bit elements. Lane i < 16 names row i % 8 of matrix i / 8.

@@ -19,6 +19,12 @@ struct f16 {
 struct bf16 {
   u16 bits;
 };
+struct e4m3 {
+  u8 bits;
+};
+struct e5m2 {
+  u8 bits;
+};
 
 // The block's dynamic shared memory.
 inline char* shared_memory() {
@@ -40,6 +46,13 @@ inline void wait_for_previous_kernel() {
 }
 // Drops what this multiprocessor has cached of memory that those may have written.
 inline void see_finished_kernels() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+// For memory that nothing in the launch writes. The compiler may load it once for many uses.
+inline float load_constant(const float* from) {
+  float x;
+  asm("ld.global.nc.f32 %0, [%1];" : "=f"(x) : "l"(from));
+  return x;
+}
 
 inline u64 nanoseconds() {
   u64 now;
@@ -78,6 +91,51 @@ inline u32 pack(float low, float high, bf16) {
   };
   return round(low) | round(high) << 16;
 #endif
+}
+
+// Four floats, quantized to the type of the last argument.
+#define KILN_PACK_CODES(type)                                                \
+  u32 word;                                                                  \
+  asm("{.reg .s32 a, b, c, d; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;" \
+      "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; cvt.pack.sat." type     \
+      ".s32.b32 %0, d, c, 0;"                                                \
+      "cvt.pack.sat." type ".s32.b32 %0, b, a, %0;}"                         \
+      : "=r"(word)                                                           \
+      : "f"(a), "f"(b), "f"(c), "f"(d));                                     \
+  return word
+inline u32 pack_codes(float a, float b, float c, float d, i8) { KILN_PACK_CODES("s8"); }
+inline u32 pack_codes(float a, float b, float c, float d, u8) { KILN_PACK_CODES("u8"); }
+#if __CUDA_ARCH__ >= 890
+inline u32 pack_codes(float a, float b, float c, float d, e4m3) {
+  u32 word;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high};}"
+      : "=r"(word)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return word;
+}
+inline u32 convert_e4m3(u16 two) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(two));
+  return pair;
+}
+#endif
+
+// a * b + c, for pairs of the type of the last argument.
+inline u32 fma_pairs(u32 a, u32 b, u32 c, f16) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+inline u32 fma_pairs(u32 a, u32 b, u32 c, bf16) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+// Each digit of `choice` picks one of the eight bytes.
+inline u32 permute(u32 low, u32 high, u32 choice) { return __byte_perm(low, high, choice); }
+// (x & mask) ^ other. The compiler would take an instruction for each constant.
+inline u32 masked_xor(u32 x, u32 mask, u32 other) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(other));
+  return x;
 }
 
 // These are within two units in the last place.
@@ -131,6 +189,9 @@ void copy_async(void* to, const void* from, bool valid) {
   *static_cast<Piece*>(to) = valid ? *static_cast<const Piece*>(from) : Piece{};
 #endif
 }
+inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 inline void commit_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -161,21 +222,27 @@ void load_matrices(u32 (&x)[4], const void* row) {
 }
 
 // d[16 x 8] += a[16 x 32 bytes] b[8 x 32 bytes]^T, in the type of the last argument.
-#define KILN_MMA(shape_and_types)                      \
-  asm("mma.sync.aligned." shape_and_types              \
-      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "       \
-      "{%0,%1,%2,%3};"                                 \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) \
+#define KILN_MMA(shape_and_types, sum)             \
+  asm("mma.sync.aligned." shape_and_types          \
+      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "   \
+      "{%0,%1,%2,%3};"                             \
+      : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3]) \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 #if __CUDA_ARCH__ >= 800
 inline void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, f16) {
-  KILN_MMA("m16n8k16.row.col.f32.f16.f16.f32");
+  KILN_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
 }
 inline void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, bf16) {
-  KILN_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+  KILN_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
 }
 inline void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, f32) {
-  KILN_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
+  KILN_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+}
+inline void mma(i32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, i8) {
+  KILN_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+}
+inline void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, e4m3) {
+  KILN_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
 }
 // mma.sync would cut the low bits off instead.
 inline u32 round_to_tf32(u32 x) {
@@ -189,6 +256,12 @@ inline void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, f16) {
         "{%0,%1,%2,%3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+}
+inline void mma(i32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, i8) {
+  for (int i = 0; i < 4; i++)
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])
+        : "r"(a[i]), "r"(i / 2 ? b1 : b0));
 }
 u32 round_to_tf32(u32 x);
 #endif

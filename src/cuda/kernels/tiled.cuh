@@ -43,7 +43,7 @@ struct Multiplier {
   static constexpr int kRows = TILE_M / WarpsM, kColumns = TILE_N / (THREADS / 32 / WarpsM);
   const int lane = threadIdx.x % 32, row = threadIdx.x / 32 % WarpsM * kRows,
             column = threadIdx.x / 32 / WarpsM * kColumns;
-  float sums[kRows / 16][kColumns / 8][4] = {};
+  Accumulator sums[kRows / 16][kColumns / 8][4] = {};
 
   static void load(u32 (&x)[4], const char* from) {
     load_matrices(x, from);

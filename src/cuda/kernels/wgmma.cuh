@@ -9,12 +9,16 @@
 //   X_BATCHED, W_BATCHED, and steps(), the stages that a block goes through for each tile
 //   SLICE_BYTES how much of a slice can be other than zero
 //   KEPT_STEPS  if not 0, steps(). A block then keeps its columns, and all their weights
+//   PROMOTES    each stage's sums are added in float32, since wgmma keeps few bits of e4m3's
+//   SPARSE      maps[1] has the kept half of the weights, and maps[2] their positions, as
+//               [16 columns][slice][128 bytes]. sparse_wgmma() takes them
 //   the window
 #pragma once
 
 #include "wgmma_tile.cuh"
 
-constexpr int kXBytes = DEPTH * TILE_M * 128, kWBytes = DEPTH * TILE_N * 128;
+constexpr int kXBytes = DEPTH * TILE_M * 128, kValueBytes = DEPTH * TILE_N * (SPARSE ? 64 : 128);
+constexpr int kWBytes = kValueBytes + (SPARSE ? DEPTH * TILE_N * 8 : 0);
 constexpr int kStageBytes = kXBytes + (KEPT_STEPS ? 0 : kWBytes), kKeptBytes = KEPT_STEPS * kWBytes;
 
 constexpr bool kIsLarge = TILE_M * TILE_N >= 8192;
@@ -76,11 +80,21 @@ struct Cursor {
     }
   }
 
+  int4 kept_values(int step) const {
+    return {0, place.column, (first_slice + step * DEPTH) / 2, 0};
+  }
+
   void prefetch_weights(int step) const {
+    if constexpr (SPARSE) return prefetch_box(a.maps[1], kept_values(step));
     each_box(step, place.column, W_BATCHED ? place.batch : 0,
              [&](int, int4 at) { prefetch_box(a.maps[1], at); });
   }
   void load_weights(int step, u32 to, u32 barrier) const {
+    if constexpr (SPARSE) {
+      load_box(to, barrier, a.maps[1], kept_values(step));
+      return load_box(to + kValueBytes, barrier, a.maps[1 + SPARSE],
+                      {0, first_slice + step * DEPTH, place.column / 16, 0});
+    }
     each_box(step, place.column, W_BATCHED ? place.batch : 0,
              [&](int i, int4 at) { load_box(to + i * TILE_N * 128, barrier, a.maps[1], at); });
   }
@@ -120,8 +134,7 @@ inline void produce(const Args& a, Shared shared) {
       first.prefetch_weights(step);
   }
 
-  a.control.wait_for_inputs();
-  barrier_arrive(shared.inputs_ready());
+  shared.wait_as_producer(a);
   Ring ring{0, 1};
   int step = 0;
 #pragma unroll 1
@@ -145,7 +158,63 @@ inline void produce(const Args& a, Shared shared) {
   }
 }
 
-inline void multiply(const Args& a, Shared shared, Tile& tile, u32 nth, int team) {
+// A stage at a time, each of which ends before the next starts: it holds registers that are needed.
+template <class Stage>
+void multiply_in_turn(const Args& a, Shared shared, Tile& tile, u32 nth, int team, Stage stage) {
+  Ring ring = Ring::after(nth * steps(a), a.control.stages);
+  if (KEPT_STEPS) barrier_wait(shared.full(a.control.stages), 0);
+#pragma unroll 1
+  for (int step = 0; step < steps(a); step++, ring.advance(a.control.stages)) {
+    barrier_wait(shared.full(ring.stage), ring.phase);
+    stage(shared.x(ring.stage), KEPT_STEPS ? shared.kept(step) : shared.w(ring.stage));
+    if (tile.lane == 0) barrier_arrive(shared.empty(ring.stage));
+  }
+  if (TEAMS > 1 && tile.lane == 0) barrier_arrive(shared.turn(team ^ 1));
+}
+
+template <class T>
+void add_promoted(T& tile, u32 x, u32 w) {
+  Accumulator part[kSlabs][kFragments * 4];
+  const u64 left = describe(SWAP ? w : x) + tile.first_mma_row(0) * 8,
+            right = describe(SWAP ? x : w);
+  mma_begin();
+  UNROLL for (int slice = 0; slice < DEPTH; slice++) {
+    UNROLL for (int k = 0; k < SLICE_BYTES / 16; k += 2) EACH(kSlabs)
+        wgmma(part[l], left + (slice * kMmaRows + l * 64) * 8 + k,
+              right + slice * kMmaColumns * 8 + k, slice + k > 0);
+  }
+  mma_commit();
+  mma_wait<0>();
+  EACH(kAccumulators) {
+    Accumulator& sum = part[l / (kFragments * 4)][l % (kFragments * 4)];
+    pin(sum);
+    tile.sums[l / (kFragments * 4)][l % (kFragments * 4)] += sum;
+  }
+}
+
+// An instruction takes 32 bytes of the kept weights, and 64 of x.
+template <class T>
+void add_sparse(T& tile, Shared shared, u32 x, u32 w) {
+  Pack<u32, 2> positions[kSlabs][larger(DEPTH / 2, 1)];
+  UNROLL for (int pair = 0; pair < DEPTH / 2; pair++) EACH(kSlabs) {
+    const int line = tile.mma_row(l) / 16 * DEPTH + 2 * pair + tile.lane / 16;
+    positions[l][pair].template load<8>(shared_memory() + (w - shared.base) + kValueBytes +
+                                        line * 128 + (tile.lane % 16 * 8 ^ line % 8 * 16));
+  }
+  const u64 left = describe(w) + tile.first_mma_row(0) * 8, right = describe(x);
+  mma_begin();
+  UNROLL for (int q = 0; q < 2 * DEPTH; q++) EACH(kSlabs) {
+    sparse_wgmma(tile.sums[l], left + (q / 4 * TILE_N + l * 64) * 8 + q % 4 * 2,
+                 right + q / 2 * TILE_M * 8 + q % 2 * 4, positions[l][q / 4].words[q / 2 % 2],
+                 q % 2);
+  }
+  mma_commit();
+  mma_wait<0>();
+  tile.pin_all();
+}
+
+template <class T>
+void multiply_overlapped(const Args& a, Shared shared, T& tile, u32 nth, int team) {
   Ring ring = Ring::after(nth * steps(a), a.control.stages);
   int previous = -1;
   if (KEPT_STEPS) barrier_wait(shared.full(a.control.stages), 0);
@@ -160,7 +229,7 @@ inline void multiply(const Args& a, Shared shared, Tile& tile, u32 nth, int team
     constexpr int kFirst = kIsLarge ? larger(kAll / 2, 1) : kAll;
     EACH(kAll) {
       const int slice = l / kEach, k = l % kEach * 2;
-      tile.multiply<32>(x + slice * TILE_M * 8 + k, w + slice * TILE_N * 8 + k);
+      tile.template multiply<32>(x + slice * TILE_M * 8 + k, w + slice * TILE_N * 8 + k);
       if (l + 1 == kFirst || l + 1 == kAll) mma_commit();
       if (l + 1 != kFirst) continue;
       mma_wait<1>();
@@ -172,6 +241,18 @@ inline void multiply(const Args& a, Shared shared, Tile& tile, u32 nth, int team
   mma_wait<0>();
   tile.pin_all();
   if (tile.lane == 0) barrier_arrive(shared.empty(previous));
+}
+
+template <class T>
+void multiply(const Args& a, Shared shared, T& tile, u32 nth, int team) {
+  if constexpr (SPARSE) {
+    multiply_in_turn(a, shared, tile, nth, team,
+                     [&](u32 x, u32 w) { add_sparse(tile, shared, x, w); });
+  } else if constexpr (PROMOTES) {
+    multiply_in_turn(a, shared, tile, nth, team, [&](u32 x, u32 w) { add_promoted(tile, x, w); });
+  } else {
+    multiply_overlapped(a, shared, tile, nth, team);
+  }
 }
 
 #include "wgmma_block.cuh"

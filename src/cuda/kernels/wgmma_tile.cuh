@@ -16,7 +16,7 @@ constexpr int kMmaRows = SWAP ? TILE_N : TILE_M;
 constexpr int kMmaColumns = SWAP ? TILE_M : TILE_N;
 constexpr int kSlabs = kMmaRows / 64 / GROUPS;  // Of 64 rows, for each warpgroup.
 constexpr int kConsumerWarps = 4 * GROUPS * TEAMS;
-// A fragment is a warp's 16x8 patch of the tile: four floats a thread.
+// A fragment is a warp's 16x8 patch of the tile: four sums a thread.
 constexpr int kFragments = kMmaColumns / 8;
 constexpr int kOwned = kFragments / OWNERS;  // Those that an owner finishes.
 constexpr int kAccumulators = kSlabs * kFragments * 4;
@@ -52,7 +52,7 @@ struct Tile {
   const Args& a;
   char* const memory;  // kTileBytes of it.
   const int warp, lane = threadIdx.x % 32, rank = blockIdx.x % SPLIT;
-  float sums[kSlabs][kFragments * 4];
+  Accumulator sums[kSlabs][kFragments * 4];
   Piece pieces[kChunks][kRounds];
   Affine affine[kAffines], next_affine[kAffines];
   int parity = 0;
@@ -120,7 +120,7 @@ struct Tile {
     barrier_wait_long(arrived, 0);
     UNROLL for (int i = 0; i < kOwned; i++) {
       UNROLL for (int from = 0; from < SPLIT - 1; from++) {
-        Pack<f32, 4> partial;
+        Pack<Accumulator, 4> partial;
         partial.load<16>(slot(from, i));
         EACH(4) sums[0][i * 4 + l] += partial[l];
       }
@@ -161,10 +161,10 @@ struct Tile {
   void stage(int chunk, char* to) {
     const int slab = slab_of(chunk);
     UNROLL for (int i = 0; i < CHUNK; i++) {
-      float v[4];
+      Sum v[4];
       EACH(4) v[l] = sums[slab][(chunk * CHUNK % kOwned + i) * 4 + l];
       if constexpr (kSharesAffine) {
-        Pack<f32, 4> two;
+        Pack<Sum, 4> two;
         two.load<16>(shared_affine() + mma_column(chunk) + i * 8 + lane % 4 * 2);
         EACH(4) v[l] = Affine{two[l % 2 * 2], two[l % 2 * 2 + 1]}(v[l]);
       } else if constexpr (kHasAffine) {
@@ -177,8 +177,7 @@ struct Tile {
       } else {
         EACH(4) {
           const int down = lane / 4 + l / 2 * 8, across = i * 8 + lane % 4 * 2 + l % 2;
-          reinterpret_cast<float*>(to + (SWAP ? across : down) * kPitch)[SWAP ? down : across] =
-              v[l];
+          reinterpret_cast<Sum*>(to + (SWAP ? across : down) * kPitch)[SWAP ? down : across] = v[l];
         }
       }
     }
@@ -198,7 +197,7 @@ struct Tile {
         packs[round].template load<16>(staged + offset);
       });
       each_piece(place, chunk, [&](int round, Index row, Index column, int) {
-        float x[Piece::kColumns];
+        Sum x[Piece::kColumns];
         EACH(Piece::kColumns) x[l] = packs[round][l];
         pieces[chunk][round].finish(a, place.batch, row, column, x);
       });
@@ -222,4 +221,11 @@ struct Workspace {
   u32 turn(int team) const { return full(2 * kMaxStages + team); }
   u32 partials_arrived() const { return turn(2); }
   u32 inputs_ready() const { return turn(3); }
+
+  void wait_as_producer(const Args& a) const {
+    // It has no need of its peers, but racecheck ends a cluster's wait only once all threads wait.
+    if (SPLIT > 1) cluster_wait();
+    a.control.wait_for_inputs();
+    barrier_arrive(inputs_ready());
+  }
 };

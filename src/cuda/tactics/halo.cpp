@@ -134,7 +134,7 @@ bool choose_stages(Variant& v, const Problem& p, int room, bool one_tile_each) {
 
 Tactics halo_tactics(const Task& task, const Sizes& sizes) {
   const Step& step = task.step;
-  if (step.op != Op::conv || step.window.stride != Ints{1, 1} ||
+  if (step.op != Op::conv || promotes(step) || step.window.stride != Ints{1, 1} ||
       !has_plain_filter(step.operands[1]))
     return {};
   const auto problem = std::make_shared<const Problem>(step);

@@ -90,7 +90,8 @@ Tactics stem_tactics(const Task& task, const Sizes& sizes) {
   const Operand& w = step.operands[1];
   const Operand rows{w.slot, w.dtype, {w.shape[0], 1}, {w.strides[0], 1}, w.offset};
   if (!has_plain_filter(w) || !provably_le(w.shape[3], 4) || !rows.has_aligned_rows() ||
-      !task.architecture.multiplies(w.dtype) || (w.dtype == DType::f32 && !step.tf32))
+      byte_size(w.dtype) == 1 || !task.architecture.multiplies(w.dtype) ||
+      (w.dtype == DType::f32 && !step.tf32))
     return {};
   Tactics tactics;
   for (int columns : {16, 32, 48, 64, 96, 128}) {

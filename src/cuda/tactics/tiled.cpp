@@ -79,8 +79,9 @@ class TiledTactic : public Tactic {
     blocks_ =
         c.batches * ceil_div(c.rows, Expr(tile.rows)) * ceil_div(c.columns, Expr(tile.columns));
     const int size = byte_size(c.operand);
-    shared_bytes = std::max(tile.stages * (tile.rows + tile.columns) * (tile.slice + 16),
-                            tile.rows * (tile.columns + 4) * byte_size(compute_type(c.operand)));
+    shared_bytes =
+        std::max(tile.stages * (tile.rows + tile.columns) * (tile.slice + 16),
+                 tile.rows * (tile.columns + 4) * byte_size(compute_type(task.step.dtype)));
 
     // In cycles: a stage is bound by arithmetic, by fetching its operands, or by their latency.
     const double area = tile.rows * tile.columns, edges = tile.rows + tile.columns;
@@ -129,6 +130,7 @@ class TiledTactic : public Tactic {
 Tactics tiled_tactics(const Task& task, const Sizes& sizes) {
   const Step& step = task.step;
   if (step.op != Op::matmul && step.op != Op::conv) return {};
+  if (step.decodes()) return after_unpacking(task, sizes, tiled_tactics);
   static const std::vector<Tile> tensor = {
       {128, 128, 256, 2, 64, 4}, {128, 128, 128, 2, 128, 2}, {128, 64, 128, 2, 64, 4},
       {64, 64, 128, 2, 128, 3},  {128, 16, 128, 4, 64, 3},   {32, 64, 128, 2, 128, 4},
@@ -143,7 +145,8 @@ Tactics tiled_tactics(const Task& task, const Sizes& sizes) {
     auto tactic = std::make_shared<TiledTactic>(task, tile, sizes);
     const bool spills =
         !has_cores && byte_size(dtype) != 4 && tile.rows * tile.columns > 32 * tile.threads;
-    if (!spills && tactic->shared_bytes <= task.architecture.shared_bytes)
+    if (!spills && tile.slice / byte_size(dtype) <= tile.threads &&
+        tactic->shared_bytes <= task.architecture.shared_bytes)
       tactics.push_back(std::move(tactic));
   }
   return tactics;

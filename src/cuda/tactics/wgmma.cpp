@@ -1,5 +1,6 @@
 // The tactics of kernels/wgmma.cuh.
 #include "cuda/tactics/wgmma_cost.h"
+#include "ir/packed_weights.h"
 
 namespace kiln::cuda {
 namespace {
@@ -45,6 +46,15 @@ struct Problem : Contraction {
     return {m, {{{sizes(channels), 1}, down, {sizes(taps), sizes(channels)}, batch}}};
   }
 
+  // The two maps of sparse weights.
+  std::array<TensorView, 2> sparse_form(const Sizes& sizes) const {
+    const Operand &values = step.operands[kSparseValues],
+                  &positions = step.operands[kSparsePositions];
+    const int64_t count = sizes(slices), n = sizes(columns);
+    return {{{values, {{{slice, 1}, {n, sizes(values.strides[0])}, {count / 2, slice}, {}}}},
+             {positions, {{{32, 1}, {count, 32}, {n / 16, 32 * count}, {}}}}}};
+  }
+
   // Of the box in which windows start, relative to the image's own: x, then y.
   std::array<int64_t, 4> corners(const Sizes& sizes) const {
     const Window& window = step.window;
@@ -76,8 +86,11 @@ struct Variant : WgmmaBlock {
   bool rows_first = false;
   int kept_steps = 0;
 
-  int stage_bytes() const { return depth * (rows + (kept_steps ? 0 : columns)) * kSliceBytes; }
-  int kept_bytes() const { return kept_steps * depth * columns * kSliceBytes; }
+  int weight_bytes() const {
+    return depth * columns * (sparse ? kSliceBytes / 2 + 8 : kSliceBytes);
+  }
+  int stage_bytes() const { return depth * rows * kSliceBytes + (kept_steps ? 0 : weight_bytes()); }
+  int kept_bytes() const { return kept_steps * weight_bytes(); }
 };
 
 class WgmmaTactic : public Tactic {
@@ -85,10 +98,10 @@ class WgmmaTactic : public Tactic {
   WgmmaTactic(const std::shared_ptr<const Problem>& problem, const Variant& v)
       : p_(problem), v_(v) {
     family = "wgmma";
-    code = fmt::format("wgmma {} depth {}{}{}", v.name(), v.depth, v.rows_first ? " down" : "",
-                       v.kept_steps ? ", keeps weights" : "");
+    code = fmt::format("wgmma {}{} depth {}{}{}", v.sparse ? "sparse " : "", v.name(), v.depth,
+                       v.rows_first ? " down" : "", v.kept_steps ? ", keeps weights" : "");
     name = code + v.settings();
-    likeness = v.name();
+    likeness = v.name() + (v.sparse ? " sparse" : "");
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
@@ -100,8 +113,10 @@ class WgmmaTactic : public Tactic {
     out.line("constexpr bool RAGGED = {}, ROWS_FIRST = {}, X_BATCHED = {}, W_BATCHED = {};",
              p.ragged, v_.rows_first, p.batch_stride(p.x) != 0, p.batch_stride(p.w) != 0);
     out.size_function("steps", ceil_div(p.slices, Expr(v_.split * v_.depth)));
+    out.line("constexpr bool PROMOTES = {}, SPARSE = {};", promotes(task.step), v_.sparse);
+    if (v_.sparse) write_sparse_wgmma(out, p.operand, v_.mma_columns());
     write_window(out);
-    return {out.finish("hopper.cuh", "wgmma.cuh", v_.threads(), 2)};
+    return {out.finish("hopper.cuh", "wgmma.cuh", v_.threads(), v_.sparse ? 3 : 2)};
   }
 
   bool accepts(const Task&, const Sizes& sizes) const override { return p_->fits(sizes); }
@@ -123,7 +138,13 @@ class WgmmaTactic : public Tactic {
     } else {
       launch.maps.push_back(p.matrix(p.x, p.rows, sizes).tiled(sizes, {v_.rows, slices, 1}));
     }
-    launch.maps.push_back(p.matrix(p.w, p.columns, sizes).tiled(sizes, {v_.columns, slices, 1}));
+    if (v_.sparse) {
+      const auto [values, positions] = p.sparse_form(sizes);
+      launch.maps.push_back(values.tiled(sizes, {v_.columns, v_.depth / 2, 1}));
+      launch.maps.push_back(positions.tiled(sizes, {v_.depth, v_.columns / 16, 1}));
+    } else {
+      launch.maps.push_back(p.matrix(p.w, p.columns, sizes).tiled(sizes, {v_.columns, slices, 1}));
+    }
     return {launch};
   }
 
@@ -152,6 +173,18 @@ std::vector<WgmmaBlock> all_shapes() {
   }
   for (int split : {2, 3, 4})
     for (int n : {128, 160}) shapes.push_back({{128, n, false, 2, 1, split}});
+  return shapes;
+}
+
+// The weights are the sparse operand, which is wgmma's first.
+std::vector<WgmmaBlock> sparse_shapes() {
+  std::vector<WgmmaBlock> shapes;
+  auto add = [&](const WgmmaTile& tile, int depth) { shapes.push_back({tile, depth, true}); };
+  for (int m : {64, 96, 128}) add({m, 256, true, 2}, 2);
+  for (int m : {128, 192, 256}) add({m, 128, true, 2}, 2);
+  for (int split : {1, 2, 4})
+    for (int m : {8, 16, 32, 64, 128})
+      for (int depth : {2, 4}) add({m, 64, true, 1, 1, split}, depth);
   return shapes;
 }
 
@@ -212,12 +245,15 @@ class Proposer {
 
 Tactics wgmma_tactics(const Task& task, const Sizes& sizes) {
   if (!suits_wgmma(task)) return {};
+  if (task.step.decodes()) return after_unpacking(task, sizes, wgmma_tactics);
   Tactics tactics = halo_tactics(task, sizes);
   const auto problem = std::make_shared<const Problem>(task.step);
   if (!problem->has_a_form_that_fits() || !problem->fits(sizes)) return tactics;
   static const std::vector<WgmmaBlock> shapes = all_shapes();
   const Proposer proposer(task, problem, sizes);
   for (const WgmmaBlock& shape : shapes) proposer.propose(shape, tactics);
+  if (task.step.is_sparse() && !problem->ragged)
+    for (const WgmmaBlock& shape : sparse_shapes()) proposer.propose(shape, tactics);
   return tactics;
 }
 

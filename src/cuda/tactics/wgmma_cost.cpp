@@ -41,6 +41,7 @@ double estimate(const Load& load, const Flow& flow, const WgmmaBlock& v) {
   const double waves = std::ceil(blocks / usable), share = std::min(blocks / load.processors, 1.0);
   const double resident = std::min<double>(v.resident, waves);
 
+  const double kept = v.sparse ? 0.56 : 1;
   // Weights that arrive while the previous kernel runs cost nothing, if there is room beside it.
   const double fetched = flow.keeps_weights ? steps : steps * waves;
   const double held = flow.keeps_weights ? 1 : std::min(1.0, v.stages / fetched);
@@ -48,10 +49,10 @@ double estimate(const Load& load, const Flow& flow, const WgmmaBlock& v) {
   // Parts of cache lines that all blocks read again and again are slow to come.
   const double crowding = load.is_ragged && !flow.keeps_weights && waves > 1 ? 1.9 : 1;
   const double bytes = flow.x_bytes + crowding * (1 - early) * fetched / steps / waves * v.depth *
-                                          kSliceBytes * v.columns;
+                                          kSliceBytes * v.columns * kept;
 
   // In cycles, for one stage.
-  const double n = v.mma_columns(), instructions = flow.filled * v.depth * v.mma_rows() / 16;
+  const double n = v.mma_columns(), instructions = kept * flow.filled * v.depth * v.mma_rows() / 16;
   const double tensor = instructions * n / 2, reading = instructions * (16 + n / 4);
   const bool refills = v.stages < (flow.has_halo ? steps : steps * waves);
   const double latency = refills ? 1320 / std::max(v.stages - 0.93, 0.3) / resident : 0;
@@ -65,7 +66,7 @@ double estimate(const Load& load, const Flow& flow, const WgmmaBlock& v) {
   const double each =
       turns > 1 ? soft_max({loop, (loop + 1.2 * store) / std::pow(turns, 0.6)}) : loop + store;
   const double busy = ((waves - 1) * each + loop + store) / 1780;
-  const double memory = (load.weight_bytes * (1 - early) + load.other_bytes) / 3.04e6;
+  const double memory = (kept * load.weight_bytes * (1 - early) + load.other_bytes) / 3.04e6;
   const double exchange = v.split > 1 ? 0.49 + v.accumulators() * v.groups * 0.021 : 0;
   return 0.88 + 0.74 * share + exchange + std::cbrt(std::pow(busy, 3) + std::pow(memory, 3)) +
          (v.release == kAfterWait ? 0 : 0.01);

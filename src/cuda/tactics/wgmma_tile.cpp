@@ -1,5 +1,7 @@
 #include "cuda/tactics/wgmma_tile.h"
 
+#include "ir/packed_weights.h"
+
 namespace kiln::cuda {
 namespace {
 
@@ -21,13 +23,20 @@ int chunk(const WgmmaTile& t, const Step& step) {
   return count;
 }
 
+std::string sums_in_registers(const Ints& sums, char kind) {
+  auto one = [&](int64_t i) { return fmt::format(R"("+{}"(d[{}]))", kind, i); };
+  return fmt::format("{}", fmt::join(mapped(sums, one), ", "));
+}
+
 struct Encoding {
   explicit Encoding(const TensorView& view) {
     const DType dtype = view.operand.dtype;
     // TMA rounds to TF32, where wgmma would cut the low bits off.
     type = dtype == DType::f16    ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
            : dtype == DType::bf16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
-                                  : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+           : dtype == DType::f32  ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+           : dtype == DType::i32  ? CU_TENSOR_MAP_DATA_TYPE_INT32
+                                  : CU_TENSOR_MAP_DATA_TYPE_UINT8;
     width = kSliceBytes / byte_size(dtype);
     for (int k = 0; const auto& [size, stride] : view.axes) {
       sizes[k] = stride ? size : 1;
@@ -75,6 +84,9 @@ void WgmmaTile::write(Source& out) const {
 bool WgmmaBlock::suits(const Task& task, int64_t tiles) const {
   const int64_t processors = task.architecture.multiprocessors;
   if (mma_columns() / 8 % fragments_together(*this, task.step) != 0) return false;
+  const int across = mma_columns();
+  if (task.step.operands[0].dtype == DType::i8 && across > 24 && across % 16 != 0) return false;
+  if (promotes(task.step) && accumulators() > (threads() == 288 ? 32 : 64)) return false;
   if (split == 1) return teams == 1 || tiles > processors;
   return teams == 1 && mma_rows() == 64 * groups && tiles * split <= 2 * processors;
 }
@@ -110,23 +122,41 @@ void write_wgmma(Source& out, std::string_view name, DType operand, int columns,
   const bool a_in_registers = form.a_in_registers;
   const Ints sums = sequence(0, columns / 2);
   const int next = columns / 2;
-  const char* type = operand == DType::f32 ? "tf32" : short_name(operand);
+  const char* type = operand == DType::f32  ? "tf32"
+                     : operand == DType::i8 ? "s8"
+                                            : short_name(operand);
+  const bool is_integral = operand == DType::i8;
   const std::string a = a_in_registers
                             ? fmt::format("{{%{}}}", fmt::join(sequence(next, next + 4), ",%"))
                             : fmt::format("%{}", next);
   const int b = next + (a_in_registers ? 4 : 1);
-  const std::string transposes =
-      operand == DType::f32
-          ? ""
-          : fmt::format("{}, {}", a_in_registers ? "" : ", 0", int{form.transposes_b});
-  out.line("inline void {}(float* d, {} a, u64 b, bool adds = true) {{", name,
-           a_in_registers ? "const u32*" : "u64");
+  std::string options = is_integral ? "" : ", 1, 1";
+  if (is_half(operand))
+    options += fmt::format("{}, {}", a_in_registers ? "" : ", 0", int{form.transposes_b});
+  out.line("inline void {}({}* d, {} a, u64 b, bool adds = true) {{", name,
+           is_integral ? "i32" : "f32", a_in_registers ? "const u32*" : "u64");
   out.line(R"(asm volatile("{{.reg .pred p; setp.ne.u32 p, %{}, 0;")", b + 1);
-  out.line(R"(  "wgmma.mma_async.sync.aligned.m64n{}k{}.f32.{}.{} {{%{}}}, {}, %{}, p, 1, 1{};}}")",
-           columns, 32 / byte_size(operand), type, type, fmt::join(sums, ",%"), a, b, transposes);
-  out.line(R"(  : "+f"(d[{}]))", fmt::join(sums, R"(]), "+f"(d[)"));
+  out.line(R"(  "wgmma.mma_async.sync.aligned.m64n{}k{}.{}.{}.{} {{%{}}}, {}, %{}, p{};}}")",
+           columns, 32 / byte_size(operand), is_integral ? "s32" : "f32", type, type,
+           fmt::join(sums, ",%"), a, b, options);
+  out.line("  : {}", sums_in_registers(sums, is_integral ? 'r' : 'f'));
   out.line(R"(  : {}, "l"(b), "r"(u32(adds)));)",
            a_in_registers ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("l"(a))");
+  out.line("}}");
+}
+
+void write_sparse_wgmma(Source& out, DType operand, int columns) {
+  const Ints sums = sequence(0, columns / 2);
+  const int next = columns / 2;
+  out.line("inline void sparse_wgmma(f32* d, u64 a, u64 b, u32 positions, int selector) {{");
+  for (int selector : {0, 1}) {
+    out.line(R"(if (selector == {}) asm volatile("{{.reg .pred p; setp.eq.u32 p, 0, 0;")",
+             selector);
+    out.line(R"(  "wgmma.mma_async.sp.sync.aligned.m64n{0}k32.f32.{1}.{1} {{%{2}}},")", columns,
+             operand, fmt::join(sums, ",%"));
+    out.line(R"(  "%{}, %{}, %{}, {}, p, 1, 1, 0, 0;}}")", next, next + 1, next + 2, selector);
+    out.line(R"(  : {} : "l"(a), "l"(b), "r"(positions));)", sums_in_registers(sums, 'f'));
+  }
   out.line("}}");
 }
 
@@ -177,8 +207,9 @@ bool suits_wgmma(const Task& task) {
   const Step& step = task.step;
   if (!task.architecture.has_wgmma || (step.op != Op::matmul && step.op != Op::conv)) return false;
   const DType dtype = step.operands[0].dtype;
-  return (is_half(dtype) || (dtype == DType::f32 && step.tf32)) &&
-         step.operands[0].has_aligned_rows() && step.operands[1].has_aligned_rows();
+  return (is_half(dtype) || (dtype == DType::f32 && step.tf32) || is_code(dtype)) &&
+         byte_size(step.dtype) > 1 && step.operands[0].has_aligned_rows() &&
+         step.operands[1].has_aligned_rows();
 }
 
 }  // namespace kiln::cuda

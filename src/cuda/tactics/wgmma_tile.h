@@ -26,6 +26,7 @@ struct WgmmaTile {
 // How a kernel of kernels/wgmma_block.cuh runs its tiles.
 struct WgmmaBlock : WgmmaTile {
   int depth = 1;  // Slices in a stage.
+  bool sparse = false;
   int stages = 0, resident = 1;
   Release release = kAfterWait;
 
@@ -47,9 +48,16 @@ struct WgmmaForm {
   bool a_in_registers = false;  // As four words.
   bool transposes_b = false;    // It lies with its depth outermost.
 };
-// Defines `name(float* d, u64 a, u64 b)`: d[64 x columns] += a b^T over 32 bytes of depth.
+// Defines `name(d, u64 a, u64 b)`: d[64 x columns] += a b^T over 32 bytes of depth.
 void write_wgmma(Source& out, std::string_view name, DType operand, int columns,
                  WgmmaForm form = {});
+
+// Defines `sparse_wgmma(float* d, u64 a, u64 b, u32 positions, int selector)`, over 64 bytes of b.
+void write_sparse_wgmma(Source& out, DType operand, int columns);
+// Whether the step needs sums that are finer than wgmma's own.
+inline bool promotes(const Step& step) {
+  return step.wide && step.operands[0].dtype == DType::e4m3;
+}
 
 // A view of an operand for TMA, innermost axis first. Boxes are 128 bytes wide, and swizzled.
 struct TensorView {

@@ -3,6 +3,7 @@
 
 #include "base/parallel.h"
 #include "host/tensor.h"
+#include "ir/packed_weights.h"
 
 namespace kiln::host {
 namespace {
@@ -28,6 +29,23 @@ std::vector<T> multiply(const std::vector<T>& a, const std::vector<T>& b, int64_
   return result;
 }
 
+// The same for i8 held as floats, whose sums are exact over this much depth.
+std::vector<float> multiply_codes(const std::vector<float>& a, const std::vector<float>& b,
+                                  int64_t rows, int64_t columns, int64_t depth) {
+  constexpr int64_t kExactDepth = 1024;
+  using Matrix = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+  const Eigen::Map<const Matrix> x(a.data(), rows, depth), w(b.data(), columns, depth);
+  std::vector<float> part(rows * columns);
+  std::vector<double> total(part.size());
+  for (int64_t k = 0; k < depth; k += kExactDepth) {
+    const int64_t count = std::min(kExactDepth, depth - k);
+    Eigen::Map<Matrix>(part.data(), rows, columns).noalias() =
+        x.middleCols(k, count) * w.middleCols(k, count).transpose();
+    for (size_t i = 0; i < part.size(); i++) total[i] += part[i];
+  }
+  return {total.begin(), total.end()};
+}
+
 class Contraction {
  public:
   explicit Contraction(const Job& job)
@@ -44,7 +62,8 @@ class Contraction {
   void run() const {
     const int64_t batches = is_conv() ? 1 : shape_[0], groups = job_.step.window.groups;
     const int64_t rows = job_.sizes(job_.step.loops[0].outer[0].extent) / batches;
-    const int64_t columns = shape_.back() / groups, depth = taps_ * b_.shape.back();
+    const int64_t columns = shape_.back() / groups,
+                  depth = taps_ * b_.shape.back() * codes_per_element(a_.dtype, b_.dtype);
     const int64_t down = ceil_div(rows, kTile), across = ceil_div(columns, kTile);
     const int threads = job_.step.flops(job_.sizes) > 1e7 ? job_.threads : 1;
     parallel_for(batches * groups * down * across, threads, [&](int64_t t) {
@@ -60,9 +79,14 @@ class Contraction {
       } else {
         tile.first_row += part * rows;
         a = a_.rows<T>(part * a_.strides[0], row, tile.rows);
-        b = b_.rows<T>(part * b_.strides[0], column, tile.columns);
+        b = job_.step.decodes() ? decoded<T>(column, tile.columns)
+                                : b_.rows<T>(part * b_.strides[0], column, tile.columns);
       }
-      std::vector<T> result = multiply(a, b, tile.rows, tile.columns, depth);
+      if (job_.step.is_sparse()) b = from_sparse_form<T>(column, tile.columns);
+      std::vector<T> result;
+      if constexpr (std::is_same_v<T, float>)
+        if (a_.dtype == DType::i8) result = multiply_codes(a, b, tile.rows, tile.columns, depth);
+      if (result.empty()) result = multiply(a, b, tile.rows, tile.columns, depth);
       std::vector<T> bias(tile.columns, 0), scale(tile.columns, 1);
       for (auto [x, to] : {std::pair(&bias_, &bias), std::pair(&scale_, &scale)})
         if (x->data) load_run(x->dtype, x->data, tile.first_column, to->data(), tile.columns);
@@ -93,7 +117,7 @@ class Contraction {
       const int64_t run = a_.strides.back() == 1 ? channels : 1;
       start += pixel * a_.strides[0];
       for (int64_t c = 0; inside && c < channels; c += run)
-        load_run(a_.dtype, a_.data, start + c * a_.strides.back(), &result[i * channels + c], run);
+        a_.load(start + c * a_.strides.back(), &result[i * channels + c], run);
     }
     return result;
   }
@@ -106,7 +130,46 @@ class Contraction {
       int64_t tap = i % taps_, start = (first + i / taps_) * b_.strides[0];
       for (size_t k = b_.shape.size() - 2; k > 0; tap /= b_.shape[k], k--)
         start += tap % b_.shape[k] * b_.strides[k];
-      load_run(b_.dtype, b_.data, start, result.data() + i * channels, channels);
+      b_.load(start, result.data() + i * channels, channels);
+    }
+    return result;
+  }
+
+  template <class T>
+  std::vector<T> decoded(int64_t first, int64_t count) const {
+    const int64_t depth = a_.shape[2];
+    std::vector<T> result(count * depth);
+    if (b_.dtype != DType::u8) result = b_.rows<T>(0, first, count);
+    for (int64_t r = 0; b_.dtype == DType::u8 && r < count; r++) {
+      const auto* bytes = reinterpret_cast<const uint8_t*>(b_.data) + (first + r) * b_.strides[1];
+      for (int64_t k = 0; k < depth; k++)
+        result[r * depth + k] = static_cast<T>(((bytes[k / 2] >> k % 2 * 4 & 15) ^ 8) - 8);
+    }
+    if (!job_.step.has_groups()) return result;
+    const Tensor groups(job_, kGroups);
+    const int64_t size = depth / groups.shape[1];
+    for (int64_t i = 0; i < count * groups.shape[1]; i++) {
+      T terms[2] = {};
+      groups.load((first + i / groups.shape[1]) * groups.strides[0] +
+                      i % groups.shape[1] * groups.strides[1],
+                  terms, groups.shape[2]);
+      for (T& w : std::span(result).subspan(i * size, size)) w = w * terms[0] + terms[1];
+    }
+    cast(DType::f32, a_.dtype, result.data(), result.data(), std::ssize(result));
+    return result;
+  }
+
+  // The dense form is there too, but this one is what a GPU may read.
+  template <class T>
+  std::vector<T> from_sparse_form(int64_t first, int64_t count) const {
+    const Tensor values(job_, kSparseValues), positions(job_, kSparsePositions);
+    const int64_t kept = values.shape[1];
+    const std::vector<T> given = values.rows<T>(0, first, count);
+    std::vector<T> result(2 * given.size());
+    for (int64_t i = 0; i < count * kept; i++) {
+      const auto [word, bit] = sparse_position(first + i / kept, i % kept, kept);
+      result[i / 2 * 4 + (reinterpret_cast<const uint32_t*>(positions.data)[word] >> bit & 3)] =
+          given[i];
     }
     return result;
   }

@@ -3,6 +3,8 @@
 #include <Eigen/Core>
 #include <numbers>
 
+#include "host/float8.h"
+
 namespace kiln::host {
 namespace {
 
@@ -19,6 +21,8 @@ void with_storage_type(DType dtype, F&& f) {
     case DType::bf16: return f(Eigen::bfloat16{}, float{});
     case DType::f32: return f(float{}, float{});
     case DType::f64: return f(double{}, double{});
+    case DType::e4m3: return f(Float8<3>{}, float{});
+    case DType::e5m2: return f(Float8<2>{}, float{});
   }
   // clang-format on
 }
@@ -162,6 +166,20 @@ void cast(DType from, DType to, const void* operand, void* result, int64_t count
     });
   });
   confine(to, result, count);
+}
+
+void quantize(DType to, const void* operand, void* result, int64_t count) {
+  const auto* x = static_cast<const float*>(operand);
+  const float low = to == DType::u8 ? 0 : -128, high = low + 255;
+  for (int64_t i = 0; i < count; i++) {
+    if (to == DType::e4m3) {
+      static_cast<float*>(result)[i] =
+          static_cast<float>(Float8<3>(std::clamp(x[i], -448.F, 448.F)));
+    } else {
+      static_cast<int64_t*>(result)[i] =
+          std::isnan(x[i]) ? 0 : std::lrint(std::clamp(x[i], low, high));
+    }
+  }
 }
 
 void load(DType dtype, const void* memory, const int64_t* at, const int64_t* guard, void* result,

@@ -181,7 +181,8 @@ class Points {
             count_);
         break;
       case Instruction::cast:
-        cast(operand_type, x.dtype, value(x.in[0]), result, count_);
+        if (x.fn == Fn::round) quantize(x.dtype, value(x.in[0]), result, count_);
+        if (x.fn == Fn::none) cast(operand_type, x.dtype, value(x.in[0]), result, count_);
         break;
       case Instruction::reduce: {
         std::vector<Partial> partials(count_, start_reduction(x.fn, operand_type));

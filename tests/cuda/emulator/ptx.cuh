@@ -20,6 +20,12 @@ struct f16 {
 struct bf16 {
   u16 bits;
 };
+struct e4m3 {
+  u8 bits;
+};
+struct e5m2 {
+  u8 bits;
+};
 
 using emulator::commit_copies;
 using emulator::nanoseconds;
@@ -28,6 +34,8 @@ using emulator::shared_memory;
 inline void release_next_kernel() {}
 inline void wait_for_previous_kernel() {}
 inline void see_finished_kernels() {}
+
+inline float load_constant(const float* from) { return *from; }
 
 inline float widen(f16 x) { return emulator::from_half(x.bits); }
 inline float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
@@ -42,6 +50,30 @@ inline u32 pack(float low, float high, bf16) {
   };
   return round(low) | round(high) << 16;
 }
+
+template <class T>
+u32 pack_codes(float a, float b, float c, float d, T) {
+  const float low = T(-1) < 0 ? -128 : 0;
+  auto one = [&](float x) {
+    return u32(x != x ? 0 : int(rintf(fminf(fmaxf(x, low), low + 255)))) & 255;
+  };
+  return one(a) | one(b) << 8 | one(c) << 16 | one(d) << 24;
+}
+template <class T>
+u32 fma_pairs(u32 a, u32 b, u32 c, T) {
+  auto half = [&](int shift) {
+    return fmaf(widen(T{u16(a >> shift)}), widen(T{u16(b >> shift)}), widen(T{u16(c >> shift)}));
+  };
+  return pack(half(0), half(16), T{});
+}
+inline u32 permute(u32 low, u32 high, u32 choice) {
+  u32 word = 0;
+  for (int k = 0; k < 4; k++)
+    word |= ((u64(high) << 32 | low) >> 8 * (choice >> 4 * k & 7) & 255) << 8 * k;
+  return word;
+}
+inline u32 masked_xor(u32 x, u32 mask, u32 other) { return (x & mask) ^ other; }
+inline void prefetch_to_l2(const void* address) { *static_cast<const volatile char*>(address); }
 
 inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 inline float quick_exp2(float x) { return flushed(exp2f(x)); }
@@ -72,5 +104,10 @@ inline void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, bf16) {
 }
 inline void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, f32) {
   emulator::mma(d, a, b0, b1, emulator::Element::tf32);
+}
+inline void mma(i32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, i8) {
+  float sums[4] = {};
+  emulator::mma(sums, a, b0, b1, emulator::Element::i8);
+  for (int k = 0; k < 4; k++) d[k] += i32(sums[k]);
 }
 inline u32 round_to_tf32(u32 x) { return (x >> 23 & 0xff) == 0xff ? x : (x + 0x1000) & 0xffffe000; }

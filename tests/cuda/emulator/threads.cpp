@@ -142,6 +142,10 @@ int unpack(Word word, Element element, float* to) {
     to[0] = std::bit_cast<float>(word & 0xffffe000);
     return 1;
   }
+  if (element == Element::i8) {
+    for (int k = 0; k < 4; k++) to[k] = static_cast<int8_t>(word >> 8 * k);
+    return 4;
+  }
   for (int k : {0, 1}) {
     const Word bits = word >> 16 * k & 0xffff;
     to[k] = element == Element::f16 ? from_half(bits) : std::bit_cast<float>(bits << 16);
@@ -149,11 +153,15 @@ int unpack(Word word, Element element, float* to) {
   return 2;
 }
 
-// The layouts are those of "Matrix Fragments for mma.m16n8k16" and ".m16n8k8" in the PTX ISA.
+// The layouts are those of "Matrix Fragments for mma.m16n8k16", ".m16n8k8" and ".m16n8k32" in the
+// PTX ISA.
 void multiply(Thread* lanes) {
   const auto element = static_cast<Element>(lanes[0].operands.mode);
-  const int per_word = element == Element::tf32 ? 1 : 2, depth = 8 * per_word;
-  float a[16][16], b[8][16];
+  const int per_word = element == Element::tf32 ? 1
+                       : element == Element::i8 ? 4
+                                                : 2,
+            depth = 8 * per_word;
+  float a[16][32], b[8][32];
   for (int lane = 0; lane < kWarp; lane++) {
     const Operands& x = lanes[lane].operands;
     const int group = lane / 4, k = lane % 4 * per_word;

@@ -10,7 +10,7 @@ namespace emulator {
 
 using Word = unsigned;
 using Size = decltype(sizeof 0);
-enum class Element { f16, bf16, tf32 };
+enum class Element { f16, bf16, tf32, i8 };
 
 // Runs a grid to its end. Threads take turns in an order that changes from block to block, and each
 // warp runs as far ahead as it may, so that a missing barrier changes the result.

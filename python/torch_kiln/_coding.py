@@ -1,0 +1,85 @@
+"""How a weight becomes codes and scales, at compile time and at each refit."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+
+# The largest code of each 8-bit dtype.
+LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448}
+# A 4-bit group tries these shares of its largest magnitude as the end of its range.
+_CLIPS = (1.0, 0.93, 0.86, 0.79)
+_ELEMENTS_AT_ONCE = 1 << 25
+
+
+@dataclasses.dataclass(frozen=True)
+class Coding:
+    """Files hold its fields. The names are those of the compiled model's weights."""
+
+    weight: str
+    shape: tuple[int, ...]
+    # The dtypes of the weight and of its codes.
+    source: str
+    dtype: str
+    # Whether the weight has its outputs along its second axis. Codes have them along the first.
+    is_transposed: bool = False
+    group: int = 0
+    # The activation whose channels were scaled, so that the weight's are scaled the other way.
+    smoothed: str = ""
+    tied: tuple[str, ...] = ()
+
+    def names_of_weight(self) -> tuple[str, ...]:
+        return self.weight, *self.tied
+
+    def names(self) -> tuple[str, str]:
+        stem = self.weight + ".transposed" * self.is_transposed
+        stem += f".for_{self.smoothed}" if self.smoothed else ""
+        return f"{stem}.codes", f"{stem}.scale"
+
+    def encode(
+        self, weight: torch.Tensor, smoothing: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Codes and scales. `smoothing` is what each input channel was multiplied by."""
+        rows = weight.t() if self.is_transposed else weight
+        count = max(_ELEMENTS_AT_ONCE // rows[0].numel(), 1)
+        parts = [self.encode_rows(part, smoothing) for part in rows.split(count)]
+        codes, scale = (torch.cat(each) for each in zip(*parts, strict=True))
+        return codes, scale
+
+    def encode_rows(
+        self, rows: torch.Tensor, smoothing: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        wide = rows.float().contiguous()
+        wide = wide if smoothing is None else wide / smoothing.to(wide.device)
+        dtype = getattr(torch, self.dtype)
+        if dtype == torch.uint8:
+            return _four_bits(wide.unflatten(1, (-1, self.group)), rows.dtype)
+        largest = LARGEST[dtype]
+        scale = wide.abs().amax(list(range(1, wide.dim())), keepdim=True) / largest
+        scaled = _divided(wide, scale).clamp(-largest, largest)
+        return (scaled.round() if dtype == torch.int8 else scaled).to(dtype), scale
+
+
+def _divided(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return x / torch.where(scale == 0, 1, scale)
+
+
+def _four_bits(groups: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """The code -8 has no opposite, so a scale takes the sign that gives it to the extreme."""
+    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    extreme = torch.where(high > -low, high, low)
+
+    def coded(scale: torch.Tensor) -> torch.Tensor:
+        return _divided(groups, scale).round().clamp(-8, 7)
+
+    def error(scale: torch.Tensor) -> torch.Tensor:
+        return (coded(scale) * scale - groups).square().sum(2, keepdim=True)
+
+    best, *others = ((extreme * (clip / -8)).to(dtype).float() for clip in _CLIPS)
+    least = error(best)
+    for scale in others:
+        own = error(scale)
+        best, least = torch.where(own < least, scale, best), torch.minimum(own, least)
+    halves = coded(best).flatten(1).to(torch.int8).to(torch.uint8) & 15
+    return halves[:, 0::2] | halves[:, 1::2] << 4, best.squeeze(2).to(dtype)

@@ -1,0 +1,133 @@
+"""`quantize=`: rewrites a captured graph so that its layers work on 8-bit or 4-bit codes."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Sequence
+
+import torch
+
+from .._calibration import Batches, Runner
+from .._capture import Capture
+from .._coding import Coding
+from .._core import InputError
+from .._settings import CompilationSettings
+from .._signature import Signature
+from ..logging import _logger, _warn_once
+from ..ptq import CacheCalibrator, CalibrationAlgo
+from .activations import find_activations
+from .budget import most_sensitive
+from .cache import read_ranges, write_ranges
+from .layers import Layer, find_layers, names_of, without
+from .ranges import Range, Watched, find_ranges
+from .rewriting import Rewriter
+
+_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.uint8}
+# A layer with fewer input channels, such as a stem or a depthwise one, would gain nothing.
+_LEAST_CHANNELS = 16
+_METHODS = {
+    CalibrationAlgo.MINMAX_CALIBRATION: "max",
+    CalibrationAlgo.LEGACY_CALIBRATION: "percentile",
+    CalibrationAlgo.ENTROPY_CALIBRATION: "entropy",
+    CalibrationAlgo.ENTROPY_CALIBRATION_2: "entropy",
+}
+
+
+@dataclasses.dataclass
+class Quantized:
+    capture: Capture
+    codings: Sequence[Coding] = ()
+    # A line for each layer that the error budget kept wide.
+    report: str = ""
+
+
+@torch.no_grad()
+def quantized(
+    capture: Capture, signature: Signature | None, settings: CompilationSettings
+) -> Quantized:
+    if settings.quantize is None:
+        return Quantized(capture)
+    kind, _, only_weights = settings.quantize.partition("_")
+    layers = without(find_layers(capture), settings.quantize_exclude or (), capture)
+    layers = [
+        x for x in layers if x.channels >= _LEAST_CHANNELS and not (only_weights and x.convolves)
+    ]
+    if not layers:
+        if not capture.is_fragment:
+            _logger.warning(
+                "The model has no layer that quantize=%r applies to.", settings.quantize
+            )
+        return Quantized(capture)
+    data = getattr(settings.calibrator, "dataloader", settings.calibration)
+    batches = Batches(data, capture, signature) if data is not None and signature else None
+    if batches:
+        batches.hold()
+    ranges = None if only_weights else _ranges(capture, layers, batches, settings)
+    if ranges is None and not only_weights:
+        _logger.warning("The model is not quantized, for want of calibration.")
+        return Quantized(capture)
+    rewriter = Rewriter(capture, _DTYPES[kind], settings.quantize_group_size, ranges)
+
+    report = ""
+    if settings.quantize_error_budget is not None and batches:
+        wide = most_sensitive(rewriter, layers, batches, settings.quantize_error_budget)
+        layers = [layer for layer in layers if layer not in wide]
+        report = "\n".join(
+            f"  '{names_of(layer, capture)[-1]}': quantizing it alone gives an error of {error:.3g}"
+            for layer, error in wide.items()
+        )
+        if report:
+            _logger.info("These layers stay wide, to meet the error budget:\n%s", report)
+    return Quantized(*rewriter.rewritten(layers), report)
+
+
+def _ranges(
+    capture: Capture,
+    layers: Sequence[Layer],
+    batches: Batches | None,
+    settings: CompilationSettings,
+) -> dict[str, Range] | None:
+    is_int8, calibrator = settings.quantize == "int8", settings.calibrator
+    activations = find_activations(capture.gm.graph, layers)
+    cache, key = (
+        getattr(calibrator, "cache_file", None),
+        f"{settings.quantize} {capture.fingerprint()}",
+    )
+    is_only_source = isinstance(calibrator, CacheCalibrator)
+    if cache and (is_only_source or (calibrator.use_cache and os.path.exists(cache))):
+        cached = read_ranges(cache, key, [each.name for each in activations])
+        if cached is not None or is_only_source:
+            return cached
+    if batches is None:
+        raise InputError(f"quantize={settings.quantize!r} needs calibration=batches")
+
+    def weight_peaks(users: Sequence[Layer]) -> torch.Tensor | None:
+        if not (is_int8 and settings.quantize_smoothing and users) or users[0].convolves:
+            return None
+        peaks = (capture.owned[x.weight.name].abs().amax(int(x.is_transposed)) for x in users)
+        return torch.stack([each.float() for each in peaks]).amax(0)
+
+    watched = {x.name: Watched(x.x, x.readers[0], weight_peaks(x.layers)) for x in activations}
+    method = settings.calibration_method or ("percentile" if is_int8 else "max")
+    method = _METHODS[calibrator.algo_type] if calibrator else method
+    ranges = find_ranges(Runner(capture), batches, watched, method, settings.quantize_smoothing)
+    if cache:
+        write_ranges(cache, key, ranges)
+    return ranges
+
+
+def warn_if_wide(capture: Capture, device: torch.device, arch: str | None) -> None:
+    """Says so if the graph has FP8 activations, but the GPU has no FP8 tensor cores."""
+    if device.type != "cuda":
+        return
+    major, minor = torch.cuda.get_device_capability(device)
+    capability = int(arch.removeprefix("sm_").rstrip("a")) if arch else 10 * major + minor
+    calls = (node for node in capture.gm.graph.nodes if node.op == "call_function")
+    if capability < 89 and any(
+        getattr(n.meta.get("val"), "dtype", None) == _DTYPES["fp8"] for n in calls
+    ):
+        _warn_once(
+            f"sm_{capability} has no FP8 tensor cores, so FP8 layers multiply in 16 bits. "
+            "The results are the same, but no faster."
+        )

@@ -1,0 +1,116 @@
+"""Finds, on calibration data, the range that each quantized activation has to cover."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from .._calibration import Batches, Runner
+from .._core import InputError
+
+_BINS = 2048
+_PERCENTILE = 0.99999
+# The smoothing of a channel stays within this factor of 1, so that float16 can hold the results.
+_MOST_SMOOTHING = 64.0
+
+
+@dataclasses.dataclass
+class Range:
+    peak: float
+    is_signed: bool
+    # What each channel is multiplied by first, if anything.
+    smoothing: list[float] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Watched:
+    """An activation as `reader` sees it. `weight_peaks` asks for smoothing."""
+
+    x: fx.Node
+    reader: fx.Node
+    weight_peaks: torch.Tensor | None = None
+
+
+def find_ranges(
+    runner: Runner, batches: Batches, watched: Mapping[str, Watched], method: str, strength: float
+) -> dict[str, Range]:
+    def observe(visit: Callable[[str, str, torch.Tensor], None]) -> None:
+        readers: dict[fx.Node, list[str]] = {}
+        for key, each in watched.items():
+            readers.setdefault(each.reader, []).append(key)
+        for name, inputs in batches:
+
+            def before(node: fx.Node, values: Mapping[fx.Node, Any], name: str = name) -> None:
+                for key in readers.get(node, ()):
+                    if (x := values[watched[key].x]).numel():
+                        visit(name, key, x)
+
+            runner.run_batch(name, inputs, before=before)
+
+    peaks: dict[str, torch.Tensor] = {}
+    signed: set[str] = set()
+
+    def note_peaks(batch: str, key: str, x: torch.Tensor) -> None:
+        by_channel = watched[key].weight_peaks is not None
+        low, high = torch.aminmax(x.reshape(-1, x.shape[-1]), dim=0) if by_channel else x.aminmax()
+        peak = torch.maximum(-low, high).float()
+        if not peak.isfinite().all():
+            raise InputError(f"{batch} makes the model's value '{key}' infinite or NaN")
+        peaks[key] = torch.maximum(peak, peaks.get(key, peak))
+        signed.update([key] if low.min() < 0 else [])
+
+    observe(note_peaks)
+    smoothings = {
+        key: _smoothing(peaks[key], each.weight_peaks, strength)
+        for key, each in watched.items()
+        if each.weight_peaks is not None and key in peaks
+    }
+    ends = {key: float((peak * smoothings.get(key, 1)).max()) for key, peak in peaks.items()}
+    counts: dict[str, Any] = {}
+
+    def count(_: str, key: str, x: torch.Tensor) -> None:
+        sizes = (x.float() * smoothings.get(key, 1)).abs_()
+        # A ReLU's zeros are exact at any scale.
+        found = torch.histc(sizes, _BINS, 0, ends[key]).cpu().double()
+        found[0] = (found[0] - float((sizes == 0).sum())).clamp(min=0)
+        counts[key] = counts.get(key, 0) + found
+
+    if method != "max":
+        observe(count)
+        clip = _percentile if method == "percentile" else _least_divergent
+        ends = {key: end and end * clip(counts[key]) / _BINS for key, end in ends.items()}
+    listed = {key: each.tolist() for key, each in smoothings.items()}
+    return {key: Range(end, key in signed, listed.get(key)) for key, end in ends.items()}
+
+
+def _smoothing(peaks: torch.Tensor, weight_peaks: torch.Tensor, strength: float) -> torch.Tensor:
+    """Moves part of each channel's size from the activation to the weights (SmoothQuant)."""
+    factors = weight_peaks.to(peaks.device) ** (1 - strength) / peaks**strength
+    usable = factors.isfinite() & (factors > 0)
+    typical = factors[usable].median() if usable.any() else 1
+    return torch.where(usable, factors / typical, 1).clamp(1 / _MOST_SMOOTHING, _MOST_SMOOTHING)
+
+
+def _percentile(counts: torch.Tensor) -> int:
+    return int(torch.searchsorted(counts.cumsum(0), counts.sum() * _PERCENTILE)) + 1
+
+
+def _least_divergent(counts: torch.Tensor, levels: int = 128) -> int:
+    """How many bins to keep, so that clipping and then merging them loses the least information."""
+    counts = counts.clone()
+    counts[0] = counts[1]  # Values that are all but 0 are no reason for a finer scale.
+
+    def divergence(kept: int) -> float:
+        clipped = counts[:kept].clone()
+        clipped[-1] += counts[kept:].sum()
+        level, used = torch.arange(kept) * levels // kept, (clipped > 0).double()
+        merged = torch.bincount(level, counts[:kept]) / torch.bincount(level, used).clamp(min=1)
+        p, q = clipped / clipped.sum(), merged[level] * used
+        q = (q / q.sum()).clamp(min=1e-12)
+        return float(torch.xlogy(p, p / q).sum().nan_to_num(torch.inf))
+
+    return min(range(_BINS, levels - 1, -16), key=divergence)

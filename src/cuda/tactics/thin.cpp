@@ -1,0 +1,179 @@
+// The tactics of kernels/thin.cuh.
+#include <bit>
+
+#include "cuda/codegen/contraction.h"
+#include "cuda/codegen/loops.h"
+#include "ir/packed_weights.h"
+
+namespace kiln::cuda {
+namespace {
+
+constexpr int kMaxRows = 16, kStepBytes = 64;
+constexpr int kFoldBytes = 1024;  // Where the rows' loop folds its reductions.
+
+struct Variant {
+  int rows, warps, split, stages;
+  bool pulls, runs_prologue;
+  Release release;
+
+  int threads() const { return 32 * warps; }
+  int columns() const { return 16 * warps / split; }
+};
+
+class ThinTactic : public Tactic {
+ public:
+  ThinTactic(const Task& task, const Variant& v, const Sizes& sizes)
+      : v_(v), c_(task.step), depth_(c_.depth.hint()) {
+    family = "thin";
+    runs_prologue = v.runs_prologue;
+    likeness = fmt::format("thin {}x{} split {}{}", v.rows, v.columns(), v.split,
+                           runs_prologue ? " with prologue" : "");
+    code = fmt::format("{}, {} stages{}", likeness, v.stages, v.pulls ? ", pulls" : "");
+    name = fmt::format("{}; release {}", code, int{v.release});
+    blocks_ = ceil_div(c_.rows, Expr(v.rows)) * ceil_div(c_.columns, Expr(v.columns()));
+    const Step& step = task.step;
+    const int64_t terms =
+        step.has_groups() ? numel(step.operands[kGroups].shape).hint() / c_.columns.hint() + 2 : 0;
+    shared_bytes = kFoldBytes + v.rows * pitch() * 2 +
+                   (v.stages * 32L + 2L * v.rows) * v.threads() + v.columns() * terms * 2;
+    estimate = microseconds(task, sizes);
+  }
+
+  std::vector<Kernel> generate(const Task& task, bool wide) const override {
+    const Step& step = task.step;
+    Source out(task, wide);
+    write_contraction(out);
+    out.line("using Code = {};", step.operands[1].dtype);
+    out.line("constexpr int ROWS = {}, DEPTH = {}, PITCH = {}, SPLIT = {}, STAGES = {};", v_.rows,
+             depth_, pitch(), v_.split, v_.stages);
+    write_accessor(out, "w_at", step.operands[1], 2);
+    if (step.has_groups()) {
+      const Operand& groups = step.operands[kGroups];
+      out.line("constexpr int GROUP = {}, TERMS = {};", depth_ / groups.shape[1], groups.shape[2]);
+      write_accessor(out, "groups_at", groups, 3);
+    } else {
+      out.line("constexpr int GROUP = 0, TERMS = 1;");
+      out.line("const Operand* groups_at(const Args&, Index, Index, Index);");
+    }
+    const int at_once = std::min(v_.rows, v_.warps);
+    out.line("constexpr int PULLS = {}, PARTS = {};", int{v_.pulls}, v_.rows / at_once);
+    out.line("inline Operand* held_rows() {{ return (Operand*)(shared_memory() + {}); }}",
+             kFoldBytes);
+    out.redirect(held_slot(task), "held_rows()");
+    const Mapping mapping{
+        .along_rows = true, .width = 8, .team = v_.threads() / at_once, .loads_early = true};
+    ensure(write_loop(out, 0, holding_rows(task), mapping, v_.threads()) <= kFoldBytes,
+           "a prologue's reductions take too much shared memory");
+    Kernel kernel = out.finish("functions.cuh", "thin.cuh", v_.threads());
+    kernel.shared_limit = static_cast<int>(shared_bytes);
+    return {kernel};
+  }
+
+  std::vector<Launch> launches(const Task&, std::span<const Kernel> kernels,
+                               const Sizes& sizes) const override {
+    Launch launch(kernels[0], sizes, sizes(blocks_), static_cast<int>(shared_bytes));
+    launch.control.release = v_.release;
+    return {launch};
+  }
+
+  int64_t shared_bytes;
+
+ private:
+  int64_t pitch() const { return depth_ + 8; }
+  static int held_slot(const Task& task) { return task.scratch_slot() + 1; }
+
+  // The prologue, or else a copy, with its rows going to shared memory.
+  Loop holding_rows(const Task& task) const {
+    const Operand& x = task.step.operands[0];
+    LoopDraft copy(c_.rows);
+    copy.inner = {{Expr::variable(1, depth_), depth_}};
+    const Expr address = copy.outer[0].variable * x.strides[1] + copy.inner[0].variable;
+    copy.store(x, address, copy.load(x, address, 0));
+    Loop loop = runs_prologue ? *task.step.prologue() : copy;
+    Instruction& store = loop.code.back();
+    store.slot = held_slot(task);
+    store.expr = loop.outer[0].variable % v_.rows * pitch() + loop.inner[store.domain].variable;
+    return loop;
+  }
+
+  double microseconds(const Task& task, const Sizes& sizes) const {
+    const Operand& w = task.step.operands[1];
+    const double processors = task.architecture.multiprocessors;
+    const auto blocks = static_cast<double>(sizes(blocks_));
+    const auto row_bytes = static_cast<double>(w.shape[2].hint() * byte_size(w.dtype));
+    const double bytes = row_bytes * static_cast<double>(sizes(c_.columns));
+    const double each = std::ceil(blocks / processors), own = each * v_.columns() * row_bytes;
+    const double resident = std::min(
+        {each, 32.0 / v_.warps, std::floor(task.architecture.shared_bytes / (1.0 * shared_bytes))});
+    const double under_way = resident * v_.warps * v_.stages * 1024;
+    // What is fetched while the kernel before runs costs little, if there is room beside that.
+    const double early = std::min({under_way / own, 110e3 / own, 1.0});
+    const double memory = bytes * (1 - 0.4 * early) / 2.9e6 * (v_.pulls ? 0.98 : 1);
+    const double latency = 0.7 * own / under_way;
+    const double instructions = each * v_.columns() * static_cast<double>(depth_) *
+                                (task.step.decodes() ? 2.5 : 1) * (1 + v_.rows / 16.0);
+    const double issue = instructions / std::min(110.0, 10 * resident * v_.warps) / 1750;
+    const double rows =
+        each * static_cast<double>(v_.rows * depth_) * (runs_prologue ? 3 : 1) / 5e4;
+    const double crowding = static_cast<double>(shared_bytes) * resident > 113e3 ? 0.4 : 0;
+    return 1.4 + crowding + rows + (v_.release == kAtEntry ? 0 : 0.01) +
+           std::cbrt(std::pow(memory, 3) + std::pow(latency, 3) + std::pow(issue, 3));
+  }
+
+  Variant v_;
+  Contraction c_;
+  int64_t depth_;
+  Expr blocks_;
+};
+
+bool suits(const Task& task) {
+  const Step& step = task.step;
+  if (step.op != Op::matmul || step.shape[0] != 1) return false;
+  const Operand &x = step.operands[0], &w = step.operands[1];
+  const int64_t depth = x.shape[2].constant().value_or(0);
+  if (!is_half(x.dtype) || !task.architecture.multiplies(x.dtype) || depth < 64 ||
+      !w.has_aligned_rows() || w.shape[2] * byte_size(w.dtype) % kAlignment != 0)
+    return false;
+  if (!step.has_groups()) return true;
+  const Operand& groups = step.operands[kGroups];
+  return depth / groups.shape[1] % 32 == 0 &&
+         task.is_constant(groups.slot) == task.is_constant(w.slot);
+}
+
+}  // namespace
+
+Tactics thin_tactics(const Task& task, const Sizes& sizes) {
+  if (!suits(task)) return {};
+  const Step& step = task.step;
+  const int64_t wanted = std::max<int64_t>(sizes(step.shape[1]), 1);
+  if (wanted > (step.decodes() ? 16 : 1) * kMaxRows) return {};
+  const int most = static_cast<int>(std::min<uint64_t>(std::bit_ceil<uint64_t>(wanted), kMaxRows));
+  const Operand& w = step.operands[1];
+  const int64_t steps = ceil_div(w.shape[2].hint() * byte_size(w.dtype), kStepBytes);
+  Tactics tactics;
+  auto propose = [&](Variant v) {
+    for (Release release : {kAtEntry, kAfterWait}) {
+      v.release = release;
+      auto tactic = std::make_shared<ThinTactic>(task, v, sizes);
+      if (tactic->shared_bytes <= task.architecture.shared_bytes) tactics.push_back(tactic);
+    }
+  };
+  // Fewer rows only if no variant has room for more.
+  for (int rows = most; rows > 0 && tactics.empty(); rows /= 2) {
+    for (int warps : {4, 8, 16}) {
+      for (int split = 1; split <= std::min<int64_t>(warps, steps); split *= 2) {
+        const int64_t own = ceil_div(steps, split);
+        for (int stages = std::min<int64_t>(own, 2); stages <= std::min<int64_t>(own, 8);
+             stages *= 2)
+          for (bool pulls : {false, true})
+            for (bool prologue : {false, true})
+              if ((!pulls || (stages < own && task.is_constant(w.slot))) &&
+                  (!prologue || step.prologue()))
+                propose({rows, warps, split, stages, pulls, prologue});
+      }
+    }
+  }
+  return tactics;
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,257 @@
+// (x_codes * s) (w_codes * t)^T  ->  (x_codes w_codes^T) * s t, and x (w_codes * t)^T  ->  a matmul
+// that decodes. However a model spells its dequantization, the contraction then reads the codes.
+#include "passes/passes.h"
+
+namespace kiln::passes {
+namespace {
+
+// (codes - zero) * scale + offset, each of one shape. All but the codes are float32, or null.
+struct Coded {
+  Value codes, zero = nullptr, scale = nullptr, offset = nullptr;
+};
+
+class Fuser {
+ public:
+  Fuser(Builder& b, const PassOptions& options) : b_(b), options_(options) {}
+
+  // The contraction c on codes, or null. `w_is_fixed` says that its weights are known at load.
+  Value fused(Value c, bool w_is_fixed) {
+    if (is_code(c->in[0]->dtype))
+      return is_float(c->dtype) ? product(*c, {c->in[0], c->in[1]}, bias_of(c), scale_of(c))
+                                : nullptr;
+    if (compute_type(c->dtype) != DType::f32 || c->in.size() > 3 || decodes(c)) return nullptr;
+    const auto x = coded(c->in[0]), w = coded(c->in[1]);
+    if (!w) return nullptr;
+    if (Value both = x ? of_codes(c, *x, *w) : nullptr) return both;
+    return w_is_fixed && c->op == Op::matmul && c->shape[0] == 1 ? decoding(c, *w) : nullptr;
+  }
+
+ private:
+  Value apply(Fn fn, Value a, Value b) { return simplified(b_, b_.map(fn, {a, b})); }
+  Value times(Value a, Value b) { return a && b ? apply(Fn::mul, a, b) : a ? a : b; }
+
+  // Below its views, which say along which axes it varies.
+  Value as_float(Value x) {
+    if (x->op == Op::view) return b_.view(as_float(x->in[0]), x->shape, x->index);
+    if (only_changes_storage(x) && x->dtype == DType::f32)
+      return x->in[0]->op == Op::view ? as_float(x->in[0]) : x;
+    return simplified(b_, b_.cast(x, DType::f32));
+  }
+
+  std::optional<Coded> coded(Value x, int reach = 12) {
+    if (reach == 0 || x->in.empty() || x->quantizes()) return std::nullopt;
+    Value from = x->in[0];
+    if (x->op == Op::cast && byte_size(from->dtype) == 1 && from->dtype != DType::b8)
+      return byte_size(x->dtype) > 1 ? std::optional(as_signed(from)) : std::nullopt;
+    if (x->op == Op::cast)
+      return is_float(x->dtype) || (is_integer(from->dtype) && x->dtype > from->dtype)
+                 ? coded(from, reach - 1)
+                 : std::nullopt;
+    if (x->op != Op::view && (x->op != Op::map || x->fn < Fn::add || x->fn > Fn::div))
+      return std::nullopt;
+    auto c = coded(from, reach - 1);
+    if (x->op == Op::view) {
+      if (c)
+        for (Value* v : {&c->codes, &c->zero, &c->scale, &c->offset})
+          if (*v) *v = b_.view(*v, x->shape, x->index);
+      return c;
+    }
+    Value other = x->in[1];
+    if (!c && x->is(Fn::mul)) c = coded(std::exchange(other, from), reach - 1);
+    if (!c || c->offset || (!is_float(x->dtype) && !x->is(Fn::sub))) return std::nullopt;
+    other = as_float(other);
+    if (x->is(Fn::sub) && c->scale) return std::nullopt;
+    if (x->is(Fn::sub)) c->zero = c->zero ? apply(Fn::add, c->zero, other) : other;
+    if (x->is(Fn::add)) c->offset = other;
+    if (x->is(Fn::mul)) c->scale = times(c->scale, other);
+    if (x->is(Fn::div))
+      c->scale = apply(Fn::div, c->scale ? c->scale : b_.constant(1, DType::f32), other);
+    if (c->zero && holds(c->zero, 0)) c->zero = nullptr;
+    return c;
+  }
+
+  Coded as_signed(Value codes) {
+    if (codes->dtype != DType::u8) return {codes};
+    Value moved = below_views(codes, [&](Value x) {
+      return b_.cast(b_.map(Fn::bit_xor, {x, b_.constant(128, DType::u8)}), DType::i8);
+    });
+    return {moved, b_.constant(-128, DType::f32, codes->shape)};
+  }
+
+  Value below_views(Value x, const std::function<Value(Value)>& f) {
+    return x->op == Op::view ? b_.view(f(x->in[0]), x->shape, x->index) : f(x);
+  }
+
+  static bool varies_only_along(Value x, const Ints& axes) {
+    return !x || std::ranges::none_of(sequence(0, x->rank()), [&](int64_t axis) {
+      return !contains(axes, axis) && varies_along(x, axis);
+    });
+  }
+
+  // x, which varies at most along `axis`, for each of the contraction's columns.
+  Value by_column(Value c, Value x, int axis = -1) {
+    if (!x) return nullptr;
+    const Shape columns{c->shape.back()};
+    Index index(x->rank());
+    if (axis >= 0) index[axis] = axes_of(columns)[0];
+    return b_.view(x, columns, index);
+  }
+
+  // Codes that tensor cores do not take as they are lose nothing in 16 bits.
+  Value product(Node model, Values codes, Value bias, Value scale) {
+    const DType type = codes[0]->dtype;
+    const bool is_stem =
+        model.op == Op::conv && model.window.groups == 1 && provably_le(codes[0]->shape.back(), 4);
+    model.tf32 = false;
+    if (type != codes[1]->dtype || !is_code(type) || is_stem ||
+        (type == DType::e4m3 && !options_.multiplies_fp8)) {
+      const DType half = is_half(model.dtype) ? model.dtype : DType::f16;
+      for (Value& x : codes) x = below_views(x, [&](Value v) { return b_.cast(v, half); });
+    }
+    return contraction_like(b_, model, model.shape, codes[0], codes[1], bias, scale);
+  }
+
+  // A border of zeros is one of zero points among the codes.
+  void pad_with(Scalar zero, Node& conv, Value& codes) {
+    Shape shape = codes->shape;
+    Window& window = conv.window;
+    for (size_t k = 0; k < window.stride.size(); k++)
+      shape[k + 1] = (conv.shape[k + 1] - 1) * window.stride[k] +
+                     (conv.in[1]->shape[k + 1] - 1) * window.dilation[k] + 1;
+    Index index = axes_of(shape);
+    for (size_t k = 0; k < window.stride.size(); k++)
+      index[k + 1] = index[k + 1] - std::exchange(window.padding[k], 0);
+    codes = b_.pad(codes, shape, index, zero);
+  }
+
+  Value of_codes(Value c, Coded x, const Coded& w) {
+    const bool convolves = c->op == Op::conv;
+    const int column = convolves ? 0 : 1;
+    const Ints rows = convolves ? Ints{0} : Ints{0, 1};
+    if (x.offset || w.offset || w.zero || !varies_only_along(w.scale, {column}) ||
+        !varies_only_along(x.scale, rows) || !provably_le(1, depth_of(c->op, w.codes->shape)))
+      return nullptr;
+    Node model = *c;
+    // The codes of another tool come with eager's answers, which have float32 sums.
+    Value maker = look_through(whole(x.codes)).source;
+    model.wide = x.codes->dtype == DType::e4m3 && !(maker->quantizes() && !maker->exact);
+    model.sparse = false;
+    const bool is_uniform = varies_only_along(x.scale, {}) &&
+                            (!x.scale || x.scale->op == Op::constant ||
+                             provably_le(1, numel(look_through(whole(x.scale)).source->shape)));
+    Value scale =
+        times(by_column(c, w.scale, column), is_uniform ? by_column(c, x.scale) : nullptr);
+    Value bias = is_uniform ? bias_of(c) : nullptr;
+    if (x.zero) {
+      const auto zero = constant_of(x.zero);
+      if (!zero || zero->to(x.codes->dtype).real() != zero->real() ||
+          (!convolves && c->shape[0] != 1))
+        return nullptr;
+      if (convolves) pad_with(*zero, model, x.codes);
+      Value sums =
+          b_.reduce(Fn::add, b_.cast(w.codes, DType::f32), sequence(column + 1, c->rank()));
+      Value shift =
+          times(times(by_column(c, sums, column), b_.constant(-zero->real(), DType::f32)), scale);
+      bias = bias ? b_.add(bias, shift) : shift;
+    }
+    if (is_uniform) return product(model, {x.codes, w.codes}, bias, scale);
+
+    model.dtype = DType::f32;
+    Index row(c->rank());
+    for (int64_t axis : rows) row[axis] = axes_of(c->shape)[axis];
+    Value y =
+        b_.mul(product(model, {x.codes, w.codes}, bias, scale), b_.view(x.scale, c->shape, row));
+    return b_.narrow(bias_of(c) ? b_.add(y, bias_of(c)) : y, c->dtype);
+  }
+
+  // The bytes that hold `codes`, if each is the sign-extended half of one.
+  Value packed_nibbles(Value codes) {
+    const Shape& shape = codes->shape;
+    Element e = look_through(whole(codes));
+    if (codes->dtype != DType::i8 || shape[2] % 2 != 0 || !e.source->is(Fn::shr) ||
+        !holds(e.source->in[1], 4))
+      return nullptr;
+    const Shape halved{1, shape[1], shape[2] / 2};
+    const Index i = axes_of(halved);
+    auto half = [&](Element element, int which) {
+      element.index = at(element.index, shape, {0, i[1], i[2] * 2 + which});
+      return element;
+    };
+    auto read = [&](const Element& element) {
+      return b_.view(element.source, halved, element.index);
+    };
+    // Bytes that hold them in our order already are read as they lie.
+    if (const Element raised = look_through(operand(e, 0)); raised.source->is(Fn::shl)) {
+      Element bytes = look_through(operand(raised, 0)), count = look_through(operand(raised, 1));
+      if (bytes.source->op == Op::cast && count.source->op == Op::cast) {
+        bytes = look_through(operand(bytes, 0));
+        count = operand(count, 0);
+        if (bytes.source->dtype == DType::u8 && half(bytes, 0) == half(bytes, 1) &&
+            holds(read(half(count, 0)), 4) && holds(read(half(count, 1)), 0))
+          return read(half(bytes, 0));
+      }
+    }
+    auto bits = [&](int which) { return b_.cast(read(half(e, which)), DType::u8); };
+    return b_.map(Fn::bit_or, {b_.map(Fn::bit_and, {bits(0), b_.constant(15, DType::u8)}),
+                               b_.map(Fn::shl, {bits(1), b_.constant(4, DType::u8)})});
+  }
+
+  // The table of ir/packed_weights.h, or null if the factors do not stay the same over long runs.
+  Value groups(const Coded& w, DType dtype) {
+    const Shape& shape = w.codes->shape;
+    const int64_t depth = shape[2].hint();
+    Value scale = w.scale ? w.scale : b_.constant(1, DType::f32, shape);
+    for (int64_t size : Ints{depth, 1024, 512, 256, 128, 64, 32}) {
+      if (depth % size != 0) continue;
+      auto runs = [&](Value x) { return b_.reshape(x, {shape[1], depth / size, size}); };
+      auto is_even = [&](Value x) { return !x || !varies_along(runs(x), 2); };
+      if (!is_even(scale) || !is_even(w.zero) || !is_even(w.offset)) continue;
+      auto first = [&](Value x) { return b_.slice(runs(x), 2, 0, 1); };
+      Values terms{first(scale)};
+      if (w.zero) terms.push_back(b_.map(Fn::neg, {b_.mul(first(w.zero), terms[0])}));
+      if (w.offset)
+        terms = {terms[0], w.zero ? b_.add(terms[1], first(w.offset)) : first(w.offset)};
+      return b_.concat(mapped(terms, [&](Value x) { return simplified(b_, b_.narrow(x, dtype)); }),
+                       2);
+    }
+    return nullptr;
+  }
+
+  Value decoding(Value c, const Coded& w) {
+    const DType dtype = c->in[0]->dtype;
+    if (!is_code(w.codes->dtype) || numel(w.codes->shape) == 0) return nullptr;
+    Value scale = nullptr;
+    Values more;
+    if (!w.zero && !w.offset && varies_only_along(w.scale, {1})) {
+      scale = by_column(c, w.scale, 1);
+    } else {
+      // A small float32 scale would lose its digits in float16.
+      if (dtype == DType::f16 && w.scale && look_through(whole(w.scale)).source->dtype != dtype)
+        return nullptr;
+      more = {groups(w, dtype)};
+      if (!more[0]) return nullptr;
+    }
+    Value nibbles = packed_nibbles(w.codes);
+    Node model = *c;
+    model.sparse = false;
+    return contraction_like(b_, model, c->shape, c->in[0], nibbles ? nibbles : w.codes, bias_of(c),
+                            scale, more);
+  }
+
+  Builder& b_;
+  const PassOptions& options_;
+};
+
+}  // namespace
+
+Graph fuse_dequantize(const Graph& graph, const PassOptions& options) {
+  const std::vector<bool> from_weights = depends_only_on_weights(graph);
+  return rewrite(graph, [&](Rewriter& r, Value old) -> Value {
+    Value kept = is_contraction(old) ? r.keep(old) : nullptr;
+    return kept && is_contraction(kept) && kept->in.size() <= 4
+               ? Fuser(r, options).fused(kept, from_weights[old->in[1]->id])
+               : nullptr;
+  });
+}
+
+}  // namespace kiln::passes
