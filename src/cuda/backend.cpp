@@ -58,6 +58,21 @@ bool is_being_captured(CUstream stream) {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
+// A library's plan must be destroyed on the GPU that it was made on. So a destructor enters the
+// first member, which outlives the others.
+class LastScope {
+ public:
+  void enter(const Device& device) noexcept {
+    try {
+      scope_.emplace(device);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): at exit, or in a forked child.
+    }
+  }
+
+ private:
+  std::optional<Device::Scope> scope_;
+};
+
 class CudaLauncher : public Launcher {
  public:
   CudaLauncher(const Toolkit& toolkit, Catalog& catalog, const std::vector<Step>& steps,
@@ -74,7 +89,10 @@ class CudaLauncher : public Launcher {
         sequence_(*toolkit.device, overlaps) {
     fill(sequence_);
   }
-  ~CudaLauncher() override { sequence_.retire(*spare_); }
+  ~CudaLauncher() override {
+    last_scope_.enter(*toolkit_.device);
+    sequence_.retire(*spare_);
+  }
 
   int64_t scratch_bytes() const override {
     return sequence_.scratch_bytes() + round_up(8L * (stage_.end - stage_.begin + 1), 256);
@@ -116,6 +134,7 @@ class CudaLauncher : public Launcher {
     }
   }
 
+  LastScope last_scope_;
   const Toolkit& toolkit_;
   std::shared_ptr<SpareRecordings> spare_;
   Catalog& catalog_;
@@ -133,6 +152,7 @@ class CudaBackend : public Backend {
  public:
   CudaBackend(const Options& options, Device& device)
       : options_(options), device_(device), toolkit_(make_toolkit(options, &device)) {}
+  ~CudaBackend() override { last_scope_.enter(device_); }
 
   PassOptions pass_options() const override { return pass_options_for(toolkit_.architecture); }
 
@@ -206,6 +226,7 @@ class CudaBackend : public Backend {
   }
 
   bool is_capturing(Stream stream) const override {
+    const Device::Scope scope(device_);  // The per-thread stream is that of the current context.
     return is_being_captured(static_cast<CUstream>(stream));
   }
 
@@ -234,6 +255,7 @@ class CudaBackend : public Backend {
     return {toolkit_, *plan_, *run_, DiskCache(options_.cache), options_.optimization_level};
   }
 
+  LastScope last_scope_;
   Options options_;
   Device& device_;
   Toolkit toolkit_;

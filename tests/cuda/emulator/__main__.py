@@ -2,8 +2,8 @@
 
     python tests/cuda/emulator [--sanitize] [--tactic-seed=N] PYTEST_ARGUMENTS...
 
-The emulated GPU is an sm_80, so wgmma, TMA, clusters and dependent launch are not covered. A fault
-in a kernel ends the process. `--sanitize` also checks bounds, with AddressSanitizer.
+The emulated GPUs are an sm_80 and an sm_86, so wgmma, TMA, clusters and dependent launch are not
+covered. A fault in a kernel ends the process. `--sanitize` also checks bounds, with ASan.
 KILN_EMULATOR_CACHE names a folder in which compiled code is kept between runs.
 """
 

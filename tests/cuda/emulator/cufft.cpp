@@ -13,7 +13,7 @@ namespace {
 constexpr size_t kWorkspace = 1024;
 constexpr auto kInvalid = static_cast<cufftResult>(4);
 
-struct Plan {
+struct Plan : emulator::Owned {
   long long length = 0, batch = 0;
   cufftType type = CUFFT_C2C;
   void* workspace = nullptr;
@@ -23,6 +23,7 @@ std::deque<Plan> plans;
 
 template <class T>
 cufftResult execute(const Plan plan, cufftType type, void* from, void* to, int direction) {
+  plan.check("a cuFFT plan");
   if (plan.type != type || !plan.workspace || from == to) return kInvalid;
   emulator::enqueue(plan.stream, [=] {
     std::memset(plan.workspace, 0xff, kWorkspace);
@@ -46,12 +47,15 @@ cufftResult cufftCreate(cufftHandle* handle) {
   plans.emplace_back();
   return CUFFT_SUCCESS;
 }
-cufftResult cufftDestroy(cufftHandle) { return CUFFT_SUCCESS; }
+cufftResult cufftDestroy(cufftHandle handle) {
+  plans[handle].check("a cuFFT plan");
+  return CUFFT_SUCCESS;
+}
 cufftResult cufftSetAutoAllocation(cufftHandle, int) { return CUFFT_SUCCESS; }
 cufftResult cufftMakePlanMany64(cufftHandle handle, int rank, long long* lengths, long long*,
                                 long long, long long, long long*, long long, long long,
                                 cufftType type, long long batch, size_t* workspace_bytes) {
-  plans[handle] = {lengths[0], batch, type};
+  plans[handle] = {{}, lengths[0], batch, type};
   *workspace_bytes = kWorkspace;
   return rank == 1 && lengths[0] > 0 && batch > 0 ? CUFFT_SUCCESS : kInvalid;
 }

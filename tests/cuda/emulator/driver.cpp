@@ -1,9 +1,12 @@
-// A stand-in for the driver of an sm_80 GPU. Its memory is the host's, and its streams run at once.
+// A stand-in for the driver of two GPUs, an sm_80 and an sm_86. Their memory is the host's, and
+// their streams run at once. To use anything of one in the context of the other ends the process.
 #include <dlfcn.h>
 
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <map>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -11,7 +14,7 @@
 #include "threads.h"
 
 struct CUctx_st {};
-struct CUfunc_st {
+struct CUfunc_st : emulator::Owned {
   void (*entry)(const void*);
   int argument_bytes;
   unsigned threads, shared_limit = 48 << 10;
@@ -25,20 +28,44 @@ struct CUgraph_st {
   std::deque<CUgraphNode_st> nodes;
   CUgraphNode last = nullptr;
 };
-struct CUgraphExec_st {
+struct CUgraphExec_st : emulator::Owned {
   CUgraph source;
   std::vector<std::function<void()>> work;
 };
-struct CUstream_st {
+struct CUstream_st : emulator::Owned {
   CUgraph capture = nullptr;
 };
+struct CUevent_st : emulator::Owned {};
 
 namespace {
 
-constexpr int kSharedBytes = 163 << 10;
+constexpr int kMinor[] = {0, 6}, kSharedBytes[] = {163 << 10, 99 << 10};
 constexpr CUresult kInvalid = CUDA_ERROR_INVALID_VALUE;
 
+CUctx_st primaries[std::size(kMinor)];
 thread_local std::vector<CUcontext> contexts;
+
+struct Allocation : emulator::Owned {
+  size_t bytes;
+};
+std::mutex allocating;
+auto& allocations = *new std::map<CUdeviceptr, Allocation, std::greater<>>;
+
+void check_memory(CUdeviceptr address) {
+  const std::scoped_lock lock(allocating);
+  const auto found = allocations.lower_bound(address);
+  if (found != allocations.end() && address - found->first < found->second.bytes)
+    found->second.check("memory");
+}
+
+// The default streams are those of the current context.
+bool is_default(CUstream stream) {
+  return !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+}
+
+void check_stream(CUstream stream) {
+  is_default(stream) ? void(emulator::Owned()) : stream->check("a stream");
+}
 
 template <class T, class Value>
 CUresult give(T* to, Value value) {
@@ -60,18 +87,31 @@ std::function<void()> kernel_work(CUfunction f, const Shape& s, void** arguments
       (f->threads && s.blockDimX != f->threads) || s.blockDimX > 1024 ||
       s.sharedMemBytes > f->shared_limit)
     return nullptr;
+  f->check("a kernel");
   const char* first = static_cast<const char*>(arguments[0]);
+  for (int at = 0; at + sizeof(CUdeviceptr) <= f->argument_bytes; at += sizeof(CUdeviceptr))
+    check_memory(*reinterpret_cast<const CUdeviceptr*>(first + at));
   return [f, s, bytes = std::vector<char>(first, first + f->argument_bytes)] {
     emulator::run_grid(f->entry, bytes.data(), s.gridDimX, s.blockDimX, s.sharedMemBytes);
   };
 }
 
 void* on_host(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
-bool is_capturing(CUstream stream) { return stream && stream->capture; }
+bool is_capturing(CUstream stream) { return !is_default(stream) && stream->capture; }
 
 }  // namespace
 
+emulator::Owned::Owned() {
+  if (contexts.empty()) trap("no context is current");
+  owner = contexts.back();
+}
+
+void emulator::Owned::check(const char* what) const {
+  if (Owned().owner != owner) trap((std::string(what) + " of another GPU is used").c_str());
+}
+
 void emulator::enqueue(CUstream stream, std::function<void()> work) {
+  check_stream(stream);
   if (!is_capturing(stream)) return work();
   CUgraph graph = stream->capture;
   graph->last = &graph->nodes.emplace_back(graph, graph->nodes.size(), std::move(work));
@@ -87,29 +127,28 @@ CUresult cuGetErrorString(CUresult, const char** text) {
   return give(text, "refused in emulation");
 }
 
-CUresult cuDeviceGetCount(int* count) { return give(count, 1); }
+CUresult cuDeviceGetCount(int* count) { return give(count, std::ssize(primaries)); }
 CUresult cuDeviceGetName(char* name, int size, CUdevice) {
   std::strncpy(name, "Emulated GPU", size);
   return CUDA_SUCCESS;
 }
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
   switch (which) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
       return give(value, 8);
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
-      return give(value, 0);
+      return give(value, kMinor[device]);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
       return give(value, std::atoi(std::getenv("KILN_EMULATOR_PROCESSORS")));
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
-      return give(value, kSharedBytes);
+      return give(value, kSharedBytes[device]);
     default:
       return kInvalid;
   }
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
-  static CUctx_st primary;
-  return give(context, &primary);
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  return give(context, &primaries[device]);
 }
 CUresult cuCtxGetCurrent(CUcontext* context) {
   return give(context, contexts.empty() ? nullptr : contexts.back());
@@ -125,6 +164,7 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
 }
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
+  if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
   give(free, size_t{1} << 30);
   return give(total, size_t{1} << 30);
 }
@@ -138,22 +178,34 @@ CUresult cuMemFreeHost(void* memory) {
 CUresult cuMemAlloc(CUdeviceptr* memory, size_t bytes) {
   if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
   if (bytes > size_t{1} << 30) return CUDA_ERROR_OUT_OF_MEMORY;
-  return give(memory, reinterpret_cast<CUdeviceptr>(std::aligned_alloc(256, bytes + -bytes % 256)));
+  *memory = reinterpret_cast<CUdeviceptr>(std::aligned_alloc(256, bytes + -bytes % 256));
+  const std::scoped_lock lock(allocating);
+  return give(&allocations[*memory].bytes, bytes);
 }
-CUresult cuMemFree(CUdeviceptr memory) { return cuMemFreeHost(on_host(memory)); }
+CUresult cuMemFree(CUdeviceptr memory) {
+  check_memory(memory);
+  const std::scoped_lock lock(allocating);
+  allocations.erase(memory);
+  return cuMemFreeHost(on_host(memory));
+}
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
   return cuMemcpyDtoDAsync(to, from, bytes, stream);
 }
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  check_memory(to);
+  check_memory(from);
   return submit(stream, [=] { std::memcpy(on_host(to), on_host(from), bytes); });
 }
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  check_memory(from);
   return submit(stream, [=] { std::memcpy(to, on_host(from), bytes); });
 }
 CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream) {
+  check_memory(to);
   return submit(stream, [=] { std::fill_n(static_cast<unsigned*>(on_host(to)), count, value); });
 }
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
+  check_memory(to);
   return submit(stream, [=] { std::memset(on_host(to), value, bytes); });
 }
 
@@ -166,12 +218,15 @@ CUresult cuModuleLoadData(CUmodule* module, const void* path) {
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) {
   auto number = [&](const char* name) { return *static_cast<const int*>(dlsym(module, name)); };
   return give(function,
-              new CUfunc_st{reinterpret_cast<void (*)(const void*)>(dlsym(module, "entry")),
-                            number("kArgumentBytes"), static_cast<unsigned>(number("kThreads"))});
+              new CUfunc_st{{},
+                            reinterpret_cast<void (*)(const void*)>(dlsym(module, "entry")),
+                            number("kArgumentBytes"),
+                            static_cast<unsigned>(number("kThreads"))});
 }
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) {
   if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_SUCCESS;
-  return value > kSharedBytes ? kInvalid : give(&function->shared_limit, value);
+  return value > kSharedBytes[function->owner - primaries] ? kInvalid
+                                                           : give(&function->shared_limit, value);
 }
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction f, void** arguments, void**) {
   if (config->numAttrs) return CUDA_ERROR_NOT_SUPPORTED;  // Clusters and overlap need sm_90.
@@ -180,18 +235,29 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction f, void** arg
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) { return give(stream, new CUstream_st); }
 CUresult cuStreamSynchronize(CUstream stream) {
+  check_stream(stream);
   return is_capturing(stream) ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : CUDA_SUCCESS;
 }
-CUresult cuEventCreate(CUevent* event, unsigned) { return give(event, nullptr); }
-CUresult cuEventDestroy(CUevent) { return CUDA_SUCCESS; }
-CUresult cuEventRecord(CUevent, CUstream) { return CUDA_SUCCESS; }
-CUresult cuStreamWaitEvent(CUstream, CUevent, unsigned) { return CUDA_SUCCESS; }
+CUresult cuEventCreate(CUevent* event, unsigned) { return give(event, new CUevent_st); }
+CUresult cuEventDestroy(CUevent event) {
+  delete event;
+  return CUDA_SUCCESS;
+}
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  event->check("an event");
+  return cuStreamWaitEvent(stream, event, 0);
+}
+CUresult cuStreamWaitEvent(CUstream stream, CUevent, unsigned) {
+  check_stream(stream);
+  return CUDA_SUCCESS;
+}
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  if (is_default(stream) && contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
   return give(status, is_capturing(stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE
                                            : CU_STREAM_CAPTURE_STATUS_NONE);
 }
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
-  return !stream || stream->capture ? kInvalid : give(&stream->capture, new CUgraph_st);
+  return is_default(stream) || stream->capture ? kInvalid : give(&stream->capture, new CUgraph_st);
 }
 CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t*,
                                 CUgraph* graph, const CUgraphNode** last, const CUgraphEdgeData**,
@@ -226,7 +292,7 @@ CUresult cuGraphAddDependencies(CUgraph, const CUgraphNode* from, const CUgraphN
   return (*from)->number + 1 == (*to)->number && edge->type == 0 ? CUDA_SUCCESS : kInvalid;
 }
 CUresult cuGraphInstantiate(CUgraphExec* exec, CUgraph graph, unsigned long long) {
-  *exec = new CUgraphExec_st{graph, {}};
+  *exec = new CUgraphExec_st{{}, graph, {}};
   for (const CUgraphNode_st& node : graph->nodes) (*exec)->work.push_back(node.work);
   return CUDA_SUCCESS;
 }
@@ -237,6 +303,8 @@ CUresult cuGraphExecKernelNodeSetParams(CUgraphExec exec, CUgraphNode node,
   return !work || node->graph != exec->source ? kInvalid : give(&exec->work[node->number], work);
 }
 CUresult cuGraphLaunch(CUgraphExec exec, CUstream stream) {
+  exec->check("a graph");
+  check_stream(stream);
   if (is_capturing(stream)) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   for (const auto& work : exec->work) work();
   return CUDA_SUCCESS;

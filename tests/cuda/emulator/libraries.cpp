@@ -82,7 +82,7 @@ cublasStatus_t create(T** to, T* made) {
 
 }  // namespace
 
-struct cublasLtContext {};
+struct cublasLtContext : emulator::Owned {};
 struct cublasLtMatmulPreferenceOpaque_t : Attributes {};
 struct cublasLtMatmulDescOpaque_t : Attributes {
   cublasComputeType_t sums;
@@ -141,12 +141,13 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
   return best->state = CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, const void* alpha,
-                              const void* a, cublasLtMatrixLayout_t la, const void* b,
-                              cublasLtMatrixLayout_t lb, const void* beta, const void* c,
-                              cublasLtMatrixLayout_t lc, void* d, cublasLtMatrixLayout_t ld,
-                              const cublasLtMatmulAlgo_t* algo, void* workspace, size_t bytes,
-                              CUstream stream) {
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation,
+                              const void* alpha, const void* a, cublasLtMatrixLayout_t la,
+                              const void* b, cublasLtMatrixLayout_t lb, const void* beta,
+                              const void* c, cublasLtMatrixLayout_t lc, void* d,
+                              cublasLtMatrixLayout_t ld, const cublasLtMatmulAlgo_t* algo,
+                              void* workspace, size_t bytes, CUstream stream) {
+  handle->check("a cuBLASLt handle");
   for (int k = 0; auto [base, x] : {std::pair{a, la}, {b, lb}, {c, lc}, {d, ld}}) {
     const int64_t size = Array{base, x->type}.size(), wanted = algo->data[k++];
     require(is_aligned(base, wanted) && (x->columns == 1 || x->pitch * size % wanted == 0) &&
@@ -184,7 +185,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
   return CUBLAS_STATUS_SUCCESS;
 }
 
-struct cudnnContext {
+struct cudnnContext : emulator::Owned {
   CUstream stream = nullptr;
 };
 
@@ -269,6 +270,7 @@ cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) {
   return CUDNN_STATUS_SUCCESS;
 }
 cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, CUstream stream) {
+  handle->check("a cuDNN handle");
   handle->stream = stream;
   return CUDNN_STATUS_SUCCESS;
 }
@@ -318,6 +320,7 @@ cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t raw,
 
 cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t plan,
                                   cudnnBackendDescriptor_t pointers) {
+  handle->check("a cuDNN handle");
   const Descriptor& chosen = from(plan)[CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG];
   const Descriptor& op =
       chosen[CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH][CUDNN_ATTR_OPERATIONGRAPH_OPS];
