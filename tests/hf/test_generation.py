@@ -12,14 +12,21 @@ from comparing import assert_same, relative_error
 from hf.models import accelerated, assert_generates_alike, programs, prompts, tiny
 from torch_kiln._hf import decoding
 
-slow = lambda *values: pytest.param(*values, marks=pytest.mark.slow)
-
 
 def held(cache):
     return [(layer.keys, layer.values) for layer in cache.layers]
 
 
-@pytest.mark.parametrize("name", ["gpt2", "qwen2", slow("qwen3"), "t5", "whisper"])
+def architectures():
+    """On the host, test_pretrained.py has most of them."""
+    for name in "gpt2", "qwen2", "qwen3", "t5", "whisper":
+        marks = () if name == "qwen2" else pytest.mark.slow
+        yield pytest.param(name, "cpu", id=f"host-{name}", marks=marks)
+        if torch.cuda.is_available():
+            yield pytest.param(name, "cuda", id=f"cuda-{name}", marks=pytest.mark.cuda)
+
+
+@pytest.mark.parametrize("name, device", list(architectures()))
 def test_architectures(name, device):
     model = tiny(name, device)
     fast = accelerated(model)

@@ -31,7 +31,8 @@ class Accelerated:
         return self._kiln[0]
 
     def _apply(self: Any, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        kinds = {(x.dtype, x.device) for x in (*self.parameters(), *self.buffers())}
+        with torch._C.DisableTorchFunctionSubclass():
+            kinds = {(x.dtype, x.device) for x in (*self.parameters(), *self.buffers())}
         probes = [torch.empty((2,) * 4, dtype=dtype, device=device) for dtype, device in kinds]
         pairs = [(x, x.data_ptr(), fn(x)) for x in probes]
         # sentence-transformers calls `to` before each batch, which would take all weights back.

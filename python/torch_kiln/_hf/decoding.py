@@ -52,6 +52,9 @@ class Decoding(Cache):  # type: ignore[misc]
         self.prediction: Prediction | None = None
         self.has_begun = False
 
+    def __len__(self) -> int:
+        return len(self._cache)
+
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.length
 
@@ -119,7 +122,8 @@ class Decoding(Cache):  # type: ignore[misc]
     def _arguments_among(self, kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
         steps = self._steps
         given = {name: x for name, x in kwargs.items() if x is not None and x is not False}
-        for name in "past_key_values", "use_cache", "return_dict", "logits_to_keep":
+        # `generate` passes its tokenizer on, and no model looks at it.
+        for name in "past_key_values", "use_cache", "return_dict", "logits_to_keep", "tokenizer":
             given.pop(name, None)
         ranks = {steps.ids: 2, steps.mask: 2, steps.positions: 2}
         if steps.has_encoder:

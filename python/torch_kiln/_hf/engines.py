@@ -168,7 +168,7 @@ class Engines:
         self._loaded_scale = lora_scale
 
 
-def run(program: Program, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+def run(program: Program, *inputs: torch.Tensor) -> Any:
     """Calls a program whose trace may not hold for these sizes."""
     try:
         return program(*inputs)

@@ -32,10 +32,16 @@ def _has_plain_steps(model: Any) -> bool:
     """Whether nothing is lost if the steps after the prompt go straight to the engine."""
     if model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model):
         return False
-    return all(
-        getattr(model._kiln_class, name) is getattr(generation.GenerationMixin, name)
-        for name in _STEP_METHODS
-    )
+    for name in _STEP_METHODS:
+        if getattr(model._kiln_class, name) is not getattr(generation.GenerationMixin, name):
+            return False
+        if name in vars(model):
+            # PEFT puts in a method of its own, which does more only for virtual tokens.
+            owner = getattr(vars(model)[name], "__self__", None)
+            adapter = getattr(owner, "active_peft_config", None)
+            if owner is not model and getattr(adapter, "is_prompt_learning", True):
+                return False
+    return True
 
 
 def _decode(
@@ -64,6 +70,8 @@ def _decode(
             raise InternalError(f"generate() cannot go on, because {declined}") from None
         reason = Declined(str(declined))
     else:
+        if not decoding.has_begun:  # The model has brought a cache of its own.
+            return result
         if config.return_dict_in_generate:
             result["past_key_values"] = decoding.handed_back()
         elif getattr(cache, "_is_user_defined", False):

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from .._core import Unsupported
 from .._input import Input
 from .adapters import scale_keyword
 from .engines import Declined, Engines, run
@@ -20,8 +19,6 @@ from .program import UNBOUNDED, Function
 _TYPICAL_BATCH, _TYPICAL_LENGTH = 8, 128
 # A model with more positions than this computes them, and has no table that bounds a length.
 _LONGEST_TABLE = 4096
-
-Rebuild = Callable[[Iterator[torch.Tensor]], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,26 +50,22 @@ class Method:
             (x.dtype, *(axes.get(k, n) for k, n in enumerate(x.shape)))
             for x, axes in zip(tensors, ranges, strict=True)
         )
-        results: list[Rebuild] = []
 
-        def function(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        def function(inputs: list[torch.Tensor]) -> Any:
             rest = iter(inputs)
             filled = [next(rest) if isinstance(x, torch.Tensor) else x for x in leaves]
             given = structure.unflatten(filled)
-            outputs: list[torch.Tensor] = []
             result = self.function(module, *given[0], **given[1])
             if pytree.tree_structure(given) != structure:
                 raise Declined("it changes a list or a dict among its arguments")
-            results.append(_take_apart(result, outputs))
-            return outputs
+            return result
 
         def recipe() -> tuple[Function, Sequence[Any]]:
             return function, list(map(_input, tensors, ranges))
 
         key = self.function, type(module), _Structure(structure), constants, shapes
         program = engines.program(inventory, key, recipe, lora_scale)
-        rebuild: Rebuild = vars(program).setdefault("rebuild", results and results[0])
-        return rebuild(iter(run(program, *tensors)))
+        return run(program, *tensors)
 
     def _with_tensor_timestep(
         self, args: list[Any], kwargs: dict[str, Any], device: torch.device
@@ -173,27 +166,3 @@ def ranged(
     return Input(
         min_shape=low, opt_shape=typical, max_shape=high, dtype=like.dtype, shared_dims=shared
     )
-
-
-def _take_apart(value: Any, tensors: list[torch.Tensor]) -> Rebuild:
-    """Appends the tensors in a result, and gives the way back. A VAE's is a distribution object."""
-    if isinstance(value, torch.Tensor):
-        tensors.append(value)
-        return next
-    if isinstance(value, PLAIN):
-        return lambda _: value
-    if not pytree.tree_is_leaf(value):
-        leaves, structure = pytree.tree_flatten(value)
-        parts = [_take_apart(leaf, tensors) for leaf in leaves]
-        return lambda rest: structure.unflatten([part(rest) for part in parts])
-    kind = type(value)
-    if kind.__module__.partition(".")[0] not in ("diffusers", "transformers") or callable(value):
-        raise Unsupported(f"it returns a {kind.__name__}")
-    fields = _take_apart(vars(value), tensors)
-
-    def rebuild(rest: Iterator[torch.Tensor]) -> Any:
-        made = object.__new__(kind)
-        vars(made).update(fields(rest))
-        return made
-
-    return rebuild

@@ -20,19 +20,26 @@ from .._partition import has_effect, op_name
 from .._quantizing import quantized
 from .._settings import CompilationSettings
 from .inventory import Inventory
+from .results import Rebuild, take_apart
 
 # The upper end of a range that has none. The tuner then stays near the typical size.
 UNBOUNDED = 1 << 20
 
 _serial_numbers = itertools.count()
 
-Function = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+Function = Callable[[list[torch.Tensor]], Any]
 
 
 class _Call(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module, function: Function, inputs: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        function: Function,
+        inputs: Sequence[Any],
+        note: Callable[[Rebuild], None],
+    ) -> None:
         super().__init__()
-        self.model, self.function = model, function
+        self.model, self.function, self.note = model, function, note
         self.shared_dims = [getattr(each, "shared_dims", {}) for each in inputs]
 
     def forward(self, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
@@ -41,11 +48,13 @@ class _Call(torch.nn.Module):
         for tensor, names in zip(inputs, self.shared_dims, strict=True):
             for axis, name in names.items():
                 torch._check(tensor.shape[axis] == sizes.setdefault(name, tensor.shape[axis]))
-        return tuple(self.function(inputs))
+        outputs: list[torch.Tensor] = []
+        self.note(take_apart(self.function(inputs), outputs))
+        return tuple(outputs)
 
 
 class Program:
-    """Takes and gives flat tensors. `inputs` are examples or `Input`s."""
+    """Takes tensors, and gives what `function` does. `inputs` are examples or `Input`s."""
 
     def __init__(
         self,
@@ -57,8 +66,10 @@ class Program:
         pool: Any,
     ) -> None:
         args = (list(inputs),)
+        rebuilds: list[Rebuild] = []
         with inventory.without_folded_layers():
-            exported = export_module(_Call(model, function, inputs), args, {})
+            exported = export_module(_Call(model, function, inputs, rebuilds.append), args, {})
+        self._rebuild = rebuilds[0]
         capture, _ = capture_program(exported, args, {}, settings)
         _refuse_random_numbers(capture.gm.graph)
         # The model's tensors go by their names, so that others can take their place.
@@ -122,12 +133,12 @@ class Program:
             each.is_stale = False
         return packed
 
-    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+    def __call__(self, *inputs: torch.Tensor) -> Any:
         if self._is_whole:
-            return self._forward(*self._passed, *inputs)  # type: ignore[no-any-return]
+            return self._rebuild(iter(self._forward(*self._passed, *inputs)))
         # The graph already has the casts that autocast would add.
         with torch.no_grad(), torch._C._DisableAutocast():
-            return self._forward(*self._passed, *inputs)  # type: ignore[no-any-return]
+            return self._rebuild(iter(self._forward(*self._passed, *inputs)))
 
     @property
     def engines(self) -> list[Any]:
