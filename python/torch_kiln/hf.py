@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ._core import InputError
+from ._core import InputError, PlatformError
 from ._device import resolve_device
 from ._hf.accelerated import install
 from ._hf.engines import Engines
@@ -44,6 +44,8 @@ def accelerate(model: _Model, *, max_cache_len: int | None = None, **settings: A
             f"sentence-transformers, not a {type(model).__name__}. For other modules, use "
             "torch_kiln.compile."
         )
+    if any(map(_generates, parts)):
+        _require_transformers()
     device = resolve_device(parsed.device)
     if parsed.device is not None:
         if not hasattr(model, "to"):
@@ -64,7 +66,7 @@ def accelerate(model: _Model, *, max_cache_len: int | None = None, **settings: A
 def _refuse_unfit(settings: CompilationSettings) -> None:
     names = "calibration calibrator autocast_calibration_dataloader offload_module_to_cpu"
     for name in [*names.split(), "strip_engine_weights", "output_format", "strict"]:
-        if getattr(settings, name) not in (None, False):
+        if (value := getattr(settings, name)) is not None and value is not False:
             raise InputError(f"accelerate does not take `{name}`. Use torch_kiln.compile.")
     if settings.quantize in ("fp8", "int8"):
         raise InputError(
@@ -76,6 +78,19 @@ def _refuse_unfit(settings: CompilationSettings) -> None:
 def _is(value: Any, library: str, name: str) -> bool:
     """Imports nothing: whoever has an instance has imported its library."""
     return library in sys.modules and isinstance(value, getattr(sys.modules[library], name, ()))
+
+
+def _generates(model: Any) -> bool:
+    return _is(model, "transformers", "PreTrainedModel") and bool(model.can_generate())
+
+
+def _require_transformers() -> None:
+    version = sys.modules["transformers"].__version__
+    if tuple(map(int, version.split(".")[:2])) < (5, 17):
+        raise PlatformError(
+            f"generate() on engines needs transformers 5.17 or newer, but {version} is installed.\n"
+            "  Run: pip install 'torch-kiln[hf]'"
+        )
 
 
 def _models_in(holder: Any) -> Iterator[Any]:
@@ -97,7 +112,7 @@ def _install(model: Any, engines: Engines) -> None:
     if not _is(model, "transformers", "PreTrainedModel"):
         is_autoencoder = hasattr(type(model), "encode") and hasattr(type(model), "decode")
         install(model, engines, ("encode", "decode") if is_autoencoder else ("forward",))
-    elif not model.can_generate():
+    elif not _generates(model):
         install(model, engines, ("forward",))
     else:
         from ._hf.generating import Generating

@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 
+import peft
 import pytest
 import torch
 import transformers as tf
@@ -11,6 +12,7 @@ import torch_kiln
 from comparing import assert_same, relative_error
 from hf.models import accelerated, assert_generates_alike, programs, prompts, tiny
 from torch_kiln._hf import decoding
+from torch_kiln._hf.program import Program
 
 
 def held(cache):
@@ -173,6 +175,14 @@ def test_prompt_of_embeddings(llamas):
     assert_generates_alike(fast, model, **arguments)
 
 
+def test_as_an_assistant(llamas):
+    model, fast = llamas
+    target, arguments = tiny("llama", model.device, num_hidden_layers=3), prompts(model, [6])
+    for each in target, model:
+        expected = each.generate(**arguments, max_new_tokens=12)
+        assert_same(each.generate(**arguments, max_new_tokens=12, assistant_model=fast), expected)
+
+
 def test_hook_on_the_model_sees_every_step(llamas):
     model, fast = llamas
     seen = []
@@ -265,6 +275,16 @@ def test_model_that_needs_a_growing_cache_runs_in_pytorch(caplog):
     assert "does not support a static cache" in caplog.text
 
 
+def test_prefix_tuning_runs_in_pytorch(caplog):
+    model, tuned = tiny("llama"), []
+    for each in accelerated(model, require_full_compilation=False), model:
+        torch.manual_seed(0)
+        config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        tuned.append(peft.get_peft_model(each, config).eval())
+    assert_generates_alike(*tuned, **prompts(model, [6]))
+    assert "as for prompt tuning" in caplog.text
+
+
 def test_hook_on_a_layer_is_called(caplog):
     model = tiny("llama")
     fast = accelerated(model, require_full_compilation=False)
@@ -285,6 +305,29 @@ def test_attention_implementations(attention, device):
 
 
 @pytest.mark.slow
+def test_forward_gives_a_cache_that_pytorch_goes_on_with(device):
+    model = tiny("llama", device, num_hidden_layers=1)
+    fast, ids = accelerated(model, require_full_compilation=False), prompts(model, [6])["input_ids"]
+    first = fast(ids), model(ids)
+    assert [type(each) for each in programs(fast)] == [Program]
+    assert_same(*(each.logits for each in first))
+    caches = [each.past_key_values for each in first]
+    assert_same(*(x(ids, past_key_values=y).logits for x, y in zip((fast, model), caches)))
+
+
+@pytest.mark.slow
+def test_autocast(device):
+    model = tiny("llama", device, num_hidden_layers=1)
+    fast, ids = accelerated(model), prompts(model, [20])["input_ids"]
+    exact = model(ids, use_cache=False).logits
+    assert_same(fast(ids, use_cache=False).logits, exact)
+    with torch.autocast(device):
+        actual, eager = (each(ids, use_cache=False).logits for each in (fast, model))
+    assert actual.dtype == eager.dtype != exact.dtype
+    assert relative_error(actual, exact) <= 1.5 * relative_error(eager, exact)
+
+
+@pytest.mark.slow
 def test_ops_left_to_pytorch(device):
     model = tiny("llama", device, num_hidden_layers=1)
     excluded = dict(torch_executed_ops={"aten.embedding", "aten.silu"}, min_block_size=1)
@@ -293,8 +336,11 @@ def test_ops_left_to_pytorch(device):
     assert [len(each.engines) > 1 for each in programs(fast)] == [True, True]
 
 
-def test_bad_arguments():
+def test_bad_arguments(monkeypatch):
     model = tiny("gpt2")
+    with monkeypatch.context() as patch, pytest.raises(torch_kiln.PlatformError, match="4.57.1"):
+        patch.setattr("transformers.__version__", "4.57.1")
+        torch_kiln.hf.accelerate(model)
     with pytest.raises(TypeError, match="not a Linear"):
         torch_kiln.hf.accelerate(torch.nn.Linear(2, 2))
     with pytest.raises(ValueError, match="max_cache_len must be a count"):

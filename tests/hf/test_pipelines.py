@@ -2,6 +2,7 @@
 
 import copy
 
+import accelerate
 import diffusers
 import peft
 import pytest
@@ -150,13 +151,23 @@ def test_one_engine_for_all_timesteps(device):
     assert len(programs(fast)) == 1
 
 
+def test_hidden_states(device):
+    """Text encoders are asked for them, and transformers collects them with hooks."""
+    model, ids = bert(device).eval(), torch.randint(32, (2, 5), device=device)
+    fast = accelerated(model)
+    for each in ids, ids[:1, :3]:
+        assert_same(*(x(each, output_hidden_states=True) for x in (fast, model)))
+    assert len(programs(fast)) == 1
+
+
 def bert(device, **changes):
     sizes = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=48)
     return tf.BertModel(tf.BertConfig(vocab_size=32, **sizes | changes)).to(device)
 
 
 def test_sentence_transformer(device, tmp_path):
-    st = pytest.importorskip("sentence_transformers")
+    import sentence_transformers as st  # It takes seconds.
+
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
     tf.BertTokenizer(vocab={x: k for k, x in enumerate(words)}).save_pretrained(tmp_path)
     bert("cpu").save_pretrained(tmp_path)
@@ -180,7 +191,7 @@ def test_dropout_runs_in_pytorch(caplog):
 def test_offloaded_model_runs_in_pytorch(caplog):
     model, ids = bert("cpu").eval(), torch.randint(32, (2, 5))
     fast = accelerated(model, require_full_compilation=False)
-    pytest.importorskip("accelerate").cpu_offload(fast, "cpu")
+    accelerate.cpu_offload(fast, "cpu")
     assert_same(fast(ids), model(ids))
     assert "runs in PyTorch" in caplog.text and not programs(fast)
 

@@ -60,7 +60,8 @@ def test_whisper_tiny(language, device):
 
 
 def test_minilm(device):
-    st = pytest.importorskip("sentence_transformers")
+    import sentence_transformers as st  # It takes seconds.
+
     model = st.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device=device)
     texts = ["A cat sits on the mat.", "The kitten is resting on a rug.", "Taxes are due in April"]
     batches = texts, ["Hi"], [" ".join(texts * 20), texts[0]]

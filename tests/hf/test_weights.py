@@ -115,6 +115,19 @@ def test_copies_are_plain_models(warm, tmp_path):
         assert_same(dict(plain.state_dict()), dict(model.state_dict()))
 
 
+def test_other_compilers_see_the_weights(warm):
+    model, fast, arguments = warm
+    part, x = fast.model.layers[0].mlp, torch.randn(2, 64, device=model.device)
+    for make in (
+        lambda: torch.compile(part, backend="aot_eager"),
+        lambda: torch.export.export(part, (x,)).module(),
+    ):
+        fast.generate(**arguments, max_new_tokens=2)
+        assert_same(make()(x), model.model.layers[0].mlp(x))
+    torch.compiler.reset()
+    gc.collect()
+
+
 def test_gradients_come_from_pytorch(warm):
     model, fast, arguments = warm
     for each in model, fast:

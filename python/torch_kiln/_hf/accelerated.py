@@ -52,7 +52,7 @@ class Accelerated:
 def install(
     module: Any, engines: Engines, methods: tuple[str, ...], mixin: type = Accelerated
 ) -> None:
-    own = getattr(module, "_kiln_class", type(module))
+    own: Any = getattr(module, "_kiln_class", type(module))
     module.__class__ = _subclass(own, methods, mixin)
     module._kiln = engines, id(module)
 

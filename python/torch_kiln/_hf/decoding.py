@@ -55,6 +55,9 @@ class Decoding(Cache):  # type: ignore[misc]
     def __len__(self) -> int:
         return len(self._cache)
 
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return self.limit
+
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.length
 

@@ -32,16 +32,23 @@ def _has_plain_steps(model: Any) -> bool:
     """Whether nothing is lost if the steps after the prompt go straight to the engine."""
     if model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model):
         return False
-    for name in _STEP_METHODS:
-        if getattr(model._kiln_class, name) is not getattr(generation.GenerationMixin, name):
-            return False
-        if name in vars(model):
-            # PEFT puts in a method of its own, which does more only for virtual tokens.
-            owner = getattr(vars(model)[name], "__self__", None)
-            adapter = getattr(owner, "active_peft_config", None)
-            if owner is not model and getattr(adapter, "is_prompt_learning", True):
-                return False
-    return True
+    return all(
+        getattr(model._kiln_class, name) is getattr(generation.GenerationMixin, name)
+        for name in _STEP_METHODS
+    )
+
+
+def _refuse_unfit(model: Any, kwargs: dict[str, Any]) -> None:
+    if kwargs.get("synced_gpus") or kwargs["generation_config"].prefill_chunk_size is not None:
+        raise Declined("it generates with synced_gpus or prefill_chunk_size")
+    if hasattr(model, "_reorder_cache") or not kwargs.get("use_cache", True):
+        raise Declined("it generates without a plain cache of keys and values")
+    for name in vars(model).keys() & _STEP_METHODS:
+        # PEFT puts in a method of its own, which does more only for virtual tokens.
+        owner = getattr(vars(model)[name], "__self__", None)
+        adapter = getattr(owner, "active_peft_config", None)
+        if owner is not model and getattr(adapter, "is_prompt_learning", True):
+            raise Declined(f"its `{name}` has been replaced, as for prompt tuning")
 
 
 def _decode(
@@ -57,10 +64,7 @@ def _decode(
     config, cache = kwargs["generation_config"], kwargs.get("past_key_values")
     decoding = None
     try:
-        if kwargs.get("synced_gpus") or config.prefill_chunk_size is not None:
-            raise Declined("it generates with synced_gpus or prefill_chunk_size")
-        if hasattr(model, "_reorder_cache") or not kwargs.get("use_cache", True):
-            raise Declined("it generates without a plain cache of keys and values")
+        _refuse_unfit(model, kwargs)
         embedded = kwargs.get("inputs_embeds")
         extra = 0 if embedded is None else embedded.shape[1]
         decoding = Decoding(model, engines, cache, config.max_length and config.max_length + extra)

@@ -86,7 +86,7 @@ def lend(tensor: torch.Tensor, packed: torch.Tensor) -> None:
             return
         storage = tensor.untyped_storage()
         # The parameter and `storage` count. Autograd may hold the parameter for a backward pass.
-        if torch._C._storage_Use_Count(storage._cdata) > 2 or tensor._use_count() > 1:
+        if torch._C._storage_Use_Count(storage._cdata) > 2 or _tensor._use_count(tensor) > 1:
             return
         state.packed, state.strides = packed, tensor.stride()
         tensor.data = tensor.new_full((), torch.nan).expand(tensor.shape)
@@ -104,12 +104,12 @@ def take_back(tensor: torch.Tensor) -> None:
             state.packed = None
 
 
-def release(tensor: torch.Tensor) -> Any:
+def release(tensor: Any) -> Any:
     """Makes a watched parameter a plain one again."""
     with _changing:
         if type(tensor) is Watched:
             take_back(tensor)
-            tensor.__class__ = Parameter
+            tensor.__class__ = Parameter  # type: ignore[assignment]
             del vars(tensor)[_WATCH]
     return tensor
 

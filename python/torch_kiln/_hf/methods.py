@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -63,7 +63,7 @@ class Method:
         def recipe() -> tuple[Function, Sequence[Any]]:
             return function, list(map(_input, tensors, ranges))
 
-        key = self.function, type(module), _Structure(structure), constants, shapes
+        key: Any = self.function, type(module), _Structure(structure), constants, shapes
         program = engines.program(inventory, key, recipe, lora_scale)
         return run(program, *tensors)
 
@@ -113,7 +113,7 @@ def _on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(device)
 
 
-def _constant(leaf: Any) -> Hashable:
+def _constant(leaf: Any) -> Any:
     # No engine draws random numbers, so it does not matter which generator comes.
     if isinstance(leaf, torch.Tensor | torch.Generator):
         return isinstance(leaf, torch.Tensor)

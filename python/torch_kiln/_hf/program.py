@@ -104,7 +104,7 @@ class Program:
                     node.replace_all_uses_with(graph.call_function(_runner(engine), inputs))
                 graph.erase_node(node)
         # What PyTorch's segments read, and the buffers that the model writes, come with each call.
-        self._passed_names = []
+        self._passed_names: list[str] = []
         for node in reversed([x for x in placeholders if sources[x] in capture.borrowed]):
             if not node.users:
                 graph.erase_node(node)

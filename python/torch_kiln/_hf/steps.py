@@ -15,6 +15,8 @@ Tensors = Sequence[torch.Tensor]
 class _FirstWrite(DynamicLayer):  # type: ignore[misc]
     """An empty layer, which keeps what it is given."""
 
+    is_initialized: bool
+
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Tensors:
         if self.is_initialized:
             raise NotImplementedError("the model writes to one layer of its cache twice")
