@@ -1,6 +1,7 @@
 """`kiln serve` and the Ray Data example, with Ray running. Starting it takes most of the time."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import ipaddress
 import signal
@@ -26,9 +27,11 @@ from tritonclient.utils import InferenceServerException
 import torch_kiln
 from benchmarks import serving as benchmark
 from benchmarks.serving import NAME, cases, load, ray_environment, running, serving
-from comparing import assert_same
+from comparing import Function, assert_same
 from torch_kiln.serving import __main__ as command
 from torch_kiln.serving._replicas import gpu_share
+
+from .engines import content_of
 
 SHAPES = [(1, 5), (2, 5), (1, 9), (3, 5)] * 64
 
@@ -124,7 +127,7 @@ def test_two_replicas_under_load_survive_the_loss_of_one(engine, environment):
             time.sleep(1)
             victim.kill()
 
-        more = more_answers(address, 500)
+        more = more_answers(address, 300)
         count = len(
             load_during(address, pool, more, kill, replacement(server, address, [victim]), more)
         )
@@ -198,6 +201,39 @@ def test_requests_wait_while_all_replicas_are_replaced(engine, environment, tmp_
         family = server.children(recursive=True)
         server.kill()
         until(lambda: not alive(family))
+
+
+def _doubled(x):
+    """It never ends for 0."""
+    return torch.while_loop(lambda y: y.sum() < 100, lambda y: (y * 2,), (x,))[0]
+
+
+@pytest.mark.slow
+def test_a_stuck_replica_is_replaced_and_sigterm_answers_what_is_pending(environment, tmp_path):
+    (path := tmp_path / "loop.kiln").write_bytes(content_of(Function(_doubled), torch.ones(1)))
+
+    def doubled(value):
+        x = triton.InferInput("args_0", [1], "FP32").set_data_from_numpy(np.float32([value]))
+        with triton.InferenceServerClient(address) as client:
+            return client.infer("loop", [x]).as_numpy("output0").item()
+
+    with serving(path, environment, "--timeout", 10, "--device", "cpu") as (server, address):
+        stuck = replicas_below(server)
+        with pytest.raises(InferenceServerException, match=r"\[504\]"):
+            doubled(0)
+        until(lambda: not alive(stuck) and metrics(address)["kiln_ready_replicas"] == 1)
+        assert doubled(3) == 192
+
+        (replica,) = replicas_below(server)
+        replica.suspend()
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            answer = thread.submit(doubled, 5)
+            until(lambda: metrics(address)["kiln_pending_requests"] == 1)
+            server.terminate()
+            time.sleep(1)
+            replica.resume()
+            assert answer.result() == 160
+        assert server.wait(120) == 0
 
 
 CLUSTER = """

@@ -1,5 +1,6 @@
 """Calls are joined only where that cannot change an answer."""
 
+import random
 import re
 
 import pytest
@@ -127,6 +128,55 @@ output %y
 def test_a_loop_is_followed(row, trips, is_joined):
     batching = _core.find_batching(_core.parse(LOOP.format(row=row, trips=trips)))
     assert (not batching.obstacle) == is_joined
+
+
+MOVES = [
+    lambda x, a, b: x.transpose(a, b),
+    lambda x, a, b: x.flatten(min(a, b), max(a, b)),
+    lambda x, a, b: x.unsqueeze(a),
+    lambda x, a, b: x.flip(a),
+    lambda x, a, b: x.roll(1, a),
+    lambda x, a, b: x.cumsum(a),
+    lambda x, a, b: x.sort(a)[0],
+    lambda x, a, b: x - x.amax(a, keepdim=True),
+    lambda x, a, b: x.narrow(a, 0, 1) * x,
+    lambda x, a, b: x.repeat_interleave(2, a),
+    lambda x, a, b: torch.cat([x, x.new_ones(x.shape)], a),
+    lambda x, a, b: torch.stack([x, -x], a).flatten(b, b + 1),
+    lambda x, a, b: F.pad(x.movedim(a, -1), (1, -1)).movedim(-1, a),
+    lambda x, a, b: x.transpose(a, b).reshape(x.shape),
+    lambda x, a, b: x.transpose(a, b).flatten().view(x.transpose(a, b).shape),
+    lambda x, a, b: x.flatten().view(-1, 4),
+    lambda x, a, b: x.gather(a, x.argsort(dim=a, stable=True)),
+    lambda x, a, b: torch.zeros_like(x).scatter_add(a, x.argmax(a, keepdim=True).expand_as(x), x),
+    lambda x, a, b: (x.movedim(a, -1) + torch.arange(x.shape[a])).movedim(-1, a),
+    lambda x, a, b: x * x.shape[a],
+    lambda x, a, b: x[None] @ x[None].mT @ x[None],
+]
+
+
+@pytest.mark.slow
+def test_no_random_program_is_joined_wrongly():
+    joined = 0
+    for seed in range(400):
+        rng = random.Random(seed)
+        steps = [(rng.choice(MOVES), rng.randrange(60), rng.randrange(60)) for _ in range(3)]
+
+        def program(x, steps=steps):
+            for move, a, b in steps:
+                x = move(x, a % x.dim(), b % x.dim())
+            return x
+
+        model = Function(program)
+        contract = Contract(file_of(model, ranged((1, 8), (1, 8), 4, dtype=torch.float64)))
+        for shapes in ([(2, 3, 4), (3, 3, 4)], [(3, 2, 4), (3, 3, 4)]):
+            calls = [[torch.randn(shape).double().numpy()] for shape in shapes]
+            if contract.kind(calls[0]) == contract.kind(calls[1]):
+                whole = [y.numpy() for y in eager(model, contract.join(calls))]
+                answers = contract.split(whole, [2, 3])
+                assert_same(list(map(as_tensors, answers)), [eager(model, x) for x in calls])
+                joined += 1
+    assert 100 < joined < 390
 
 
 @pytest.mark.slow
