@@ -210,12 +210,14 @@ def _doubled(x):
 
 @pytest.mark.slow
 def test_a_stuck_replica_is_replaced_and_sigterm_answers_what_is_pending(environment, tmp_path):
-    (path := tmp_path / "loop.kiln").write_bytes(content_of(Function(_doubled), torch.ones(1)))
+    (path := tmp_path / "größer werden.kiln").write_bytes(
+        content_of(Function(_doubled), torch.ones(1))
+    )
 
     def doubled(value):
         x = triton.InferInput("args_0", [1], "FP32").set_data_from_numpy(np.float32([value]))
         with triton.InferenceServerClient(address) as client:
-            return client.infer("loop", [x]).as_numpy("output0").item()
+            return client.infer(path.stem, [x]).as_numpy("output0").item()
 
     with serving(path, environment, "--timeout", 10, "--device", "cpu") as (server, address):
         stuck = replicas_below(server)

@@ -7,6 +7,7 @@ import concurrent.futures
 import logging
 import math
 import os
+import re
 import time
 import uuid
 
@@ -65,8 +66,10 @@ class Replica:
 class Replicas:
     def __init__(self, name: str, device: str | None, count: int | None) -> None:
         """By default there is one on each free GPU of the cluster, or else one on a CPU."""
-        # With a name that another server has, Serve would replace that server's engine.
-        self._name, self.running = f"kiln-{name}-{uuid.uuid4().hex[:8]}", 0
+        # With a name that another server has, Serve would replace that server's engine. With one
+        # that is not ASCII, Serve 2.61 never starts it.
+        plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:40]
+        self._name, self.running = f"kiln-{plain}-{uuid.uuid4().hex[:8]}", 0
         gpus = int(ray.available_resources().get("GPU", 0))
         self.device = device or ("cuda" if ray.cluster_resources().get("GPU") else "cpu")
         if self.device == "cuda" and not gpus:
@@ -94,7 +97,11 @@ class Replicas:
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
         application = deployment.bind([self._content], self.device, seconds)
-        self._handle = serve.run(application, name=self._name, route_prefix=None)
+        try:
+            self._handle = serve.run(application, name=self._name, route_prefix=None)
+        except RuntimeError as error:
+            report = serve.status().applications[self._name].deployments["Replica"].message
+            raise PlatformError(f"the replicas did not start. {report or error}") from None
         self.running = self.count
 
     def stop(self) -> None:
