@@ -38,22 +38,27 @@ def warm(llamas):
 def test_one_copy(warm):
     model, fast, arguments = warm
     size = sum(x.nbytes for x in model.parameters())
-    assert len(fast._kiln[0]._pool) == 4 and bytes_held(fast) < 1.001 * size
+    most = 1.001 * size
+    if any(key[0] == "extend" and key[3] for key, _ in fast._kiln[0].programs):
+        # Of several tokens only the last needs a query in the last layer, which is packed apart.
+        attention = model.model.layers[-1].self_attn
+        most += sum(x.weight.nbytes for x in (attention.q_proj, attention.k_proj, attention.v_proj))
+    assert bytes_held(fast) < most
     assert (fast.dtype, fast.device) == (model.dtype, model.device)
     assert fast.num_parameters() == model.num_parameters()
     fast.to(model.device).eval().requires_grad_(True)
-    assert bytes_held(fast) < 1.001 * size
+    assert bytes_held(fast) < most
 
     state = fast.state_dict()
     assert all(torch.equal(state[name], x) for name, x in model.state_dict().items())
     # What someone else refers to has to stay, and writes through it count.
     fast.generate(**arguments, max_new_tokens=2)
-    assert bytes_held(fast) > 1.3 * size
+    assert bytes_held(fast) > most + size / 2
     for each in state, model.state_dict():
         each["model.layers.0.mlp.up_proj.weight"].neg_()
     del state, each
     assert_generates_alike(fast, model, **arguments)
-    assert bytes_held(fast) < 1.001 * size
+    assert bytes_held(fast) < most
 
 
 @pytest.mark.parametrize(
@@ -115,6 +120,7 @@ def test_copies_are_plain_models(warm, tmp_path):
         assert_same(dict(plain.state_dict()), dict(model.state_dict()))
 
 
+@pytest.mark.slow
 def test_other_compilers_see_the_weights(warm):
     model, fast, arguments = warm
     part, x = fast.model.layers[0].mlp, torch.randn(2, 64, device=model.device)

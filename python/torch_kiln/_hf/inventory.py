@@ -17,12 +17,14 @@ from .adapters import folded_weight, is_adapter, is_foldable
 from .lending import Watched, watch_of
 
 PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device, type)
-# Bookkeeping of PyTorch, transformers, diffusers and PEFT, which no forward pass depends on.
-_IGNORED = frozenset(vars(nn.Module())) - {"training"} | frozenset(
+# No forward pass depends on these attributes: of any module, and of a whole model.
+_MODULE_RECORDS = frozenset(vars(nn.Module())) - {"training"} | {"_is_hf_initialized", "_kiln"}
+_MODEL_RECORDS = _MODULE_RECORDS | frozenset(
     """
-    _cache _compiled_call _hf_peft_config_loaded _is_hf_initialized _kiln _last_compile_config
-    _output_capturing_hooks_installed generation_config peft_config prepare_inputs_for_generation
-    _prepare_encoder_decoder_kwargs_for_generation _previous_max_cache_length warnings_issued
+    _compiled_call _hf_peft_config_loaded _last_compile_config _output_capturing_hooks_installed
+    _prepare_encoder_decoder_kwargs_for_generation _previous_max_cache_length _safe_fusing
+    _weight_conversions generation_config lora_scale peft_config prepare_inputs_for_generation
+    warnings_issued
     """.split()
 )
 _SET_BY_SAVING = "architectures", "dtype", "transformers_version"  # In a configuration.
@@ -105,7 +107,7 @@ class Inventory:
     def _add(self, module: nn.Module, path: str) -> None:
         self._observe(module, path)
         self.has_other_adapters |= is_adapter(module)
-        self.structure.append((path, type(module), self._describe(vars(module), 0)))
+        self.structure.append((path, type(module), self._attributes(module)))
         for name, tensor in (module._parameters | module._buffers).items():
             if tensor is None:
                 continue
@@ -120,7 +122,7 @@ class Inventory:
                 self.folded.append((module._modules, name, child))
                 for part in child.modules():
                     self._observe(part, f"{path}{name}.")
-                    self._describe(vars(part), 0)
+                    self._attributes(part)
                 child = child.base_layer
             if child is not None:
                 self._add(child, f"{path}{name}.")
@@ -139,6 +141,11 @@ class Inventory:
         elif path and (is_replaced or any(_is_users(x) for each in hooks for x in each.values())):
             self.obstacle = f"'{path[:-1]}' has a hook, which an engine would not call"
 
+    def _attributes(self, module: nn.Module) -> dict[str, Any]:
+        fields = self._containers[id(vars(module))] = vars(module)
+        records = _MODEL_RECORDS if hasattr(type(module), "save_pretrained") else _MODULE_RECORDS
+        return {name: self._describe(x, 0) for name, x in fields.items() if name not in records}
+
     def _describe(self, value: Any, depth: int) -> Any:
         if isinstance(value, PLAIN):
             return repr(value) if isinstance(value, float) else value
@@ -149,7 +156,7 @@ class Inventory:
             if type(value) in (dict, list, set):
                 self._containers[id(value)] = value
             if isinstance(value, dict):
-                return {k: self._describe(x, depth) for k, x in value.items() if k not in _IGNORED}
+                return {k: self._describe(x, depth) for k, x in value.items()}
             return [self._describe(x, depth) for x in value]
         if inspect.isroutine(value):
             return getattr(value, "__func__", value)
