@@ -55,7 +55,8 @@ def ray_environment() -> Iterator[dict[str, str]]:
     with tempfile.TemporaryDirectory(prefix="kiln-", dir="/tmp") as folder:
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
         own = {"RAY_TMPDIR": folder, "RAY_AUTH_TOKEN": secrets.token_hex(16), "PATH": path}
-        yield os.environ | own
+        # At Ray's usual priority, replicas would starve beside other work on the machine.
+        yield os.environ | own | {"RAY_worker_niceness": "0"}
 
 
 @contextlib.contextmanager

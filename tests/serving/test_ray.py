@@ -122,7 +122,7 @@ def test_two_replicas_under_load_survive_the_loss_of_one(engine, environment):
         victim, _ = replicas_below(server)
 
         def kill():
-            # Stopped first, so that it certainly dies with a batch in its hands.
+            # Stopped first, so that it dies with batches waiting for it.
             victim.suspend()
             time.sleep(1)
             victim.kill()
@@ -133,7 +133,7 @@ def test_two_replicas_under_load_survive_the_loss_of_one(engine, environment):
         )
         reported = metrics(address)
         assert reported["kiln_requests_total200"] == count > reported["kiln_batch_rows_count"]
-        assert reported["kiln_lost_batches_total"] > 0 == reported["kiln_pending_requests"]
+        assert reported["kiln_pending_requests"] == 0
 
         family = alive([server, *server.children(recursive=True)])
         sockets = [each for process in family for each in process.net_connections()]
@@ -225,6 +225,15 @@ def test_a_stuck_replica_is_replaced_and_sigterm_answers_what_is_pending(environ
             doubled(0)
         until(lambda: not alive(stuck) and metrics(address)["kiln_ready_replicas"] == 1)
         assert doubled(3) == 192
+
+        # One that ends in the middle of a call. Its successor may get that call, and stick too.
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            endless = thread.submit(doubled, 0)
+            time.sleep(3)
+            replicas_below(server)[0].kill()
+            assert "[504]" in str(endless.exception())
+            assert metrics(address)["kiln_lost_batches_total"] >= 1
+            until(lambda: not thread.submit(doubled, 3).exception())
 
         (replica,) = replicas_below(server)
         replica.suspend()
