@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import time
 
 import peft
 import pytest
@@ -197,6 +198,20 @@ def test_threads(llamas):
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda x: fast.generate(**x, max_new_tokens=12), batches))
     assert_same(results, [model.generate(**x, max_new_tokens=12) for x in batches])
+
+
+@pytest.mark.slow
+def test_threads_while_engines_are_built(device):
+    model = tiny("t5", device, num_layers=1)
+    fast, batches = accelerated(model), [prompts(model, [5] * (1 + k % 3)) for k in range(16)]
+
+    def call(batch):
+        time.sleep(0.5)
+        return fast.generate(**batch, max_new_tokens=20)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(call, batches))
+    assert_same(results, [model.generate(**x, max_new_tokens=20) for x in batches])
 
 
 def test_inference_mode(llamas):

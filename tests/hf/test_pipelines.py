@@ -1,6 +1,8 @@
 """Pipelines give eager's results from end to end."""
 
+import concurrent.futures
 import copy
+import time
 
 import accelerate
 import diffusers
@@ -10,7 +12,7 @@ import torch
 import transformers as tf
 
 import torch_kiln
-from comparing import assert_same
+from comparing import NoArithmetic, assert_same
 from hf.models import accelerated, programs
 
 STRICT = dict(require_full_compilation=True, optimization_level=0)
@@ -148,6 +150,21 @@ def test_one_engine_for_all_timesteps(device):
     fast, x = accelerated(model.to(device)), torch.randn(1, 3, 8, 8, device=device)
     for step in 900, 20, torch.tensor(7):
         assert_same(fast(x, step), model(x, step))
+    assert len(programs(fast)) == 1
+
+
+def test_threads_share_one_build(device):
+    model = bert(device).eval()
+    fast = accelerated(model)
+    batches = [torch.randint(32, (2, n), device=device) for n in range(2, 8)]
+
+    def call(k):
+        time.sleep(k / 5)  # Some come while the first is tracing.
+        with torch.no_grad(), NoArithmetic():
+            return fast(batches[k])
+
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        assert_same(list(pool.map(call, range(6))), list(map(model, batches)))
     assert len(programs(fast)) == 1
 
 

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._guards import active_fake_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree as pytree
 
-from .._engine import is_being_traced
-from .engines import Declined, Engines
+from .engines import Declined, Engines, wait_for_tracing
 from .methods import Method
 
 
@@ -64,10 +65,22 @@ def _subclass(own: Any, methods: tuple[str, ...], mixin: type) -> type:
     members: dict[str, Any] = {
         name: _on_engines(Method(getattr(own, name), is_dynamic)) for name in methods
     }
+    for name in filter(functools.partial(hasattr, own), ("__call__", "generate")):
+        members[name] = _after_tracing(own, name)
     members |= {name: getattr(own, name) for name in ("__module__", "__qualname__", "__doc__")}
     if hasattr(own, "config_class"):
         members["config_class"] = own.config_class
     return type(own)(own.__name__, (mixin, own), members | {"_kiln_class": own})  # type: ignore[no-any-return]
+
+
+def _after_tracing(own: type, name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(own, name))
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            wait_for_tracing()
+        return getattr(own, name)(self, *args, **kwargs)  # A tracer patches `__call__`.
+
+    return call
 
 
 def _on_engines(method: Method) -> Callable[..., Any]:
@@ -75,7 +88,7 @@ def _on_engines(method: Method) -> Callable[..., Any]:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (step := getattr(kwargs.get("past_key_values"), "kiln_forward", None)) is not None:
             return step(**kwargs)
-        engines = None if is_being_traced() else self._kiln_engines()
+        engines = None if _is_being_traced() else self._kiln_engines()
         if engines is None:
             return method.function(self, *args, **kwargs)
         reason = None
@@ -88,6 +101,13 @@ def _on_engines(method: Method) -> Callable[..., Any]:
             return method.function(self, *args, **kwargs)
 
     return call
+
+
+def _is_being_traced() -> bool:
+    """By this thread. `is_compiling` also holds while another one builds an engine."""
+    if torch.compiler.is_dynamo_compiling() or torch._C._is_tracing():
+        return True
+    return active_fake_mode() is not None or get_proxy_mode() is not None
 
 
 def _needs_gradients(module: torch.nn.Module, args: Any, kwargs: Any) -> bool:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .._compiler import IncompleteCompilation
 from .._core import InputError, PlatformError
@@ -19,6 +21,7 @@ from .lending import lend, release, take_back, watch
 from .program import Function, Program
 
 _MOST_PROGRAMS = 32
+_tracing = threading.RLock()  # `torch.export` has global state.
 
 Recipe = Callable[[], tuple[Function, Sequence[Any]]]
 
@@ -42,6 +45,11 @@ class Engines:
         self._pool: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
         self._is_traced = False
         self.drop()
+        # Without a GPU, PyTorch 2.11 installs a device guard that dies with the first thread to
+        # trace, and crashes the next trace. A streamer's `generate` runs in such a thread.
+        if threading.current_thread() is threading.main_thread():
+            with FakeTensorMode():
+                pass
 
     def drop(self) -> None:
         """Frees the engines. A lent parameter keeps the packed form that it lies in."""
@@ -129,7 +137,7 @@ class Engines:
             release(tensor)
         self._loaded_scale = None
         try:
-            with self.bypassed(), _traceable_attention(model):
+            with _tracing, _disable_current_modes(), self.bypassed(), _traceable_attention(model):
                 return Program(model, *recipe(), inventory, self.settings, self._pool)
         except (PlatformError, IncompleteCompilation, torch.OutOfMemoryError):
             raise
@@ -152,8 +160,9 @@ class Engines:
             if tensor is not None:
                 take_back(tensor)
         packed: dict[str, torch.Tensor] = {}
-        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-            values, folded = inventory.values(lora_scale)
+        with torch.inference_mode(False), torch.no_grad(), _disable_current_modes():
+            with torch._C._DisableAutocast():
+                values, folded = inventory.values(lora_scale)
             for program in self._built():
                 packed = program.load(values) | packed
         del values
@@ -166,6 +175,12 @@ class Engines:
                 self._lent.append(weakref.ref(inventory.weights[name]))
         inventory.stamp()
         self._loaded_scale = lora_scale
+
+
+def wait_for_tracing() -> None:
+    """While it traces, PyTorch takes any thread's call of any module for a part of the trace."""
+    with _tracing:
+        pass
 
 
 def run(program: Program, *inputs: torch.Tensor) -> Any:
