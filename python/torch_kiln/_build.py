@@ -35,8 +35,10 @@ _FORMATS = {
 }
 _SHAPE = r"\((?:\d+(?:,\d+)*,?)?\)"
 _SPEC = re.compile(rf"({_SHAPE}|\[{_SHAPE};{_SHAPE};{_SHAPE}\])(?:@(\w+))?(?:%(\w+))?")
+# Wider than what 4-bit weights cost a few layers, and narrower than an unrelated result.
+_QUANTIZED_TOLERANCE = 0.25
 # What cannot change a Kiln engine, without and with a value.
-_IGNORED_FLAGS = """--build-debuggable-engine --sparse-weights --allow-shape-tensors --truncate
+_IGNORED_FLAGS = """--build-debuggable-engine --allow-shape-tensors --truncate
     --truncate-long-double --truncate-64bit""".split()
 _IGNORED_OPTIONS = """--num-avg-timing-iters --workspace-size --dla-sram-size --dla-local-dram-size
     --dla-global-dram-size""".split()
@@ -84,6 +86,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--target", action="append", default=[], help="also hold code for this GPU, as in sm_80")
     add("--no-weights", action="store_true", help="leave the weights to a later refit")
     add("-p", "--enable-precision", action="append", default=[], help="f16 or bf16")
+    add("--quantize", choices=["int8_weights", "fp8_weights", "int4_weights"])
+    add("--calibration-cache-file", metavar="FILE", help="a calibrator's, for -p int8")
+    add("--sparse-weights", action="store_true", help="use weights' 2:4 pattern of zeros")
     add("--disable-tf32", action="store_true", default=None)
     add("--optimization-level", type=int, choices=range(6))
     add("-d", "--device-type", "--device", help="cpu or cuda[:N]. The default is a GPU, if any")
@@ -104,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-w", "--warnings", dest="level", action="store_const", const=logging.WARNING)
     for name in [*_IGNORED_FLAGS, "--allow-gpu-fallback"]:
         add(name, action="store_true", help=argparse.SUPPRESS)
-    others = "--dla-core --engine-capability --calibration-cache-file --custom-converters".split()
+    others = "--dla-core --engine-capability --custom-converters".split()
     for name in _IGNORED_OPTIONS + others:
         add(name, help=argparse.SUPPRESS)
     return parser
@@ -128,8 +133,12 @@ def _compile(model: Any, options: argparse.Namespace) -> CompiledModule:
     if isinstance(model, torch.jit.ScriptModule) and not options.shapes:
         raise ValueError("TorchScript needs a shape for each input, as in '(1,3,224,224)'")
     is_whole = options.require_full_compilation or options.check_method_support
+    cache = options.calibration_cache_file
     settings = {
         "enabled_precisions": {_named(_DTYPES, each) for each in options.enable_precision},
+        "quantize": options.quantize,
+        "calibrator": cache and torch_kiln.ptq.CacheCalibrator(cache),
+        "sparse_weights": options.sparse_weights,
         "disable_tf32": options.disable_tf32,
         "optimization_level": options.optimization_level,
         "require_full_compilation": bool(is_whole) or _output_format(options) == "kiln",
@@ -162,7 +171,8 @@ def _check(compiled: CompiledModule, model: Any, options: argparse.Namespace) ->
         args, kwargs = model.example_inputs
     advice = "\n  --no-threshold-check saves it all the same."
     if options.atol is None and options.rtol is None:
-        if not (result := torch_kiln.verify(compiled, model, args, kwargs)):
+        tolerance = _QUANTIZED_TOLERANCE if interface.codings else None
+        if not (result := torch_kiln.verify(compiled, model, args, kwargs, tolerance=tolerance)):
             raise ValueError(f"the engine differs from the model. {result}{advice}")
         return
     results = []
@@ -182,9 +192,8 @@ def _is_float(value: Any) -> bool:
 
 
 def _build(options: argparse.Namespace) -> None:
-    for name in ("calibration_cache_file", "custom_converters"):
-        if getattr(options, name):
-            raise ValueError(f"--{name.replace('_', '-')} is for TensorRT alone")
+    if options.custom_converters:
+        raise ValueError("--custom-converters is for TensorRT alone")
     if (options.engine_capability or "standard").lower() != "standard":
         raise ValueError("Kiln builds standard engines only")
     for library in options.custom_torch_ops:

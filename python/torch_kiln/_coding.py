@@ -28,33 +28,47 @@ class Coding:
     # The activation whose channels were scaled, so that the weight's are scaled the other way.
     smoothed: str = ""
     tied: tuple[str, ...] = ()
+    # Of each channel of a convolution's input.
+    means: tuple[float, ...] = ()
 
     def names_of_weight(self) -> tuple[str, ...]:
         return self.weight, *self.tied
 
-    def names(self) -> tuple[str, str]:
+    def names(self) -> list[str]:
+        """Of what `encode` gives."""
         stem = self.weight + ".transposed" * self.is_transposed
         stem += f".for_{self.smoothed}" if self.smoothed else ""
-        return f"{stem}.codes", f"{stem}.scale"
+        return [f"{stem}.{part}" for part in ("codes", "scale", "shift")[: 3 if self.means else 2]]
 
     def encode(
         self, weight: torch.Tensor, smoothing: torch.Tensor | None = None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Codes and scales. `smoothing` is what each input channel was multiplied by."""
+    ) -> list[torch.Tensor]:
+        """Codes, scales and any shift. `smoothing` is what each input channel was multiplied by."""
         rows = weight.t() if self.is_transposed else weight
+        factors = (
+            torch.ones((), device=rows.device) if smoothing is None else smoothing.to(rows.device)
+        )
+        factors = factors.view(-1, *[1] * (rows.dim() - 2))
         count = max(_ELEMENTS_AT_ONCE // rows[0].numel(), 1)
-        parts = [self.encode_rows(part, smoothing) for part in rows.split(count)]
+        parts = [
+            self._encode_rows((x.float() / factors).contiguous(), x.dtype)
+            for x in rows.split(count)
+        ]
         codes, scale = (torch.cat(each) for each in zip(*parts, strict=True))
-        return codes, scale
+        if not self.means:
+            return [codes, scale]
+        # Rounding errors times the mean input are the same at every pixel, so a bias cancels them.
+        lost = (rows.float() - codes.float() * scale * factors).flatten(2).sum(2)
+        means = torch.tensor(self.means, device=rows.device).view(-1, 1, rows.shape[1])
+        shift = (lost.unflatten(0, (len(means), -1)) * means).sum(2)
+        return [codes, scale, shift.view(-1, *[1] * (rows.dim() - 2)).to(rows.dtype)]
 
-    def encode_rows(
-        self, rows: torch.Tensor, smoothing: torch.Tensor | None = None
+    def _encode_rows(
+        self, wide: torch.Tensor, source: torch.dtype
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        wide = rows.float().contiguous()
-        wide = wide if smoothing is None else wide / smoothing.to(wide.device)
         dtype = getattr(torch, self.dtype)
         if dtype == torch.uint8:
-            return _four_bits(wide.unflatten(1, (-1, self.group)), rows.dtype)
+            return _four_bits(wide.unflatten(1, (-1, self.group)), source)
         largest = LARGEST[dtype]
         scale = wide.abs().amax(list(range(1, wide.dim())), keepdim=True) / largest
         scaled = _divided(wide, scale).clamp(-largest, largest)

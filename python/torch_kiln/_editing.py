@@ -57,6 +57,12 @@ class Editor:
             yield
 
     @contextlib.contextmanager
+    def after(self, original: fx.Node) -> Iterator[None]:
+        self._origin = _origin_of(original)
+        with self._graph.inserting_before(self[original].next):
+            yield
+
+    @contextlib.contextmanager
     def at_start(self, like: fx.Node) -> Iterator[None]:
         self._origin = _origin_of(like)
         with self._graph.inserting_before(self._placeholders[-1].next):

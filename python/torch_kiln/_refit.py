@@ -121,7 +121,7 @@ def _check(name: str, value: Any, shape: torch.Size) -> None:
         )
 
 
-def _checked(name: str, value: Any, held: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+def _checked(name: str, value: torch.Tensor, held: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     """`value`, in a form that can be copied to `held`."""
     _check(name, value, shape)
     new = value if shape == held.shape else value.reshape(held.shape)

@@ -141,8 +141,9 @@ class CompilationSettings:
                 "quantize_group_size must be a power of two from 32 to 1024, "
                 f"not {self.quantize_group_size!r}"
             )
-        if not (isinstance(self.quantize_smoothing, Real) and 0 <= self.quantize_smoothing <= 1):
-            raise ValueError(f"quantize_smoothing must be 0 to 1, not {self.quantize_smoothing!r}")
+        strength = self.quantize_smoothing
+        if not (isinstance(strength, Real) and 0 <= strength <= 1):
+            raise ValueError(f"quantize_smoothing must be 0 to 1, not {strength!r}")
         if self.calibration is not None and self.quantize is None:
             raise ValueError(f"calibration is for a scheme: set quantize to one of {_SCHEMES}")
         if (budget := self.quantize_error_budget) is not None:

@@ -172,7 +172,7 @@ bool takes_float8(const std::string& op) {
 
 void add_quantization(Rules& rules) {
   rules.add("kiln.quantize", [](const Call& c) {
-    const Val scaled = single(c, c[0]) * single(c, c[1]);
+    const Val scaled = c[1] ? single(c, c[0]) * single(c, c[1]) : single(c, c[0]);
     return quantized(c["zero"].integer() ? scaled + c["zero"].integer() : scaled, c.dtype(), false);
   });
   rules.add("kiln.dequantize", [](const Call& c) {

@@ -33,6 +33,7 @@ constexpr Pass kPipeline[] = {
     {"tighten-attention", tighten_attention},
 
     // Settle each contraction's operands and dtype, and then its form.
+    {"hoist-multipliers", hoist_multipliers},
     {"fuse-dequantize", fuse_dequantize},
     {"fold-affine", fold_affine},
     {"drop-unread", drop_unread},

@@ -166,7 +166,9 @@ class Clusterer {
       // It has to wait for the later makers, which it can if nothing has used its results yet.
       const bool must_move = c.rank < last_rank;
       if (c.rank <= last_host_rank_ || (must_move && c.is_used)) continue;
-      if (c.members.size() >= kMaxMembers || c.reads.size() + buffers.size() > kMaxBuffersRead)
+      const size_t tables = c.anchor ? std::max<size_t>(c.anchor->in.size(), 3) - 3 : 0;
+      if (c.members.size() >= kMaxMembers ||
+          c.reads.size() + buffers.size() > kMaxBuffersRead + tables)
         continue;
       std::vector<Read> held = group.reads;
       std::erase_if(held, [&](const Read& read) { return !makers_[read.source->id].contains(k); });

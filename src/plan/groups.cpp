@@ -258,7 +258,7 @@ class Grouper {
 
   // A scaled 8-bit value, which is cheaper to read and scale again than to store wide.
   bool dequantizes(Value x) const {
-    if (x->op == Op::cast && is_half(x->dtype)) x = x->in[0];
+    if (x->op == Op::cast && is_half(x->dtype) && !x->in[0]->quantizes()) x = x->in[0];
     for (Fn fn : {Fn::mul, Fn::sub})
       if (x->is(fn) && result_.constant[x->in[1]->id]) x = x->in[0];
     return x->op == Op::cast && x->in[0]->quantizes();

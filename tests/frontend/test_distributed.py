@@ -3,6 +3,10 @@
 import copy
 import datetime
 import gc
+import socket
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -103,6 +107,18 @@ def test_a_sharded_block_matches_the_whole_one(tmp_path, monkeypatch):
     torch.multiprocessing.spawn(run, (tmp_path / "store",), 2)
     with pytest.raises(torch_kiln.InputError, match="process group '0', which does not exist"):
         torch_kiln.load(tmp_path / "0.kiln", device="cpu")(torch.ones(4, 5), torch.ones(7).long())
+
+
+def test_the_example_runs_under_torchrun(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    example = Path(__file__).parents[2] / "examples/tensor_parallel.py"
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", example]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0 and result.stdout.count("agrees") == 2, result.stderr
 
 
 if torch.cuda.is_available():

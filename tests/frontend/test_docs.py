@@ -7,7 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["usage", "dynamic-shapes", "precision", "migrating", "extending", "troubleshooting"]
-PAGES += ["deployment"]
+PAGES += ["deployment", "quantization"]
 
 
 @pytest.mark.parametrize("page", PAGES)

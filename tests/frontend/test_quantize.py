@@ -75,7 +75,8 @@ def test_each_scheme_saves_loads_and_refits(scheme, dtype, device, tmp_path):
     )
     code, limit = SCHEMES[scheme]
     assert segments(compiled) == ["_run_on_acc_0"]
-    assert {w for _, w in products(compiled)} == {code}
+    *inner, head = (w for _, w in products(compiled))
+    assert set(inner) == {code} and head == ("i8" if "weights" in scheme else code)
     assert all((x == code) != ("weights" in scheme) for x, _ in products(compiled))
     for x in batches[0], batches[0][:1, :]:
         assert 0 < relative_error(compiled(x), model(x)) < limit
@@ -126,10 +127,11 @@ def test_a_file_without_weights_takes_them_from_a_refit(tmp_path):
     assert relative_error(loaded(x), compiled(x)) < 0.005
 
 
-@pytest.mark.parametrize(("scheme", "share"), [("int8_weights", 0.55), ("int4_weights", 0.32)])
+@pytest.mark.parametrize(("scheme", "share"), [("int8_weights", 0.55), ("int4_weights", 0.44)])
 def test_weights_exist_once_as_codes(scheme, share):
+    """Half of this model is the tied table, which stays 8-bit."""
     model = Gated().eval().bfloat16()
-    model.table.weight = model.head.weight = nn.Parameter(torch.randn(4096, 64).bfloat16())
+    model.table.weight = model.head.weight = nn.Parameter(torch.randn(384, 64).bfloat16())
     ids = torch.zeros(1, 1, dtype=torch.long)
     compiled = torch_kiln.compile(model, inputs=[ids], device="cpu", quantize=scheme)
     storages = {x.untyped_storage() for x in compiled._run_on_acc_0.weights()}
@@ -151,11 +153,22 @@ def test_a_resnet_stays_8_bit_between_its_layers(method, device):
         calibration_method=method,
     )
     assert relative_error(compiled(x), model(x)) < 0.05
-    assert [x for x, _ in products(compiled)].count("i8") == 20
+    # The stem, the two layers after it and the classifier take wide activations.
+    assert [x for x, _ in products(compiled)].count("i8") == 17
     steps = compiled._run_on_acc_0.engine.listing().split("\nrun ")[1:]
-    stored = [set(re.findall(r"store (\w+)", step)) for step in steps if "layer" in step]
-    # Only the last feature map, which is averaged, is wide.
-    assert len(stored) > 19 and stored[:-1] == [{"i8"}] * len(stored[:-1]), stored
+    stored = [set(re.findall(r"store (\w+)", x)) for x in steps if re.search(r"in layer[123]", x)]
+    assert stored.count({"i8"}) == 15 and len(stored) <= 16, stored
+
+
+def test_a_max_pool_works_on_codes(device):
+    layers = [nn.Conv2d(16, 32, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(32, 16, 1)]
+    model, x = nn.Sequential(*layers).to(device), torch.randn(4, 16, 12, 12, device=device)
+    compiled = torch_kiln.compile(
+        model, inputs=[x], device=device, quantize="int8", calibration=[x]
+    )
+    assert relative_error(compiled(x), model(x)) < 0.02
+    steps = compiled._run_on_acc_0.engine.listing().split("\nrun ")[1:]
+    assert [re.findall(r"store (\w+)", x) for x in steps] == [["i8"], ["i8"], ["i8"], ["f32"]]
 
 
 def test_clipping_beats_the_maximum_on_rare_outliers():
@@ -180,6 +193,21 @@ def test_smoothing_tames_loud_channels(device):
     settings = {"inputs": [x], "device": device, "quantize": "int8", "calibration": [x]}
     plain, smooth = (torch_kiln.compile(model, **settings, quantize_smoothing=s) for s in (0, 0.5))
     assert relative_error(smooth(x), model(x)) < relative_error(plain(x), model(x)) / 10
+
+
+def test_a_bias_cancels_the_rounding_of_filters_and_follows_a_refit(device):
+    model, other = (nn.Conv2d(32, 32, 3, groups=2, bias=False).to(device) for _ in range(2))
+    x = 4 + torch.randn(8, 32, 12, 12, device=device) / 4
+    # Filters that sum to 0 take the input's mean away, but once rounded they do not.
+    for each in model, other:
+        each.weight -= each.weight.mean((1, 2, 3), keepdim=True)
+    compiled = torch_kiln.compile(
+        model, inputs=[x], device=device, quantize="int8", calibration=[x]
+    )
+    for each in model, other:
+        torch_kiln.refit(compiled, each.state_dict())
+        error = compiled(x) - each(x)
+        assert error.mean((0, 2, 3)).abs().max() < error.std() / 4
 
 
 def test_a_value_that_is_written_later_is_read_as_each_layer_sees_it(device):

@@ -22,6 +22,18 @@ def output(path):
     return torch.from_numpy(np.load(path))
 
 
+def test_build_quantizes_weights(tmp_path):
+    model, x = nn.Linear(256, 256), torch.randn(4, 256)
+    source, target = tmp_path / "model.pt2", tmp_path / "model.kiln"
+    torch.export.save(torch.export.export(model, (x,)), source)
+    assert (
+        _build.main([str(source), "-o", str(target), "-d", "cpu", "--quantize", "int4_weights"])
+        == 0
+    )
+    assert target.stat().st_size < model.weight.nbytes / 5
+    assert torch_kiln.verify(torch_kiln.load(target, device="cpu"), model, [x], tolerance=0.1)
+
+
 def test_a_model_is_built_with_no_gpu_and_run_with_no_python(kiln, device, tmp_path):
     model, x = classifier(), torch.randn(7, 8)
     torch.export.save(torch_kiln.dynamo.trace(model, [ROWS]), tmp_path / "model.pt2")

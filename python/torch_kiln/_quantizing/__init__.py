@@ -16,10 +16,10 @@ from .._settings import CompilationSettings
 from .._signature import Signature
 from ..logging import _logger, _warn_once
 from ..ptq import CacheCalibrator, CalibrationAlgo
-from .activations import find_activations
+from .activations import Activation, find_activations
 from .budget import most_sensitive
 from .cache import read_ranges, write_ranges
-from .layers import Layer, find_layers, names_of, without
+from .layers import Layer, find_layers, follows_stem, names_of, without
 from .ranges import Range, Watched, find_ranges
 from .rewriting import Rewriter
 
@@ -50,9 +50,9 @@ def quantized(
         return Quantized(capture)
     kind, _, only_weights = settings.quantize.partition("_")
     layers = without(find_layers(capture), settings.quantize_exclude or (), capture)
-    layers = [
-        x for x in layers if x.channels >= _LEAST_CHANNELS and not (only_weights and x.convolves)
-    ]
+    layers = [x for x in layers if x.channels >= _LEAST_CHANNELS]
+    # A picture of low contrast has not been amplified by a stem yet, and 8 bits would flatten it.
+    layers = [x for x in layers if not (x.convolves and (only_weights or follows_stem(x)))]
     if not layers:
         if not capture.is_fragment:
             _logger.warning(
@@ -88,7 +88,7 @@ def _ranges(
     batches: Batches | None,
     settings: CompilationSettings,
 ) -> dict[str, Range] | None:
-    is_int8, calibrator = settings.quantize == "int8", settings.calibrator
+    calibrator = settings.calibrator
     activations = find_activations(capture.gm.graph, layers)
     cache, key = (
         getattr(calibrator, "cache_file", None),
@@ -96,25 +96,38 @@ def _ranges(
     )
     is_only_source = isinstance(calibrator, CacheCalibrator)
     if cache and (is_only_source or (calibrator.use_cache and os.path.exists(cache))):
-        cached = read_ranges(cache, key, [each.name for each in activations])
+        cached = read_ranges(cache, key, [x.name for x in activations if not x.pooled])
         if cached is not None or is_only_source:
             return cached
     if batches is None:
         raise InputError(f"quantize={settings.quantize!r} needs calibration=batches")
 
-    def weight_peaks(users: Sequence[Layer]) -> torch.Tensor | None:
-        if not (is_int8 and settings.quantize_smoothing and users) or users[0].convolves:
-            return None
-        peaks = (capture.owned[x.weight.name].abs().amax(int(x.is_transposed)) for x in users)
-        return torch.stack([each.float() for each in peaks]).amax(0)
-
-    watched = {x.name: Watched(x.x, x.readers[0], weight_peaks(x.layers)) for x in activations}
-    method = settings.calibration_method or ("percentile" if is_int8 else "max")
+    watched = {x.name: _watched(x, capture, settings) for x in activations if not x.pooled}
+    method = settings.calibration_method or "max"
     method = _METHODS[calibrator.algo_type] if calibrator else method
-    ranges = find_ranges(Runner(capture), batches, watched, method, settings.quantize_smoothing)
+    ranges = find_ranges(Runner(capture), batches, watched, method)
     if cache:
         write_ranges(cache, key, ranges)
     return ranges
+
+
+def _watched(activation: Activation, capture: Capture, settings: CompilationSettings) -> Watched:
+    axis, strength = activation.axis, settings.quantize_smoothing
+    channels = activation.x.meta["val"].shape[axis]
+    is_plain = all(x.axis == axis and x.channels == channels for x in activation.layers)
+    if settings.quantize != "int8" or not (isinstance(channels, int) and is_plain):
+        return Watched(activation.x, activation.readers[0], axis)
+    peaks = [
+        capture.owned[x.weight.name]
+        .abs()
+        .transpose(0, int(not x.is_transposed))
+        .flatten(1)
+        .amax(1)
+        .float()
+        for x in activation.layers
+    ]
+    largest = torch.stack(peaks).amax(0) if peaks else None
+    return Watched(activation.x, activation.readers[0], axis, strength, largest)
 
 
 def warn_if_wide(capture: Capture, device: torch.device, arch: str | None) -> None:

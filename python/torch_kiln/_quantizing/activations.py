@@ -9,13 +9,14 @@ import torch
 from torch import fx
 
 from .._aliasing import Aliasing
-from .layers import Layer, packet_of
+from .layers import CONVOLUTIONS, Layer, packet_of
 
 aten = torch.ops.aten
 
 _SUMS = (aten.add, aten.add_)
-_POOLS = (aten.max_pool1d, aten.max_pool2d, aten.max_pool3d, aten.avg_pool1d, aten.avg_pool2d)
-_POOLS += (aten.avg_pool3d, aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten.mean)
+_MAX_POOLS = (aten.max_pool1d, aten.max_pool2d, aten.max_pool3d)
+_AVERAGES = (aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d, aten.mean)
+_POOLS = (*_MAX_POOLS, *_AVERAGES, aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d)
 _NORMS = (aten.batch_norm, aten._native_batch_norm_legit_no_training)
 
 
@@ -26,6 +27,12 @@ class Activation:
     readers: list[fx.Node]
     layers: list[Layer]
     name: str
+    # That of its channels, counted from the end.
+    axis: int
+    # If a max pool makes it, the pool's operand, whose codes that then works on.
+    unpooled: Activation | None = None
+    # Whether it is such an operand, and so shares the other's range.
+    pooled: bool = False
 
 
 def find_activations(graph: fx.Graph, layers: Sequence[Layer]) -> list[Activation]:
@@ -38,31 +45,38 @@ def find_activations(graph: fx.Graph, layers: Sequence[Layer]) -> list[Activatio
 
     found: dict[str, Activation] = {}
 
-    def read(x: fx.Node, reader: fx.Node) -> Activation:
+    def read(x: fx.Node, reader: fx.Node, axis: int = -1) -> Activation:
         name = x.name if is_final(x) else f"{x.name}_at_{reader.name}"
-        activation = found.setdefault(name, Activation(x, [], [], name))
+        activation = found.setdefault(name, Activation(x, [], [], name, axis))
         activation.readers = sorted({*activation.readers, reader}, key=order.__getitem__)
         return activation
 
+    # A classifier's features are few, and each has its large values for images of its own class.
+    has_images = any(packet_of(node) in CONVOLUTIONS for node in graph.nodes)
     for layer in layers:
-        read(layer.x, layer.node).layers.append(layer)
-    convolutions = {layer.node for layer in layers if layer.convolves}
+        if layer.convolves or not (has_images and layer.x.meta["val"].dim() == 2):
+            read(layer.x, layer.node, layer.axis).layers.append(layer)
     images = {layer.x for layer in layers if layer.convolves and is_final(layer.x)}
 
-    def is_convolved(node: fx.Node) -> bool:
-        return (node.all_input_nodes[0] if packet_of(node) in _NORMS else node) in convolutions
+    def axis_if_convolved(node: fx.Node) -> int | None:
+        node = node.all_input_nodes[0] if packet_of(node) in _NORMS else node
+        is_convolved = packet_of(node) in CONVOLUTIONS
+        return 1 - node.all_input_nodes[1].meta["val"].dim() if is_convolved else None
 
     for node in graph.nodes:
-        operands = node.all_input_nodes
-        if packet_of(node) in _POOLS and node in images and is_final(operands[0]):
-            if operands[0].op != "placeholder":
-                read(operands[0], node)
-        elif packet_of(node) in _POOLS and operands[0] in images:
+        op, operands = packet_of(node), node.all_input_nodes
+        if op in _POOLS and operands[0] in images:
             read(operands[0], node)
-        elif packet_of(node) in _SUMS and len(operands) == 2:
+        elif op in _MAX_POOLS and node in images and operands[0].op != "placeholder":
+            if len(operands[0].users) == 1:
+                before = found[node.name].unpooled = read(operands[0], node, found[node.name].axis)
+                before.pooled = True
+        elif op in _SUMS and len(operands) == 2:
             for x in images.intersection(operands):
                 read(x, node)
             # One convolution takes the sum into its epilogue, and the other's result is stored.
-            if all(map(is_convolved, operands)) and is_final(operands[1]):
-                read(operands[1], node)
+            first, second = map(axis_if_convolved, operands)
+            feeds_image = any(n in images for n in (node, *node.users))
+            if first and second and is_final(operands[1]) and feeds_image:
+                read(operands[1], node, second)
     return list(found.values())

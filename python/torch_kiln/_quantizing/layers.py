@@ -18,10 +18,10 @@ from .._partition import calls_of
 
 aten = torch.ops.aten
 
+CONVOLUTIONS = aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten._convolution
 # The positions of the activation and the weight, and whether that has its outputs last.
 _PRODUCTS = {
-    **dict.fromkeys([aten.linear, aten.conv1d, aten.conv2d, aten.conv3d], (0, 1, False)),
-    **dict.fromkeys([aten.convolution, aten._convolution], (0, 1, False)),
+    **dict.fromkeys([aten.linear, *CONVOLUTIONS], (0, 1, False)),
     **dict.fromkeys([aten.mm, aten.matmul], (0, 1, True)),
     aten.addmm: (1, 2, True),
 }
@@ -50,9 +50,28 @@ class Layer:
         return int(self.weight.meta["val"].shape[0 if self.is_transposed else 1])
 
     @property
+    def axis(self) -> int:
+        """That of the channels in x, and in the result."""
+        return 1 - int(self.weight.meta["val"].dim())
+
+    @property
     def pads(self) -> bool:
         padding = _arguments(self.node).get("padding", 0)
         return any(padding) if isinstance(padding, list | tuple) else padding not in (0, "valid")
+
+
+def follows_stem(layer: Layer) -> bool:
+    """Whether x is what a convolution of a picture's few channels gives, but for norms and pools."""
+    node = layer.x
+    while node.op == "call_function" and packet_of(node) not in _PRODUCTS and node.all_input_nodes:
+        if any(n.op != "placeholder" for n in node.all_input_nodes[1:]):
+            return False
+        node = node.all_input_nodes[0]
+    return packet_of(node) in CONVOLUTIONS and _is_picture(node.all_input_nodes[0].meta["val"])
+
+
+def _is_picture(example: torch.Tensor) -> bool:
+    return example.dim() >= 4 and isinstance(example.shape[1], int) and example.shape[1] <= 4
 
 
 def packet_of(node: fx.Node) -> Any:
@@ -88,7 +107,7 @@ def find_layers(capture: Capture) -> list[Layer]:
         while (flips := _flips(path[0], int(is_transposed))) is not None:
             path.insert(0, path[0].args[0])
             is_transposed ^= flips
-        is_batched = "conv" not in str(node.target) and path[-1].meta["val"].dim() != 2
+        is_batched = packet_of(node) not in CONVOLUTIONS and path[-1].meta["val"].dim() != 2
         if is_weight(path[0]) and not is_batched:
             layers.append(Layer(node, node.args[x], tuple(path), is_transposed))  # type: ignore[arg-type]
     return layers

@@ -6,9 +6,9 @@ import torch
 
 
 def _quantize(
-    x: torch.Tensor, multiplier: torch.Tensor, dtype: torch.dtype, zero: int
+    x: torch.Tensor, multiplier: torch.Tensor | None, dtype: torch.dtype, zero: int
 ) -> torch.Tensor:
-    scaled = x.float() * multiplier + zero
+    scaled = x.float() * (1 if multiplier is None else multiplier) + zero
     if dtype == torch.int8:
         return scaled.round().clamp(-128, 127).to(dtype)
     return scaled.clamp(-448, 448).to(dtype)
@@ -36,7 +36,7 @@ def _assuming(x: torch.Tensor, holds: torch.Tensor, reason: str) -> torch.Tensor
 
 _library = torch.library.Library("kiln", "FRAGMENT")
 for _schema, _function in (
-    ("quantize(Tensor x, Tensor multiplier, ScalarType dtype, int zero)", _quantize),
+    ("quantize(Tensor x, Tensor? multiplier, ScalarType dtype, int zero)", _quantize),
     ("dequantize(Tensor codes, Tensor scale, ScalarType dtype, int zero)", _dequantize),
     ("assuming(Tensor x, Tensor holds, str reason)", _assuming),
 ):

@@ -16,6 +16,9 @@ _BINS = 2048
 _PERCENTILE = 0.99999
 # The smoothing of a channel stays within this factor of 1, so that float16 can hold the results.
 _MOST_SMOOTHING = 64.0
+# A channel that calibration finds quiet may not stay so. That of an image counts as at least this
+# share of the loudest, and any other as at least the median.
+_QUIETEST = 1 / 32
 
 
 @dataclasses.dataclass
@@ -24,19 +27,24 @@ class Range:
     is_signed: bool
     # What each channel is multiplied by first, if anything.
     smoothing: list[float] | None = None
+    # Of each channel of an image.
+    means: list[float] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Watched:
-    """An activation as `reader` sees it. `weight_peaks` asks for smoothing."""
+    """An activation as `reader` sees it. Its channels lie along `axis`."""
 
     x: fx.Node
     reader: fx.Node
+    axis: int
+    # How much to smooth it, and the largest weight that meets each channel.
+    strength: float = 0
     weight_peaks: torch.Tensor | None = None
 
 
 def find_ranges(
-    runner: Runner, batches: Batches, watched: Mapping[str, Watched], method: str, strength: float
+    runner: Runner, batches: Batches, watched: Mapping[str, Watched], method: str
 ) -> dict[str, Range]:
     def observe(visit: Callable[[str, str, torch.Tensor], None]) -> None:
         readers: dict[fx.Node, list[str]] = {}
@@ -47,16 +55,24 @@ def find_ranges(
             def before(node: fx.Node, values: Mapping[fx.Node, Any], name: str = name) -> None:
                 for key in readers.get(node, ()):
                     if (x := values[watched[key].x]).numel():
-                        visit(name, key, x)
+                        visit(
+                            name,
+                            key,
+                            x.movedim(watched[key].axis, -1).reshape(
+                                -1, x.shape[watched[key].axis]
+                            ),
+                        )
 
             runner.run_batch(name, inputs, before=before)
 
     peaks: dict[str, torch.Tensor] = {}
     signed: set[str] = set()
+    means: dict[str, list[torch.Tensor]] = {}
 
     def note_peaks(batch: str, key: str, x: torch.Tensor) -> None:
-        by_channel = watched[key].weight_peaks is not None
-        low, high = torch.aminmax(x.reshape(-1, x.shape[-1]), dim=0) if by_channel else x.aminmax()
+        low, high = x.aminmax(dim=0)
+        if watched[key].axis != -1:
+            means.setdefault(key, []).append(x.mean(0, dtype=torch.float32))
         peak = torch.maximum(-low, high).float()
         if not peak.isfinite().all():
             raise InputError(f"{batch} makes the model's value '{key}' infinite or NaN")
@@ -65,9 +81,9 @@ def find_ranges(
 
     observe(note_peaks)
     smoothings = {
-        key: _smoothing(peaks[key], each.weight_peaks, strength)
+        key: _smoothing(peaks[key], each)
         for key, each in watched.items()
-        if each.weight_peaks is not None and key in peaks
+        if each.strength and key in peaks
     }
     ends = {key: float((peak * smoothings.get(key, 1)).max()) for key, peak in peaks.items()}
     counts: dict[str, Any] = {}
@@ -84,12 +100,18 @@ def find_ranges(
         clip = _percentile if method == "percentile" else _least_divergent
         ends = {key: end and end * clip(counts[key]) / _BINS for key, end in ends.items()}
     listed = {key: each.tolist() for key, each in smoothings.items()}
-    return {key: Range(end, key in signed, listed.get(key)) for key, end in ends.items()}
+    averages = {key: torch.stack(each).mean(0).tolist() for key, each in means.items()}
+    return {k: Range(end, k in signed, listed.get(k), averages.get(k)) for k, end in ends.items()}
 
 
-def _smoothing(peaks: torch.Tensor, weight_peaks: torch.Tensor, strength: float) -> torch.Tensor:
+def _smoothing(peaks: torch.Tensor, watched: Watched) -> torch.Tensor:
     """Moves part of each channel's size from the activation to the weights (SmoothQuant)."""
-    factors = weight_peaks.to(peaks.device) ** (1 - strength) / peaks**strength
+    weights = torch.ones_like(peaks) if watched.weight_peaks is None else watched.weight_peaks
+    if watched.axis == -1:
+        peaks = peaks.clamp(min=peaks.median())
+    else:
+        peaks, weights = (x.clamp(min=x.max() * _QUIETEST) for x in (peaks, weights))
+    factors = weights.to(peaks.device) ** (1 - watched.strength) / peaks**watched.strength
     usable = factors.isfinite() & (factors > 0)
     typical = factors[usable].median() if usable.any() else 1
     return torch.where(usable, factors / typical, 1).clamp(1 / _MOST_SMOOTHING, _MOST_SMOOTHING)

@@ -32,7 +32,7 @@ class Rewriter:
     ranges: Mapping[str, Range] | None
 
     def __post_init__(self) -> None:
-        self._encoded: dict[Coding, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._encoded: dict[Coding, list[torch.Tensor]] = {}
         self._by_tensor: dict[int, list[fx.Node]] = {}
         for node in self.capture.gm.graph.find_nodes(op="placeholder"):
             if node.name in self.capture.owned:
@@ -40,19 +40,18 @@ class Rewriter:
 
     def rewritten(self, layers: Sequence[Layer]) -> tuple[Capture, list[Coding]]:
         editor = Editor(self.capture)
-        smoothed: dict[Layer, str] = {}
+        inputs: dict[Layer, str] = {}
         for each in () if self.ranges is None else find_activations(self.capture.gm.graph, layers):
-            if self.ranges and each.name in self.ranges:
+            if self.ranges and each.name in self.ranges and not each.pooled:
                 self._quantize(editor, each, self.ranges[each.name])
-                if self.ranges[each.name].smoothing:
-                    smoothed |= dict.fromkeys(each.layers, each.name)
-        codings = {layer: self._coding(layer, smoothed.get(layer, "")) for layer in layers}
-        weights: dict[Coding, tuple[fx.Node, fx.Node]] = {}
+                inputs |= dict.fromkeys(each.layers, each.name)
+        codings = {layer: self._coding(layer, inputs.get(layer, "")) for layer in layers}
+        weights: dict[Coding, list[fx.Node]] = {}
         for layer, coding in codings.items():
             if coding not in weights:
                 weights[coding] = self._codes(editor, layer, coding)
-                if self.ranges is None and not coding.is_transposed:
-                    self._share_with_embeddings(editor, layer.weight, *weights[coding])
+                for lookup in self._lookups(layer):
+                    self._look_up(editor, lookup, *weights[coding])
             self._decode(editor, layer, *weights[coding])
         return editor.finish(), list(weights)
 
@@ -62,48 +61,83 @@ class Rewriter:
         zero = -128 if self.dtype == torch.int8 and not (found.is_signed or is_padded) else 0
         largest = 127 - zero if self.dtype == torch.int8 else LARGEST[self.dtype] / _HEADROOM
         scale = torch.tensor(max(found.peak / largest, 1e-30))
-        multiplier = (torch.tensor(found.smoothing) if found.smoothing else 1) / scale
+        smoothing = torch.tensor(found.smoothing or 1.0)
+        smoothing = (
+            smoothing.view(-1, *[1] * (-1 - activation.axis)) if found.smoothing else smoothing
+        )
         x, example = editor[activation.x], activation.x.meta["val"]
-        given = [
-            editor.constant(f"{activation.name}.{kind}", value.to(example.device))
-            for kind, value in (("multiplier", multiplier), ("scale", scale))
-        ]
-        with editor.before(activation.readers[0]):
-            codes = editor.call(ops.quantize, x, given[0], self.dtype, zero)
-            restored = editor.call(ops.dequantize, codes, given[1], example.dtype, zero)
-        for reader in activation.readers:
-            editor[reader].replace_input_with(x, restored)
 
-    def _coding(self, layer: Layer, smoothed: str) -> Coding:
-        dtype, group = self.dtype, 0
+        def constant(kind: str, value: torch.Tensor) -> fx.Node:
+            return editor.constant(f"{activation.name}.{kind}", value.to(example.device))
+
+        multiplier: fx.Node | None = constant("multiplier", smoothing / scale)
+        if before := activation.unpooled:
+            with editor.before(activation.x):
+                codes = editor.call(ops.quantize, editor[before.x], multiplier, self.dtype, zero)
+                x.replace_input_with(
+                    editor[before.x], editor.call(aten.to.dtype, codes, example.dtype)
+                )
+        with editor.before(activation.readers[0]):
+            given = (None, self.dtype, 0) if before else (multiplier, self.dtype, zero)
+            codes = editor.call(ops.quantize, x, *given)
+            smoothed = editor.call(
+                ops.dequantize, codes, constant("scale", scale), example.dtype, zero
+            )
+            plain = smoothed
+            if found.smoothing:
+                steps = constant("steps", scale / smoothing)
+                plain = editor.call(ops.dequantize, codes, steps, example.dtype, zero)
+        layers = {layer.node for layer in activation.layers}
+        for reader in activation.readers:
+            editor[reader].replace_input_with(x, smoothed if reader in layers else plain)
+
+    def _coding(self, layer: Layer, activation: str) -> Coding:
+        # The error in a table of tokens shows in every input and every output.
+        dtype, group = torch.int8 if self._lookups(layer) else self.dtype, 0
         if dtype == torch.uint8:
             group = next((n for n in (self.group, 32) if layer.channels % n == 0), 0)
             dtype = dtype if group else torch.int8
         example = layer.weight.meta["val"]
         source, codes = (str(each).removeprefix("torch.") for each in (example.dtype, dtype))
         name, *tied = (self.capture.names.get(n.name, n.name) for n in self._tied(layer.weight))
-        shape, is_transposed = tuple(example.shape), layer.is_transposed
-        return Coding(name, shape, source, codes, is_transposed, group, smoothed, tuple(tied))
+        found = (self.ranges or {}).get(activation)
+        is_own = len(layer.path) == 1 and sum(len(n.users) for n in self._tied(layer.weight)) == 1
+        return Coding(
+            name,
+            tuple(example.shape),
+            source,
+            codes,
+            layer.is_transposed,
+            group,
+            activation if found and found.smoothing else "",
+            tuple(tied),
+            tuple(found.means or ()) if found and is_own and layer.convolves else (),
+        )
 
     def _tied(self, weight: fx.Node) -> list[fx.Node]:
         """All the placeholders of one tensor."""
         owned = self.capture.owned
         return self._by_tensor[id(owned[weight.name])] if weight.name in owned else [weight]
 
-    def _codes(self, editor: Editor, layer: Layer, coding: Coding) -> tuple[fx.Node, fx.Node]:
+    def _codes(self, editor: Editor, layer: Layer, coding: Coding) -> list[fx.Node]:
         if layer.weight.name in self.capture.borrowed:  # The engine encodes it when it changes.
             with editor.at_start(layer.node):
-                codes, scale = editor.trace(coding.encode, editor[layer.weight])
-            return codes, scale
+                return list(editor.trace(coding.encode, editor[layer.weight]))
         if coding not in self._encoded:
             found = self.ranges and self.ranges.get(coding.smoothed)
             smoothing = torch.tensor(found.smoothing) if found else None
             weight = self.capture.owned[layer.weight.name].detach()
             self._encoded[coding] = coding.encode(weight, smoothing)
-        codes, scale = map(editor.constant, coding.names(), self._encoded[coding])
-        return codes, scale
+        return list(map(editor.constant, coding.names(), self._encoded[coding]))
 
-    def _decode(self, editor: Editor, layer: Layer, codes: fx.Node, scale: fx.Node) -> None:
+    def _decode(
+        self,
+        editor: Editor,
+        layer: Layer,
+        codes: fx.Node,
+        scale: fx.Node,
+        shift: fx.Node | None = None,
+    ) -> None:
         with editor.before(layer.node):
             value = editor.call(ops.dequantize, codes, scale, layer.weight.meta["val"].dtype, 0)
             value = editor.call(aten.t.default, value) if layer.is_transposed else value
@@ -111,17 +145,24 @@ class Rewriter:
                 rest: Any = fx.map_arg((step.args[1:], step.kwargs), editor.__getitem__)
                 value = editor.call(step.target, value, *rest[0], **rest[1])
         editor[layer.node].replace_input_with(editor[layer.path[-1]], value)
+        if shift:
+            product, users = editor[layer.node], list(editor[layer.node].users)
+            with editor.after(layer.node):
+                shifted = editor.call(aten.add.Tensor, product, shift)
+            for user in users:
+                user.replace_input_with(product, shifted)
 
-    def _share_with_embeddings(
-        self, editor: Editor, weight: fx.Node, codes: fx.Node, scale: fx.Node
-    ) -> None:
-        """A table that is tied to a layer's weight is then kept once."""
-        for table in self._tied(weight):
-            for lookup in table.users:
-                if packet_of(lookup) is not aten.embedding:
-                    continue
-                ids = editor[lookup].all_input_nodes[-1]
-                with editor.before(lookup):
-                    rows = [editor.call(aten.embedding.default, x, ids) for x in (codes, scale)]
-                    value = editor.call(ops.dequantize, *rows, table.meta["val"].dtype, 0)
-                editor.replace(lookup, value)
+    def _lookups(self, layer: Layer) -> list[fx.Node]:
+        """The embeddings that can share the codes of a layer's weight, which is then kept once."""
+        if self.ranges is not None or layer.is_transposed:
+            return []
+        return [
+            n for x in self._tied(layer.weight) for n in x.users if packet_of(n) is aten.embedding
+        ]
+
+    def _look_up(self, editor: Editor, lookup: fx.Node, codes: fx.Node, scale: fx.Node) -> None:
+        ids = editor[lookup].all_input_nodes[-1]
+        with editor.before(lookup):
+            rows = [editor.call(aten.embedding.default, x, ids) for x in (codes, scale)]
+            value = editor.call(ops.dequantize, *rows, lookup.meta["val"].dtype, 0)
+        editor.replace(lookup, value)

@@ -20,7 +20,7 @@ def has_pattern(weight: torch.Tensor, axis: int) -> bool:
 
 def mark_sparse(capture: Capture) -> Iterable[tuple[str, int]]:
     """Gives the name and the axis of each weight that the graph now relies on."""
-    found = {}
+    found: dict[tuple[str, int], None] = {}
     for layer in find_layers(capture):
         weight, axis = capture.owned[layer.weight.name], int(not layer.is_transposed)
         if has_pattern(weight, axis):

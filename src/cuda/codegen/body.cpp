@@ -173,7 +173,8 @@ std::string Body::address_of_vector(int i) {
                      index(x.expr - vectors_.varies_along(i)->lane));
 }
 
-void Body::fill_pack(int i) {
+void Body::fill(int i) {
+  if (!vectors_.varies_along(i)) return out_.line("{} = {};", name_of(i), expression(i));
   const int guard = loop_.code[i].guard;
   const std::string condition = guard == kNone ? "" : ", " + value(guard);
   out_.line("{}.load<{}>({}{});", name_of(i), vectors_.vector_bytes(i), address_of_vector(i),
@@ -215,7 +216,7 @@ void Body::write(int i) {
   written_[i] = true;
   if (vectors_.vector_bytes(i)) {
     out_.line("{} {};", pack_type(i), name_of(i));
-    return fill_pack(i);
+    return fill(i);
   }
   const VectorLoop::Axis* axis = vectors_.varies_along(i);
   auto define = [&](std::string_view type, const std::string& name, const std::string& text) {

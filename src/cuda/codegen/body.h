@@ -53,9 +53,10 @@ class Body {
   std::string name_of(int i) const { return fmt::format("v{}{}", i, suffix_); }
   // Whether it is a load in this domain that needs no value from memory.
   bool is_plain_load(int i) const;
-  // The type of a load of whole vectors, and the statement that fills it once it is declared.
+  // The type of a load of whole vectors.
   std::string pack_type(int i) const;
-  void fill_pack(int i);
+  // Writes such a load, or one that is the same for all lanes, once its name is declared.
+  void fill(int i);
   // Writes this domain's stores, to be done where `condition` holds. It may be empty.
   void store_all(const std::string& condition);
 

@@ -6,9 +6,7 @@
 namespace kiln::cuda {
 namespace {
 
-constexpr int kMaxLoadsAhead = 3;
-
-void write_tail(Source& out, int width) {
+void write_tail(Source& out, int width, size_t loads_ahead) {
   const Loop& loop = out.task().step.loops[0];
   const VectorLoop vectors(loop, {1, width});
   auto open = [&](Body& body, const char* name, const char* more) {
@@ -19,14 +17,26 @@ void write_tail(Source& out, int width) {
   Body early(out, vectors), late(out, vectors);
   std::vector<int> ahead;
   out.line("struct Tail {{");
-  for (int i = 0; i < loop.code.size() && ahead.size() < kMaxLoadsAhead; i++) {
-    if (!early.is_plain_load(i) || !vectors.vector_bytes(i)) continue;
+  // Beside codes, a vector of float32 factors would take most of the registers.
+  const bool reads_codes = std::ranges::any_of(loop.code, [](const Instruction& x) {
+    return x.kind == Instruction::load && is_code(x.dtype);
+  });
+  for (int i = 0; i < loop.code.size() && ahead.size() < loads_ahead; i++) {
+    const Instruction& x = loop.code[i];
+    if (reads_codes && x.kind == Instruction::load && out.task().is_constant(x.slot)) continue;
+    // One for the whole step, such as a position in a cache.
+    const bool is_single =
+        x.kind == Instruction::load && x.expr.constant() && !out.task().is_constant(x.slot);
+    if (!early.is_plain_load(i) ||
+        !(vectors.vector_bytes(i) || (is_single && !vectors.varies_along(i))))
+      continue;
     ahead.push_back(i);
     late.assume(i);
-    out.line("{} {};", early.pack_type(i), early.name_of(i));
+    out.line("{} {};", is_single ? short_name(compute_type(x.dtype)) : early.pack_type(i),
+             early.name_of(i));
   }
   open(early, "load", "");
-  for (int i : ahead) early.fill_pack(i);
+  for (int i : ahead) early.fill(i);
   out.line("}}");
   open(late, "finish", ", const Wide<Result>* x");
   late.store_all("");
@@ -173,7 +183,7 @@ void write_accessor(Source& out, std::string_view name, const Operand& x, size_t
            out.pointer(x.slot, x.dtype), out.index(x.offset + dot(index, x.strides)));
 }
 
-void write_contraction(Source& out) {
+void write_contraction(Source& out, size_t loads_ahead) {
   const Task& task = out.task();
   const Step& step = task.step;
   const Contraction c(step);
@@ -198,7 +208,7 @@ void write_contraction(Source& out) {
     if (*x) write_accessor(out, name, *x, 1);
     if (!*x) out.line("const Wide<Result>* {}(const Args&, Index);", name);
   }
-  write_tail(out, width);
+  write_tail(out, width, loads_ahead);
 }
 
 }  // namespace kiln::cuda

@@ -12,8 +12,9 @@ struct Contraction {
   DType operand;
 };
 
-// Defines what kernels/epilogue.cuh asks for.
-void write_contraction(Source& out);
+// Defines what kernels/epilogue.cuh asks for. The epilogue holds up to `loads_ahead` of its loads
+// in registers while the product is computed.
+void write_contraction(Source& out, size_t loads_ahead = 3);
 
 // Whether a convolution's weights have two static spatial axes, whose taps follow each other.
 bool has_plain_filter(const Operand& w);

@@ -76,6 +76,15 @@ KERNEL(RESIDENT) {
   const Index all_visible = CAUSAL ? smaller(keys(a), rows.query(first_row) + 1) : keys(a);
   const Index any_visible = CAUSAL ? rows.query(first_row + SLABS * 16 - 1) + 1 : keys(a);
 
+  if constexpr (kParts > 1) {  // Few queries: the first keys' way from memory is most of the time.
+    const Index end = smaller<Index>((rank + 1) * kStepKeys, keys(a));
+    for (Index key = rank * kStepKeys + threadIdx.x; key < end; key += THREADS) {
+      EACH(ceil_div(HEAD, 32)) {
+        prefetch_to_l2(k_at(a, rows.batch, rows.key_head, key) + l * 32);
+        prefetch_to_l2(v_at(a, rows.batch, rows.key_head, key) + l * 32);
+      }
+    }
+  }
   a.control.wait();
   fetch<kRows>(
       queries_here, [&](int i) { return rows.has(i); },

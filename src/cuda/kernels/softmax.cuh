@@ -44,7 +44,7 @@ struct Rows {
 inline Index last_wanted(const Rows& rows, Index end, char* scratch) {
   const Mask* mask = mask_at(rows.a, rows.batch, rows.head(0), 0);
   Index last[1] = {0};
-#pragma unroll 4
+#pragma unroll 8
   for (Index key = threadIdx.x; key < end; key += THREADS)
     if (widen(mask[key])) last[0] = key + 1;
   fold<1, THREADS>(last, scratch, [](Index x, Index y) { return larger(x, y); });

@@ -9,6 +9,7 @@
 //   SPLIT       warps that share the depth of 16 columns
 //   STAGES      steps that a lane has under way
 //   GROUP       codes that share a scale, or 0; TERMS, 2 with an offset; and groups_at
+//   GROUPS_ALIGNED  whether each column's scales and offsets are whole runs of 16 bytes
 //   PULLS       whether to pull the weights that have no stage yet into L2
 //   w_at, and PARTS, how many parts loop0 makes of ROWS rows
 // tactics/thin.cpp mirrors the sizes in shared memory.
@@ -21,7 +22,8 @@ constexpr int kRun = kSame<Code, u8> ? 32 : 16 / sizeof(Code);  // Weights in 16
 constexpr int kSteps = ceil_div(DEPTH, 4 * kRun * SPLIT);
 constexpr bool kIsRagged = kSteps * 4 * kRun * SPLIT != DEPTH;
 constexpr int kGroups = GROUP ? DEPTH / larger(GROUP, 1) : 0;
-constexpr int kGroupPitch = kGroups * TERMS + 2;  // Spreads columns over the banks.
+constexpr int kGroupPitch =
+    (ceil_div(kGroups * TERMS, 8) | 1) * 8;  // Spreads columns over the banks.
 constexpr int kSlabs = ceil_div(ROWS, 8);
 
 struct Shared {
@@ -39,7 +41,7 @@ inline u32 both(float x) { return pack(x, x, Operand{}); }
 inline u32 plus(u32 pair, u32 other) { return fma_pairs(pair, both(1), other, Operand{}); }
 
 // The weights of one word, as pairs. Integers are placed in the last bits of a power of two, which
-// is then taken away. Pair i holds weights i and i + 4 of 4-bit codes, and neighbours otherwise.
+// is then taken away. Pair i of 4-bit codes holds weights i and i + 4, and so do the held rows.
 template <class T>
 void decode(u32 word, u32* pairs) {
   constexpr bool kIsF16 = kSame<Operand, f16>;
@@ -75,9 +77,11 @@ struct Stream {
   const int column = warp / SPLIT * 16 + lane / 4;  // In the block. The lane's other is 8 later.
   const int first = (warp % SPLIT * kSteps * 4 + lane % 4) * kRun;
   const char* weights[2];
+  bool has_columns;  // A block past the last only keeps its multiprocessor as busy as the others.
   float sums[kSlabs][2][4] = {};  // Two chains hide the latency of mma.
 
   void aim(Index first_column) {
+    has_columns = first_column < columns(a);
     EACH(2) {
       const Index own = smaller<Index>(first_column + column + 8 * l, columns(a) - 1);
       weights[l] = reinterpret_cast<const char*>(w_at(a, 0, own)) + first / kRun * 16;
@@ -86,13 +90,12 @@ struct Stream {
   bool has(int step) const { return !kIsRagged || first + step * 4 * kRun < DEPTH; }
 
   void fetch(int step) const {
-    if (step < kSteps) EACH(2)
-    copy_async<16>(
-        shared.run(step, l),
-        has(step) ? weights[l] + step * 64 : reinterpret_cast<const char*>(w_at(a, 0, 0)),
-        has(step));
+    const bool valid = has(step) && has_columns;
+    if (step < kSteps)
+      EACH(2) copy_async<16>(shared.run(step, l), valid ? weights[l] + step * 64 : origin(), valid);
     commit_copies();
   }
+  const char* origin() const { return reinterpret_cast<const char*>(w_at(a, 0, 0)); }
   void pull() const {
 #pragma unroll 1
     for (int step = STAGES + lane % 4; step < kSteps && has(step); step += 4)
@@ -120,13 +123,8 @@ struct Stream {
       Pack<Operand, kRun> x;
       x.load<16>(held_rows() + row * PITCH + first + step * 4 * kRun, row < ROWS && has(step));
       EACH(kRun / 4) {
-        u32 low = x.words[2 * l], high = x.words[2 * l + 1];
-        if constexpr (kSame<Code, u8>) {
-          const u32* two = x.words + l / 2 * 4 + l % 2;
-          low = permute(two[0], two[2], 0x5410), high = permute(two[0], two[2], 0x7632);
-        }
         const u32 left[4] = {w[0][2 * l], w[1][2 * l], w[0][2 * l + 1], w[1][2 * l + 1]};
-        mma(sums[slab][l % 2], left, low, high, Operand{});
+        mma(sums[slab][l % 2], left, x.words[2 * l], x.words[2 * l + 1], Operand{});
       }
     }
   }
@@ -143,12 +141,25 @@ struct Stream {
 };
 
 inline void load_groups(const Args& a, const Shared& shared, Index first_column) {
-  constexpr int kEach = larger(kGroups * TERMS, 1);
+  constexpr int kEach = larger(kGroups * TERMS, 1), kAtOnce = GROUPS_ALIGNED ? 8 : 1;
 #pragma unroll 4
-  for (int i = threadIdx.x; i < kColumns * kEach; i += THREADS) {
+  for (int i = threadIdx.x * kAtOnce; i < kColumns * kEach; i += THREADS * kAtOnce) {
     const Index column = smaller<Index>(first_column + i / kEach, columns(a) - 1);
-    shared.groups[i / kEach * kGroupPitch + i % kEach] =
-        *groups_at(a, column, i % kEach / TERMS, i % TERMS);
+    Operand* to = shared.groups + i / kEach * kGroupPitch + i % kEach;
+    const Operand* from = groups_at(a, column, i % kEach / TERMS, i % TERMS);
+    GROUPS_ALIGNED ? copy_async<16>(to, from, true) : void(*to = *from);
+  }
+  commit_copies();
+}
+
+// The grid shares the spans out in pieces.
+inline void pull_ahead(const Args& a) {
+  constexpr i64 kPiece = 8 << 10;
+  if (threadIdx.x != THREADS - 1) return;
+  for (const Span& span : a.control.ahead) {
+#pragma unroll 1
+    for (i64 at = blockIdx.x * kPiece; at < span.bytes; at += gridDim.x * kPiece)
+      prefetch_to_l2(span.start + at, smaller(kPiece, span.bytes - at));
   }
 }
 
@@ -160,16 +171,19 @@ KERNEL(THREADS <= 256 ? 4 : 2) {
   Stream stream{a, shared};
   stream.aim(first_column);
   if (!CONSTANT_WEIGHTS || !CONSTANT_AFFINE) a.control.wait_for_inputs();
+  if (GROUP > 0 && stream.has_columns) load_groups(a, shared, first_column);
   EACH(STAGES) stream.fetch(l);
-  if (PULLS && first_row == 0) stream.pull();
+  if (PULLS && first_row == 0 && stream.has_columns) stream.pull();
   const Affine affine = Affine::of(a, 0, first_column + threadIdx.x % kColumns);
-  if constexpr (GROUP > 0) load_groups(a, shared, first_column);
+  if (a.control.stages == 0) pull_ahead(a);
 
 #pragma unroll 1
   for (int part = 0; part < PARTS; part++) {
     loop0(a, blockIdx.x % down * PARTS + part);
+    if (GROUP > 0) wait_for_copies<STAGES>();
     __syncthreads();
   }
+  if (a.control.stages == 1) pull_ahead(a);
   constexpr int kAcross = kColumns / Piece::kColumns;
   const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * Piece::kColumns;
   Piece piece;

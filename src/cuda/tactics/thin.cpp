@@ -8,7 +8,7 @@
 namespace kiln::cuda {
 namespace {
 
-constexpr int kMaxRows = 16, kStepBytes = 64;
+constexpr int kMaxRows = 16, kStepBytes = 64, kLoadsAhead = 8;
 constexpr int kFoldBytes = 1024;  // Where the rows' loop folds its reductions.
 
 struct Variant {
@@ -33,7 +33,7 @@ class ThinTactic : public Tactic {
     blocks_ = ceil_div(c_.rows, Expr(v.rows)) * ceil_div(c_.columns, Expr(v.columns()));
     const Step& step = task.step;
     const int64_t terms =
-        step.has_groups() ? numel(step.operands[kGroups].shape).hint() / c_.columns.hint() + 2 : 0;
+        step.has_groups() ? numel(step.operands[kGroups].shape).hint() / c_.columns.hint() + 16 : 0;
     shared_bytes = kFoldBytes + v.rows * pitch() * 2 +
                    (v.stages * 32L + 2L * v.rows) * v.threads() + v.columns() * terms * 2;
     estimate = microseconds(task, sizes);
@@ -42,7 +42,7 @@ class ThinTactic : public Tactic {
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
     const Step& step = task.step;
     Source out(task, wide);
-    write_contraction(out);
+    write_contraction(out, kLoadsAhead);
     out.line("using Code = {};", step.operands[1].dtype);
     out.line("constexpr int ROWS = {}, DEPTH = {}, PITCH = {}, SPLIT = {}, STAGES = {};", v_.rows,
              depth_, pitch(), v_.split, v_.stages);
@@ -50,9 +50,14 @@ class ThinTactic : public Tactic {
     if (step.has_groups()) {
       const Operand& groups = step.operands[kGroups];
       out.line("constexpr int GROUP = {}, TERMS = {};", depth_ / groups.shape[1], groups.shape[2]);
+      const Operand lines{
+          groups.slot, groups.dtype, {groups.shape[0], 1}, {groups.strides[0], 1}, groups.offset};
+      out.line("constexpr bool GROUPS_ALIGNED = {};",
+               lines.has_aligned_rows() && groups.strides[1] == groups.shape[2] &&
+                   groups.shape[1] * groups.shape[2] % 8 == 0);
       write_accessor(out, "groups_at", groups, 3);
     } else {
-      out.line("constexpr int GROUP = 0, TERMS = 1;");
+      out.line("constexpr int GROUP = 0, TERMS = 1, GROUPS_ALIGNED = 0;");
       out.line("const Operand* groups_at(const Args&, Index, Index, Index);");
     }
     const int at_once = std::min(v_.rows, v_.warps);
@@ -69,9 +74,18 @@ class ThinTactic : public Tactic {
     return {kernel};
   }
 
-  std::vector<Launch> launches(const Task&, std::span<const Kernel> kernels,
+  std::vector<Launch> launches(const Task& task, std::span<const Kernel> kernels,
                                const Sizes& sizes) const override {
-    Launch launch(kernels[0], sizes, sizes(blocks_), static_cast<int>(shared_bytes));
+    // The next kernel's blocks would crowd onto a few idle multiprocessors.
+    const int64_t needed = sizes(blocks_), processors = task.architecture.multiprocessors;
+    const bool fills = needed < processors && needed > processors * 7 / 8 && std::getenv("KX_PAD");
+    Launch launch(kernels[0], sizes, fills ? processors : needed, static_cast<int>(shared_bytes));
+    launch.control.stages = std::getenv("KX_WHEN") ? 0 : 1;
+    if (const Operand& w = task.step.operands[1]; task.is_constant(w.slot)) {
+      const int64_t size = byte_size(w.dtype),
+                    elements = (sizes(w.shape[1]) - 1) * sizes(w.strides[1]) + sizes(w.shape[2]);
+      launch.streams = {w.slot, sizes(w.offset) * size, elements * size};
+    }
     launch.control.release = v_.release;
     return {launch};
   }
@@ -92,7 +106,9 @@ class ThinTactic : public Tactic {
     Loop loop = runs_prologue ? *task.step.prologue() : copy;
     Instruction& store = loop.code.back();
     store.slot = held_slot(task);
-    store.expr = loop.outer[0].variable % v_.rows * pitch() + loop.inner[store.domain].variable;
+    Expr k = loop.inner[store.domain].variable;
+    if (task.step.operands[1].dtype == DType::u8) k = k / 8 * 8 + k % 4 * 2 + k / 4 % 2;
+    store.expr = loop.outer[0].variable % v_.rows * pitch() + k;
     return loop;
   }
 
@@ -108,14 +124,17 @@ class ThinTactic : public Tactic {
     const double under_way = resident * v_.warps * v_.stages * 1024;
     // What is fetched while the kernel before runs costs little, if there is room beside that.
     const double early = std::min({under_way / own, 110e3 / own, 1.0});
-    const double memory = bytes * (1 - 0.4 * early) / 2.9e6 * (v_.pulls ? 0.98 : 1);
-    const double latency = 0.7 * own / under_way;
+    const double memory = bytes * (1 - 0.4 * early) / 2.9e6 * (v_.pulls ? 0.98 : 1) *
+                          (each > 2 * resident ? 1 + 0.2 / resident : 1);
+    const double latency = (v_.pulls ? 0.4 : 0.7) * own / under_way;
     const double instructions = each * v_.columns() * static_cast<double>(depth_) *
                                 (task.step.decodes() ? 2.5 : 1) * (1 + v_.rows / 16.0);
     const double issue = instructions / std::min(110.0, 10 * resident * v_.warps) / 1750;
-    const double rows =
-        each * static_cast<double>(v_.rows * depth_) * (runs_prologue ? 3 : 1) / 5e4;
-    const double crowding = static_cast<double>(shared_bytes) * resident > 113e3 ? 0.4 : 0;
+    // Each block fetches the rows for itself.
+    const double rows = std::min(each, 4 + each / 8) * (runs_prologue ? 0.35 : 0.2) *
+                        (1 + static_cast<double>(v_.rows * depth_) / 8192);
+    // A short kernel has to leave room for the long one beside it.
+    const double crowding = bytes < 12e6 ? static_cast<double>(shared_bytes) * resident / 120e3 : 0;
     return 1.4 + crowding + rows + (v_.release == kAtEntry ? 0 : 0.01) +
            std::cbrt(std::pow(memory, 3) + std::pow(latency, 3) + std::pow(issue, 3));
   }
