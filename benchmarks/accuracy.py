@@ -109,7 +109,7 @@ def main() -> None:
     add = parser.add_argument
     add("--only", nargs="+", choices=checks, default=checks)
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--resnet", default="resnet50.a1_in1k", help="a model of timm's")
+    add("--resnet", default="resnet50.tv_in1k", help="a model of timm's")
     add("--language-model", default="HuggingFaceTB/SmolLM2-135M")
     options = parser.parse_args()
     for name in options.only:

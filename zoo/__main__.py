@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -59,14 +60,19 @@ def run(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
             process.join()
             return {"failure": f"the process ended with status {process.exitcode}"}
 
+    def results(pool: concurrent.futures.Executor) -> Iterator[tuple[str, Any]]:
+        # Eager needs tens of gigabytes for whole video frames, so those have the GPU to themselves.
+        frames = [name for name in options.names if name.startswith("frames/")]
+        for names in frames, [name for name in options.names if name not in frames]:
+            futures = {pool.submit(measure, name): name for name in names}
+            yield from ((futures[x], x.result()) for x in concurrent.futures.as_completed(futures))
+
     report: dict[str, Any] = {"torch": torch.__version__, "level": options.level, "device": ""}
     done, start = {}, time.perf_counter()
     # A model that waits to be timed holds memory on the GPU, but no core.
     with concurrent.futures.ThreadPoolExecutor(5 * options.jobs // 2) as pool:
-        futures = {pool.submit(measure, name): name for name in options.names}
-        for future in concurrent.futures.as_completed(futures):
-            name = futures[future]
-            result = done[name] = future.result()
+        for name, result in results(pool):
+            done[name] = result
             print(
                 f"[{time.perf_counter() - start:3.0f} s] {name}: {table.summary(result)[:600]}",
                 flush=True,

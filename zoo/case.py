@@ -95,7 +95,9 @@ def enliven(model: nn.Module, args: Sequence[Any]) -> None:
         bias = 0 if layer.bias is None else layer.bias
         if not isinstance(layer, nn.Linear) and layer.bias is not None:
             bias = layer.bias.view(-1, *[1] * (result.dim() - 2))
-        layer.weight /= (result - bias).square().mean().sqrt().clamp(min=1e-6)
+        # A decoder's first queries may be all 0, and no weight gives those a unit scale.
+        size = (result - bias).square().mean().sqrt()
+        layer.weight /= size if size > 1e-6 else 1
         rescaled: Tensor = layer.forward(*operands)
         return rescaled
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -97,6 +98,8 @@ class Subject:
         wide = _cast(args, torch.float32)
         exact = eager if self.eager is self.exact else self.exact(*wide)
         error, eager_error = _error(actual, exact), _error(eager, exact)
+        if not math.isfinite(eager_error):
+            raise Mismatch(f"eager's own results are not finite in {self.dtype}")
         limit = _FLOAT32_LIMIT if self.eager is self.exact else 1.5 * eager_error
         if not error <= limit:
             raise Mismatch(f"the error at {_describe(args)} is {error:.1e}, above {limit:.1e}")
@@ -108,20 +111,20 @@ class Subject:
 
     def _compare_boxes(self, args: Sequence[Any]) -> dict[str, Any]:
         pairs = list(zip(self.compiled(*args), self.eager(*args), strict=True))
-        errors = []
-        for actual, eager in pairs:
+        errors: dict[str, float] = {}
+        for k, (actual, eager) in enumerate(pairs):
             counts = [len(each["boxes"]) for each in (actual, eager)]
             if counts[0] != counts[1] or counts[1] < _LEAST_BOXES:
                 raise Mismatch("Kiln finds {} boxes, and eager {}".format(*counts))
             # Boxes whose scores are within rounding of each other come in either order.
             ours, theirs = (_signatures(each) for each in (actual, eager))
             order = (theirs[:, None] - ours).abs().amax(2).argmin(1)
-            errors += [_error(actual[key][order], eager[key]) for key in eager]
+            errors |= {f"{key} of {k}": _error(actual[key][order], eager[key]) for key in eager}
         if torch.equal(*(eager["scores"][:_LEAST_BOXES] for _, eager in pairs)):
             raise Mismatch("different pictures give the same scores")
-        if not max(errors) <= _FLOAT32_LIMIT:
-            raise Mismatch(f"the boxes differ by {max(errors):.1e}")
-        return {"error": max(errors), "eager_error": 0.0, "boxes": counts[1]}
+        if not all(error <= _FLOAT32_LIMIT for error in errors.values()):
+            raise Mismatch(f"the pictures' results differ by {errors}")
+        return {"error": max(errors.values()), "eager_error": 0.0, "boxes": counts[1]}
 
 
 def _signatures(found: dict[str, Tensor]) -> Tensor:

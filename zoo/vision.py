@@ -24,7 +24,10 @@ def _classifier(name: str, small: bool, sizes: tuple[int, int] = (64, 224), **op
     if name == "vit_b_16":
         options["image_size"] = size
     # Swin shifts its windows in every second block.
-    return _of_images(models.get_model(name, **options), size, small, 1 + ("swin" in name))
+    case = _of_images(models.get_model(name, **options), size, small, 1 + ("swin" in name))
+    # Swin V2 divides a padded key by the larger of its norm and 1e-12, which in float16 is 0.
+    case.dtype = torch.bfloat16 if "swin_v2" in name else case.dtype
+    return case
 
 
 def _densenet(small: bool) -> Case:

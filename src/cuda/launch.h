@@ -26,11 +26,6 @@ struct Kernel {
 // When a kernel lets the next one start.
 enum Release : int32_t { kAtEntry, kAfterWait, kBeforeEpilogue };
 
-struct Span {
-  Address start = nullptr;
-  int64_t bytes = 0;
-};
-
 // As in kernels/common.cuh.
 struct Control {
   uint64_t* stamp = nullptr;  // If set, receives the time at which the kernel ends.
@@ -42,7 +37,6 @@ struct Control {
   // It needs nothing of the kernel before it, which starts it only once all earlier ones have
   // ended. So it waits at its own end instead, for the sake of those after it.
   bool overtakes = false;
-  Span ahead[2];  // Weights of later kernels, to pull into L2.
 };
 
 struct Launch {
@@ -63,11 +57,6 @@ struct Launch {
   int shared_bytes = 0, cluster = 1;
   Control control;
   std::vector<Map> maps;
-  // The constant weights that it is bound by reading, if it also acts on `control.ahead`.
-  struct {
-    int slot = kNone;
-    int64_t offset = 0, bytes = 0;
-  } streams;
 
   // Points the launch at its step's slots, which are followed by the scratch memory.
   void place(const Addresses& slots);

@@ -3,7 +3,6 @@
 #include <nvtx3/nvtx3.hpp>
 
 #include "cuda/codegen/source.h"
-#include "cuda/lookahead.h"
 #include "ir/collective.h"
 #include "ir/user_kernel.h"
 
@@ -69,16 +68,6 @@ void Sequence::time_steps(const Kernel& marker) {
 
 int64_t Sequence::scratch_bytes() const { return step_scratch_ + (is_timed_ ? stamp_bytes() : 0); }
 
-void Sequence::look_ahead(const Addresses& buffers) {
-  std::vector<Streamer> streamers;
-  for (auto& [launch, step, is_stale] : launches_) {
-    const auto& [slot, offset, bytes] = launch.streams;
-    if (slot != kNone)
-      streamers.push_back({&launch, {buffers[steps_[step].buffers[slot]] + offset, bytes}});
-  }
-  plan_lookahead(streamers);
-}
-
 bool Sequence::place(const Addresses& buffers, Address scratch) {
   const bool is_new = !std::exchange(is_placed_, true);
   ensure(is_new || scratch == scratch_, "the scratch memory of a launch has moved");
@@ -89,7 +78,6 @@ bool Sequence::place(const Addresses& buffers, Address scratch) {
     launches_[0].launch.place({});
     for (const Placement& step : steps_) launches_[step.end - 1].launch.control.stamp = ++stamp;
   }
-  if (is_new) look_ahead(buffers);
   bool any_moved = false;
   for (Placement& step : steps_) {
     if (!is_new && !step.moves) continue;

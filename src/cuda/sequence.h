@@ -46,7 +46,6 @@ class Sequence {
   };
   void enqueue(Entry& entry, CUstream stream);
   void overtake_if_possible(const Step& step);
-  void look_ahead(const Addresses& buffers);
   Recording::Outline outline() const;
   void capture();
   int64_t stamp_bytes() const { return round_up((std::ssize(steps_) + 1) * 8, 256); }

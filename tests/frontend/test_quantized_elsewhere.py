@@ -108,7 +108,9 @@ def test_pt2e(device):
     plain, x = convnet().to(device), torch.randn(4, 16, 6, 6, device=device)
     quantizer = x86.X86InductorQuantizer()
     quantizer.set_global(x86.get_default_x86_inductor_quantization_config())
-    model = prepare_pt2e(torch.export.export(copy.deepcopy(plain), (x,), strict=True).module(), quantizer)
+    model = prepare_pt2e(
+        torch.export.export(copy.deepcopy(plain), (x,), strict=True).module(), quantizer
+    )
     model(x)
     program = torch.export.export(convert_pt2e(model), (x,))
     compiled = check(program, plain, x, device, ("i8", "i8"))
@@ -138,7 +140,9 @@ def test_scaled_mm(by_rows, device):
     shapes = [(48, 1), (1, 32)] if by_rows else [(), ()]
     s, t = (torch.rand(shape, device=device) + 0.5 for shape in shapes)
     bias = torch.randn(32, device=device).bfloat16()
-    model = Function(lambda a, b, s, t, c: torch._scaled_mm(a, b.t(), s, t, c, None, torch.bfloat16))
+    model = Function(
+        lambda a, b, s, t, c: torch._scaled_mm(a, b.t(), s, t, c, None, torch.bfloat16)
+    )
     compiled = torch_kiln.compile(model, inputs=[a, b, s, t, bias], device=device)
     assert products(compiled) == [("e4m3", "e4m3")]
     exact = (a.double() @ b.double().t()) * s * t + bias

@@ -61,7 +61,7 @@ class Layer:
 
 
 def follows_stem(layer: Layer) -> bool:
-    """Whether x is what a convolution of a picture's few channels gives, but for norms and pools."""
+    """Whether x comes from a convolution of a picture, through no more than norms and pools."""
     node = layer.x
     while node.op == "call_function" and packet_of(node) not in _PRODUCTS and node.all_input_nodes:
         if any(n.op != "placeholder" for n in node.all_input_nodes[1:]):

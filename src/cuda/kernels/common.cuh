@@ -13,10 +13,6 @@
 
 // As in launch.h.
 enum Release { kAtEntry, kAfterWait, kBeforeEpilogue };
-struct Span {
-  const char* start;
-  i64 bytes;
-};
 struct Control {
   u64* stamp;
   volatile u32* fault;
@@ -24,7 +20,6 @@ struct Control {
   Release release;
   int stages;
   bool worst_case, overtakes;
-  Span ahead[2];
 
   void release_if(Release now) const {
     if (release == now) release_next_kernel();

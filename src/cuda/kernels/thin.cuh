@@ -152,17 +152,6 @@ inline void load_groups(const Args& a, const Shared& shared, Index first_column)
   commit_copies();
 }
 
-// The grid shares the spans out in pieces.
-inline void pull_ahead(const Args& a) {
-  constexpr i64 kPiece = 8 << 10;
-  if (threadIdx.x != THREADS - 1) return;
-  for (const Span& span : a.control.ahead) {
-#pragma unroll 1
-    for (i64 at = blockIdx.x * kPiece; at < span.bytes; at += gridDim.x * kPiece)
-      prefetch_to_l2(span.start + at, smaller(kPiece, span.bytes - at));
-  }
-}
-
 KERNEL(THREADS <= 256 ? 4 : 2) {
   a.control.release_if(kAtEntry);
   const Shared shared;
@@ -175,7 +164,6 @@ KERNEL(THREADS <= 256 ? 4 : 2) {
   EACH(STAGES) stream.fetch(l);
   if (PULLS && first_row == 0 && stream.has_columns) stream.pull();
   const Affine affine = Affine::of(a, 0, first_column + threadIdx.x % kColumns);
-  if (a.control.stages == 0) pull_ahead(a);
 
 #pragma unroll 1
   for (int part = 0; part < PARTS; part++) {
@@ -183,7 +171,6 @@ KERNEL(THREADS <= 256 ? 4 : 2) {
     if (GROUP > 0) wait_for_copies<STAGES>();
     __syncthreads();
   }
-  if (a.control.stages == 1) pull_ahead(a);
   constexpr int kAcross = kColumns / Piece::kColumns;
   const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * Piece::kColumns;
   Piece piece;

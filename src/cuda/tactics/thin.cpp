@@ -78,14 +78,8 @@ class ThinTactic : public Tactic {
                                const Sizes& sizes) const override {
     // The next kernel's blocks would crowd onto a few idle multiprocessors.
     const int64_t needed = sizes(blocks_), processors = task.architecture.multiprocessors;
-    const bool fills = needed < processors && needed > processors * 7 / 8 && std::getenv("KX_PAD");
+    const bool fills = needed < processors && needed > processors * 7 / 8;
     Launch launch(kernels[0], sizes, fills ? processors : needed, static_cast<int>(shared_bytes));
-    launch.control.stages = std::getenv("KX_WHEN") ? 0 : 1;
-    if (const Operand& w = task.step.operands[1]; task.is_constant(w.slot)) {
-      const int64_t size = byte_size(w.dtype),
-                    elements = (sizes(w.shape[1]) - 1) * sizes(w.strides[1]) + sizes(w.shape[2]);
-      launch.streams = {w.slot, sizes(w.offset) * size, elements * size};
-    }
     launch.control.release = v_.release;
     return {launch};
   }
@@ -124,8 +118,14 @@ class ThinTactic : public Tactic {
     const double under_way = resident * v_.warps * v_.stages * 1024;
     // What is fetched while the kernel before runs costs little, if there is room beside that.
     const double early = std::min({under_way / own, 110e3 / own, 1.0});
-    const double memory = bytes * (1 - 0.4 * early) / 2.9e6 * (v_.pulls ? 0.98 : 1) *
-                          (each > 2 * resident ? 1 + 0.2 / resident : 1);
+    // What is pulled too far ahead leaves L2 before its turn.
+    const double pulled = processors * resident * v_.columns() * row_bytes;
+    const bool has_waves = each > 2 * resident;
+    const double pulling = v_.pulls    ? 0.98 + 0.3 * std::max(std::log2(pulled / 36e6), 0.0)
+                           : has_waves ? 1.2
+                                       : 1;
+    const double memory =
+        bytes * (1 - 0.4 * early) / 2.9e6 * pulling * (has_waves ? 1 + 0.2 / resident : 1);
     const double latency = (v_.pulls ? 0.4 : 0.7) * own / under_way;
     const double instructions = each * v_.columns() * static_cast<double>(depth_) *
                                 (task.step.decodes() ? 2.5 : 1) * (1 + v_.rows / 16.0);
@@ -135,7 +135,9 @@ class ThinTactic : public Tactic {
                         (1 + static_cast<double>(v_.rows * depth_) / 8192);
     // A short kernel has to leave room for the long one beside it.
     const double crowding = bytes < 12e6 ? static_cast<double>(shared_bytes) * resident / 120e3 : 0;
-    return 1.4 + crowding + rows + (v_.release == kAtEntry ? 0 : 0.01) +
+    // A chain of wgmma kernels hides more of its latency.
+    const double start = task.architecture.has_wgmma && !task.step.decodes() ? 2.4 : 1.4;
+    return start + crowding + rows + (v_.release == kAtEntry ? 0 : 0.01) +
            std::cbrt(std::pow(memory, 3) + std::pow(latency, 3) + std::pow(issue, 3));
   }
 

@@ -92,7 +92,9 @@ class TiledTactic : public Tactic {
     const auto steps = static_cast<double>(ceil_div(sizes(c.depth) * size, tile.slice));
     const auto waves =
         static_cast<double>(ceil_div(sizes(blocks_), task.architecture.multiprocessors));
-    const double busy = waves * (steps * (arithmetic + fetching / 2) + area / 16);
+    // Beside 8-bit operands the epilogue, which also converts, is most of the work.
+    const double epilogue = area / (size == 1 ? 4 : 16);
+    const double busy = waves * (steps * (arithmetic + fetching / 2) + epilogue);
     const Shape &x = task.step.operands[0].shape, &w = task.step.operands[1].shape;
     const auto bytes =
         static_cast<double>(sizes(numel(x) + numel(w) + numel(task.step.shape)) * size);

@@ -75,10 +75,6 @@ inline u32 permute(u32 low, u32 high, u32 choice) {
 inline u32 masked_xor(u32 x, u32 mask, u32 other) { return (x & mask) ^ other; }
 inline void prefetch_to_l2(const void* address) { *static_cast<const volatile char*>(address); }
 
-inline void prefetch_to_l2(const void* address, u32 bytes) {
-  prefetch_to_l2(static_cast<const char*>(address) + bytes - 1);
-}
-
 inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 inline float quick_exp2(float x) { return flushed(exp2f(x)); }
 inline float quick_reciprocal(float x) { return flushed(1 / flushed(x)); }
