@@ -22,7 +22,7 @@ from ._export import capture_program
 from ._lower import unsupported_nodes
 from ._module import CompiledModule, Interface
 from ._partition import Segment, calls_of, excluded_nodes, is_passable, op_name, partition
-from ._quantizing import quantized, warn_if_wide
+from ._quantizing import quantized
 from ._quantizing.sparsity import mark_sparse
 from ._report import list_ops, print_dry_run
 from ._settings import CompilationSettings
@@ -99,7 +99,6 @@ def assemble(
     aliasing = Aliasing(graph)
     excluded = excluded_nodes(graph, settings)
     mark_wide(capture, settings)
-    warn_if_wide(capture, device, settings._engine_options.get("arch"))
     with _verbosity(settings):
         _logger.debug("Captured %s", graph)
         # Asking what is supported lowers the graph once more, so first try it whole.

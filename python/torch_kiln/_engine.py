@@ -13,6 +13,7 @@ import contextvars
 import ctypes
 import functools
 import json
+import re
 import sys
 import threading
 import weakref
@@ -27,7 +28,7 @@ from . import _core
 from ._caching import Cache, engine_key, program_of
 from ._debugger import build_observed
 from ._shape_spec import describe_outputs, empty_outputs
-from .logging import _logger
+from .logging import _logger, _warn_once
 
 _SPEC_VERSION = 1
 _PACKED = "packed_"
@@ -68,9 +69,21 @@ def build_engine(
         **cache.arguments(),
         **options,
     )
+    if device.type == "cuda":
+        _warn_of_lacking_fp8(graph, device, options.get("arch"))
     if key and cache.writes and not code:
         _to_keep[engine] = lambda made: cache.keep(key, program_of(graph, options, [made]))
     return engine
+
+
+def _warn_of_lacking_fp8(graph: _core.Graph, device: torch.device, arch: str | None) -> None:
+    major, minor = torch.cuda.get_device_capability(device)
+    capability = int(arch.removeprefix("sm_").rstrip("a")) if arch else 10 * major + minor
+    if capability < 89 and re.search(r"= (cast|input)\(\S*\) e4m3", graph.text(origins=False)):
+        _warn_once(
+            f"sm_{capability} has no FP8 tensor cores, so FP8 layers multiply in 16 bits. "
+            "The results are as good, but no faster."
+        )
 
 
 def loaded(engine: _core.Engine) -> None:

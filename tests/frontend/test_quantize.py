@@ -8,11 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torchvision.models.resnet import Bottleneck, ResNet
 
 import torch_kiln
-from comparing import assert_same, randomise_norms, relative_error, segments
-from torch_kiln import Input, InputError, ptq
+from comparing import Function, assert_same, randomise_norms, relative_error, segments
+from torch_kiln import Input, InputError, _engine, ptq
 
 # Each scheme's weights as a listing spells them, and the error that its rounding explains.
 SCHEMES = {
@@ -208,6 +209,38 @@ def test_a_bias_cancels_the_rounding_of_filters_and_follows_a_refit(device):
         torch_kiln.refit(compiled, each.state_dict())
         error = compiled(x) - each(x)
         assert error.mean((0, 2, 3)).abs().max() < error.std() / 4
+
+
+def test_other_readers_of_a_quantized_value_see_it_at_its_own_scale(device):
+    def forward(image, rows, first, second, square):
+        pooled = F.max_pool2d(first(image).relu(), 2)
+        return torch.cat([second(pooled), pooled], 1), pooled, torch.addmm(rows, rows, square)
+
+    layers = {"first": nn.Conv2d(16, 16, 1), "second": nn.Conv2d(16, 16, 1)}
+    args = torch.randn(4, 16, 8, 8), torch.randn(64, 32) * torch.logspace(0, 1, 32)
+    model = Function(forward, **layers, square=torch.randn(32, 32) / 20).to(device)
+    alone = Function(lambda rows, square: torch.addmm(rows, rows, square), square=model.square)
+    for each, given in (model, args), (alone, args[1:]):
+        given = [x.to(device) for x in given]
+        settings = {"device": device, "quantize": "int8", "calibration": [given]}
+        results = torch_kiln.compile(each, inputs=given, **settings)(*given), each(*given)
+        assert all(1e-4 < relative_error(*pair) < 0.03 for pair in zip(*map(tree_leaves, results)))
+
+
+def test_what_calibration_only_saw_as_zero_stays_wide():
+    model, x = stack(32, 32), torch.randn(4, 32)
+    settings = {"inputs": [x], "device": "cpu", "quantize": "int8", "calibration": [x * 0]}
+    assert relative_error(torch_kiln.compile(model, **settings)(x), model(x)) < 0.01
+
+
+def test_fp8_is_said_to_run_wide_only_where_it_does(monkeypatch, warnings):
+    x = torch.randn(4, 32)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 9))
+    for scheme, arch in ("fp8", None), ("fp8_weights", "sm_80"), ("fp8", "sm_86"):
+        settings = {"inputs": [x], "device": "cpu", "quantize": scheme, "calibration": [x]}
+        program = torch_kiln.compile(stack(32, 32), **settings)._run_on_acc_0.program
+        _engine._warn_of_lacking_fp8(_engine.open_program(program).graph, None, arch)
+    assert len(warnings()) == 1 and "sm_86 has no FP8" in warnings()[0]
 
 
 def test_a_value_that_is_written_later_is_read_as_each_layer_sees_it(device):

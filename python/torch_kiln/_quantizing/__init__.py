@@ -14,7 +14,7 @@ from .._coding import Coding
 from .._core import InputError
 from .._settings import CompilationSettings
 from .._signature import Signature
-from ..logging import _logger, _warn_once
+from ..logging import _logger
 from ..ptq import CacheCalibrator, CalibrationAlgo
 from .activations import Activation, find_activations
 from .budget import most_sensitive
@@ -61,7 +61,7 @@ def quantized(
         return Quantized(capture)
     data = getattr(settings.calibrator, "dataloader", settings.calibration)
     batches = Batches(data, capture, signature) if data is not None and signature else None
-    if batches:
+    if batches and settings.quantize_error_budget is not None:
         batches.hold()
     ranges = None if only_weights else _ranges(capture, layers, batches, settings)
     if ranges is None and not only_weights:
@@ -90,10 +90,8 @@ def _ranges(
 ) -> dict[str, Range] | None:
     calibrator = settings.calibrator
     activations = find_activations(capture.gm.graph, layers)
-    cache, key = (
-        getattr(calibrator, "cache_file", None),
-        f"{settings.quantize} {capture.fingerprint()}",
-    )
+    cache = getattr(calibrator, "cache_file", None)
+    key = f"{settings.quantize} {capture.fingerprint()}"
     is_only_source = isinstance(calibrator, CacheCalibrator)
     if cache and (is_only_source or (calibrator.use_cache and os.path.exists(cache))):
         cached = read_ranges(cache, key, [x.name for x in activations if not x.pooled])
@@ -117,30 +115,11 @@ def _watched(activation: Activation, capture: Capture, settings: CompilationSett
     is_plain = all(x.axis == axis and x.channels == channels for x in activation.layers)
     if settings.quantize != "int8" or not (isinstance(channels, int) and is_plain):
         return Watched(activation.x, activation.readers[0], axis)
-    peaks = [
-        capture.owned[x.weight.name]
-        .abs()
-        .transpose(0, int(not x.is_transposed))
-        .flatten(1)
-        .amax(1)
-        .float()
-        for x in activation.layers
-    ]
+    peaks = [_channel_peaks(capture.owned[x.weight.name], x) for x in activation.layers]
     largest = torch.stack(peaks).amax(0) if peaks else None
     return Watched(activation.x, activation.readers[0], axis, strength, largest)
 
 
-def warn_if_wide(capture: Capture, device: torch.device, arch: str | None) -> None:
-    """Says so if the graph has FP8 activations, but the GPU has no FP8 tensor cores."""
-    if device.type != "cuda":
-        return
-    major, minor = torch.cuda.get_device_capability(device)
-    capability = int(arch.removeprefix("sm_").rstrip("a")) if arch else 10 * major + minor
-    calls = (node for node in capture.gm.graph.nodes if node.op == "call_function")
-    if capability < 89 and any(
-        getattr(n.meta.get("val"), "dtype", None) == _DTYPES["fp8"] for n in calls
-    ):
-        _warn_once(
-            f"sm_{capability} has no FP8 tensor cores, so FP8 layers multiply in 16 bits. "
-            "The results are the same, but no faster."
-        )
+def _channel_peaks(weight: torch.Tensor, layer: Layer) -> torch.Tensor:
+    by_channel = weight if layer.is_transposed else weight.transpose(0, 1)
+    return by_channel.abs().flatten(1).amax(1).float()

@@ -67,10 +67,6 @@ def find_activations(graph: fx.Graph, layers: Sequence[Layer]) -> list[Activatio
         op, operands = packet_of(node), node.all_input_nodes
         if op in _POOLS and operands[0] in images:
             read(operands[0], node)
-        elif op in _MAX_POOLS and node in images and operands[0].op != "placeholder":
-            if len(operands[0].users) == 1:
-                before = found[node.name].unpooled = read(operands[0], node, found[node.name].axis)
-                before.pooled = True
         elif op in _SUMS and len(operands) == 2:
             for x in images.intersection(operands):
                 read(x, node)
@@ -79,4 +75,11 @@ def find_activations(graph: fx.Graph, layers: Sequence[Layer]) -> list[Activatio
             feeds_image = any(n in images for n in (node, *node.users))
             if first and second and is_final(operands[1]) and feeds_image:
                 read(operands[1], node, second)
+    for pool in [x for x in graph.nodes if x in images and packet_of(x) in _MAX_POOLS]:
+        source, after = pool.all_input_nodes[0], found[pool.name]
+        # Its result is then codes, which nothing may read as they are.
+        is_private = len(source.users) == 1 and set(pool.users) == set(after.readers)
+        if is_private and source.op != "placeholder":
+            after.unpooled = read(source, pool, after.axis)
+            after.unpooled.pooled = True
     return list(found.values())

@@ -41,6 +41,11 @@ class Layer:
         return self.path[0]
 
     @property
+    def position(self) -> int:
+        """That of x among the arguments."""
+        return _PRODUCTS[packet_of(self.node)][0]
+
+    @property
     def convolves(self) -> bool:
         return bool(self.weight.meta["val"].dim() > 2)
 

@@ -67,18 +67,21 @@ def find_ranges(
 
     peaks: dict[str, torch.Tensor] = {}
     signed: set[str] = set()
-    means: dict[str, list[torch.Tensor]] = {}
+    sums: dict[str, tuple[Any, int]] = {}
 
     def note_peaks(batch: str, key: str, x: torch.Tensor) -> None:
         low, high = x.aminmax(dim=0)
         if watched[key].axis != -1:
-            means.setdefault(key, []).append(x.mean(0, dtype=torch.float32))
+            total, rows = sums.get(key, (0, 0))
+            sums[key] = total + x.sum(0, dtype=torch.float32), rows + len(x)
         peak = torch.maximum(-low, high).float()
         if not peak.isfinite().all():
             raise InputError(f"{batch} makes the model's value '{key}' infinite or NaN")
         peaks[key] = torch.maximum(peak, peaks.get(key, peak))
         signed.update([key] if low.min() < 0 else [])
 
+    if method != "max":
+        batches.hold()
     observe(note_peaks)
     smoothings = {
         key: _smoothing(peaks[key], each)
@@ -100,7 +103,7 @@ def find_ranges(
         clip = _percentile if method == "percentile" else _least_divergent
         ends = {key: end and end * clip(counts[key]) / _BINS for key, end in ends.items()}
     listed = {key: each.tolist() for key, each in smoothings.items()}
-    averages = {key: torch.stack(each).mean(0).tolist() for key, each in means.items()}
+    averages = {key: (total / rows).tolist() for key, (total, rows) in sums.items()}
     return {k: Range(end, k in signed, listed.get(k), averages.get(k)) for k, end in ends.items()}
 
 

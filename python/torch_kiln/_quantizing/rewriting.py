@@ -42,8 +42,9 @@ class Rewriter:
         editor = Editor(self.capture)
         inputs: dict[Layer, str] = {}
         for each in () if self.ranges is None else find_activations(self.capture.gm.graph, layers):
-            if self.ranges and each.name in self.ranges and not each.pooled:
-                self._quantize(editor, each, self.ranges[each.name])
+            # Calibration says nothing of the size of a value that it only saw as 0.
+            if (found := (self.ranges or {}).get(each.name)) and found.peak and not each.pooled:
+                self._quantize(editor, each, found)
                 inputs |= dict.fromkeys(each.layers, each.name)
         codings = {layer: self._coding(layer, inputs.get(layer, "")) for layer in layers}
         weights: dict[Coding, list[fx.Node]] = {}
@@ -60,7 +61,7 @@ class Rewriter:
         is_padded = any(layer.pads or not layer.convolves for layer in activation.layers)
         zero = -128 if self.dtype == torch.int8 and not (found.is_signed or is_padded) else 0
         largest = 127 - zero if self.dtype == torch.int8 else LARGEST[self.dtype] / _HEADROOM
-        scale = torch.tensor(max(found.peak / largest, 1e-30))
+        scale = torch.tensor(max(found.peak / largest, 1e-20))
         smoothing = torch.tensor(found.smoothing or 1.0)
         smoothing = (
             smoothing.view(-1, *[1] * (-1 - activation.axis)) if found.smoothing else smoothing
@@ -87,9 +88,10 @@ class Rewriter:
             if found.smoothing:
                 steps = constant("steps", scale / smoothing)
                 plain = editor.call(ops.dequantize, codes, steps, example.dtype, zero)
-        layers = {layer.node for layer in activation.layers}
+        for layer in activation.layers:
+            editor[layer.node].update_arg(layer.position, smoothed)
         for reader in activation.readers:
-            editor[reader].replace_input_with(x, smoothed if reader in layers else plain)
+            editor[reader].replace_input_with(x, plain)
 
     def _coding(self, layer: Layer, activation: str) -> Coding:
         # The error in a table of tokens shows in every input and every output.
