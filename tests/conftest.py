@@ -1,6 +1,9 @@
 """Fixtures that all tests share."""
 
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,6 +33,16 @@ def device(request):
 def _private_cache(tmp_path_factory):
     """Keeps the tests out of the user's kernel cache, unless KILN_CACHE_DIR names one."""
     os.environ.setdefault("KILN_CACHE_DIR", str(tmp_path_factory.mktemp("kiln-cache")))
+
+
+@pytest.fixture
+def on_emulator(tmp_path_factory):
+    """Runs tests in another process, on emulated GPUs. All workers share the emulator's build."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    env = {"KILN_EMULATOR_CACHE": str(shared / "emulator"), **os.environ}
+    command = [sys.executable, Path(__file__).parent / "cuda" / "emulator", "-q"]
+    return lambda *arguments: subprocess.run([*command, *arguments], env=env, check=True)
 
 
 @pytest.fixture(autouse=True)

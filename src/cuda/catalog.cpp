@@ -128,6 +128,11 @@ Tactics Catalog::shortlist(const Kind& kind, const Sizes& sizes, int codes) cons
   Tactics best;
   std::set<std::string> taken;
   std::ranges::stable_sort(all, {}, [&](const auto& tactic) { return ranks[code_of(*tactic)]; });
+  // The estimates of the two families that decode are too rough to leave either untimed.
+  for (const char* family : {"thin", "wgmma"}) {
+    const auto first = std::ranges::find(all, family, &Tactic::family);
+    if (codes > 1 && kind.task.step.decodes() && first != all.end()) taken.insert(code_of(**first));
+  }
   for (const auto& tactic : all) {
     if (taken.size() < codes) taken.insert(code_of(*tactic));
     if (taken.contains(code_of(*tactic))) best.push_back(tactic);

@@ -12,6 +12,7 @@ from torch_kiln import _core
 from torch_kiln._engine import library_dirs
 
 EMULATED = "KILN_EMULATOR_COMPILE" in os.environ
+EMULATES_HOPPER = "KILN_EMULATOR_HOPPER" in os.environ
 DEVICE = "cpu" if EMULATED else "cuda"
 # A module that sets `__test__` to this has its tests only where they can run.
 HAS_GPU = EMULATED or torch.cuda.is_available()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from ir_cases import DTYPES, HAS_GPU, Case, on_gpu
-from test_tactics import coded, eight_bit
+from test_tactics import coded, eight_bit, every_code
 
 __test__ = HAS_GPU
 pytestmark = on_gpu
@@ -37,6 +37,12 @@ def test_every_conversion(width, arch):
 )
 def test_weights_are_decoded(problem, dtype, family):
     coded(dtype, *problem).check(family=family)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+@pytest.mark.parametrize("code", ["i8", "u8", "e4m3"])
+def test_every_code_is_decoded_exactly(code, dtype):
+    every_code(dtype, code, 8).check(family="thin")
 
 
 def test_float32_activations_take_codes_too():

@@ -9,10 +9,7 @@ import contextlib
 import ctypes
 import gc
 import os
-import subprocess
-import sys
 from ctypes import byref, c_int32, c_int64, c_size_t, c_void_p
-from pathlib import Path
 
 import pytest
 import torch
@@ -122,6 +119,5 @@ if EMULATED:
 
 else:
 
-    def test_two_gpus_on_the_emulator():
-        emulator = Path(__file__).with_name("emulator")
-        subprocess.run([sys.executable, emulator, "-q", __file__], check=True)
+    def test_two_gpus_on_the_emulator(on_emulator):
+        on_emulator(__file__)

@@ -7,13 +7,13 @@ import re
 
 import pytest
 import torch
-from ir_cases import Case, among, on_gpu, two_of_four
+from ir_cases import DTYPES, EMULATED, EMULATES_HOPPER, Case, among, on_gpu, two_of_four
 from test_portable import attention
 
 from torch_kiln import _core
 from torch_kiln._engine import library_dirs
 
-__test__ = torch.cuda.is_available()
+__test__ = torch.cuda.is_available() or EMULATES_HOPPER
 pytestmark = on_gpu
 
 # How many of its problem's variants each test forces. None has more than 1000.
@@ -48,6 +48,17 @@ def conv(dtype, x, w, affine=1, residual=False, **window):
     if residual:
         y = g.cast(g.map("add", g.map("abs", y), g.input(dtype, y.shape)), dtype)
     return g.output(y)
+
+
+def every_code(dtype, code, rows):
+    """Each row of the result is a column of the decoded weights, which hold all finite codes."""
+    g = Case()
+    bits = torch.arange(256 * 256).view(1, 256, 256).add(torch.arange(256)[:, None]).byte()
+    bits[bits % 128 == (127 if code == "e4m3" else 128)] = 0
+    w = g.weight(code, bits.shape, lambda _: bits.view(DTYPES[code]))
+    depth = 512 if code == "u8" else 256
+    x = g.input(dtype, [1, rows, depth], lambda shape: torch.eye(rows, depth)[None])
+    return g.output(g.node("matmul", [x, w], "f32", [1, rows, 256]))
 
 
 def coded(dtype, m, n, k, code, group=0, terms=1):
@@ -126,6 +137,9 @@ PROBLEMS = [
     (coded, "f16", 37, 72, 512, "i8", 128),
     (coded, "bf16", 2, 264, 784, "e4m3"),
     (coded, "f16", 301, 136, 256, "e4m3"),
+    (coded, "bf16", 131, 200, 2880, "u8", 96, 2),
+    (coded, "bf16", 9, 40008, 768, "u8", 32),
+    (coded, "bf16", 50, 72, 3328, "i8", 32, 2),
     (eight_bit, "i8", [1, 129, 1552], [1, 264, 1552], "f16"),
     (eight_bit, "i8", [2, 67, 768], [2, 131, 768], "i32"),
     (eight_bit, "e4m3", [1, 9001, 336], [1, 1032, 336], "bf16"),
@@ -161,7 +175,7 @@ def make(problem):
 
 def variants(case):
     """One tactic's name for each distinct kernel, with a random choice of its run-time settings."""
-    major, minor = torch.cuda.get_device_capability()
+    major, minor = (9, 0) if EMULATED else torch.cuda.get_device_capability()
     arch = f"sm_{major}{minor}" + "a" * (major == 9)
     names = [
         name for step in _core.tactics_for(case.graph(), arch, library_dirs()) for name, _ in step
@@ -218,6 +232,7 @@ def test_dynamic_rows_and_images():
     g.check(*(dict(zip("mnh", each)) for each in sizes), optimization_level=1)
 
 
+@pytest.mark.skipif(EMULATED, reason="needs the memory and speed of a real GPU")
 @pytest.mark.parametrize("family", ["loops", "tiled", "wgmma"])
 def test_more_than_two_billion_elements(family):
     rows = 2**25 + 77

@@ -4,7 +4,6 @@ import importlib.util
 import io
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -151,10 +150,8 @@ elif IS_EMULATED:
 
 else:
 
-    def test_cuda_kernels_on_the_emulator():
-        emulator = Path(__file__).parents[1] / "cuda" / "emulator"
-        command = [sys.executable, emulator, "-q", f"{__file__}::test_cuda_kernels"]
-        subprocess.run(command, check=True)
+    def test_cuda_kernels_on_the_emulator(on_emulator):
+        on_emulator(f"{__file__}::test_cuda_kernels")
 
 
 def compiled_offline(function, monkeypatch, *inputs):

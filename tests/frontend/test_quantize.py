@@ -182,7 +182,7 @@ def test_clipping_beats_the_maximum_on_rare_outliers():
             torch_kiln.compile(model, **settings, calibration=[spoiled], calibration_method=m)(x),
             model(x),
         )
-        for m in ("max", "percentile", "entropy")
+        for m in ("max", "percentile", "entropy", None)
     )
     assert max(clipped) < plain / 4
 

@@ -101,7 +101,8 @@ def _ranges(
         raise InputError(f"quantize={settings.quantize!r} needs calibration=batches")
 
     watched = {x.name: _watched(x, capture, settings) for x in activations if not x.pooled}
-    method = settings.calibration_method or "max"
+    # One outlier coarsens every INT8 step, but costs FP8 nothing.
+    method = settings.calibration_method or ("percentile" if settings.quantize == "int8" else "max")
     method = _METHODS[calibrator.algo_type] if calibrator else method
     ranges = find_ranges(Runner(capture), batches, watched, method)
     if cache:

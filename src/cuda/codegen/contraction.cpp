@@ -183,6 +183,26 @@ void write_accessor(Source& out, std::string_view name, const Operand& x, size_t
            out.pointer(x.slot, x.dtype), out.index(x.offset + dot(index, x.strides)));
 }
 
+void write_decoding(Source& out) {
+  const Step& step = out.task().step;
+  const Expr depth = step.operands[0].shape[2];
+  out.line("using Code = {};", step.operands[1].dtype);
+  out.line("constexpr int DEPTH_OF_CODES = {};", depth);
+  if (step.has_groups()) {
+    const Operand& groups = step.operands[kGroups];
+    out.line("constexpr int GROUP = {}, TERMS = {};", depth / groups.shape[1], groups.shape[2]);
+    const Operand lines{
+        groups.slot, groups.dtype, {groups.shape[0], 1}, {groups.strides[0], 1}, groups.offset};
+    out.line("constexpr bool GROUPS_ALIGNED = {};", lines.has_aligned_rows() &&
+                                                        groups.strides[1] == groups.shape[2] &&
+                                                        groups.shape[1] * groups.shape[2] % 8 == 0);
+    write_accessor(out, "groups_at", groups, 3);
+  } else {
+    out.line("constexpr int GROUP = 0, TERMS = 1, GROUPS_ALIGNED = 0;");
+    out.line("const Operand* groups_at(const Args&, Index, Index, Index);");
+  }
+}
+
 void write_contraction(Source& out, size_t loads_ahead) {
   const Task& task = out.task();
   const Step& step = task.step;

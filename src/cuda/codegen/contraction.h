@@ -16,6 +16,9 @@ struct Contraction {
 // in registers while the product is computed.
 void write_contraction(Source& out, size_t loads_ahead = 3);
 
+// Defines what kernels/decoding.cuh asks for. The depth is constant.
+void write_decoding(Source& out);
+
 // Whether a convolution's weights have two static spatial axes, whose taps follow each other.
 bool has_plain_filter(const Operand& w);
 // For such a convolution, defines CHANNELS of a group; TAPS, STRIDE, PADDING and DILATION as int2;

@@ -2,11 +2,7 @@
 // 32-bit.
 #pragma once
 
-#include "functions.cuh"
-
-struct alignas(64) TensorMap {
-  u64 opaque[16];
-};
+#include "stages.cuh"
 
 // Unlike `lane == 0`, this tells ptxas that one thread runs, so TMA operands stay uniform.
 inline bool elect_one() {
@@ -112,23 +108,6 @@ inline void load_pixels(u32 to, u32 barrier, const TensorMap& map, int4 at, u16 
       : "memory");
 }
 
-// A position in a ring of pipeline stages.
-struct Ring {
-  int stage, phase;
-  static Ring after(u32 steps, u32 stages) {
-    return {int(steps % stages), int(steps / stages & 1)};
-  }
-  void advance(int stages) {
-    if (++stage == stages) stage = 0, phase ^= 1;
-  }
-};
-
-// Rows of 128 swizzled bytes, in groups of 8 that lie `pitch` rows apart. A transposed operand that
-// is wider goes on `slice_bytes` later. In a cluster an address carries the block's rank, which is
-// masked off. Adding 1 moves on by 16 bytes: the swizzle is a function of the address alone.
-inline u64 describe(u32 address, u64 pitch = 8, u32 slice_bytes = 16) {
-  return 1ull << 62 | pitch * 8 << 32 | slice_bytes / 16 << 16 | (address & 0x3ffff) >> 4;
-}
 inline void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int Pending>

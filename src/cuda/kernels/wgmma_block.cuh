@@ -15,6 +15,7 @@ inline void consume(const Args& a, Shared shared, int warp) {
   Tile tile{a, shared.tile, warp};
   Place place(a, number);
   tile.fetch_affine(place);
+  prepare(shared, tile, place);
   for (u32 nth = team;; nth += TEAMS) {
     const bool is_last = SPLIT > 1 || (number += TEAMS * blocks) >= count;
     const Place next(a, number);
@@ -28,6 +29,7 @@ inline void consume(const Args& a, Shared shared, int warp) {
     if (TEAMS > 1 && nth) barrier_wait(shared.turn(team), (nth - 1) / 2 & 1);
     multiply(a, shared, tile, nth, team);
     if (is_last) a.control.release_if(kBeforeEpilogue);
+    if (!is_last) prepare(shared, tile, next);
     if (SPLIT > 1) tile.add_partials(shared.partials_arrived());
     tile.finish(place);
     if (is_last) break;

@@ -205,6 +205,10 @@ struct Tile {
   }
 };
 
+// A kernel overloads this to fetch constants for a tile, ahead of its operands.
+template <class Shared, class Place>
+void prepare(const Shared&, const Tile&, const Place&) {}
+
 constexpr int kMaxStages = 24;
 constexpr int kSlice = 128 / sizeof(Operand);
 

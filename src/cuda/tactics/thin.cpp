@@ -43,23 +43,10 @@ class ThinTactic : public Tactic {
     const Step& step = task.step;
     Source out(task, wide);
     write_contraction(out, kLoadsAhead);
-    out.line("using Code = {};", step.operands[1].dtype);
+    write_decoding(out);
     out.line("constexpr int ROWS = {}, DEPTH = {}, PITCH = {}, SPLIT = {}, STAGES = {};", v_.rows,
              depth_, pitch(), v_.split, v_.stages);
     write_accessor(out, "w_at", step.operands[1], 2);
-    if (step.has_groups()) {
-      const Operand& groups = step.operands[kGroups];
-      out.line("constexpr int GROUP = {}, TERMS = {};", depth_ / groups.shape[1], groups.shape[2]);
-      const Operand lines{
-          groups.slot, groups.dtype, {groups.shape[0], 1}, {groups.strides[0], 1}, groups.offset};
-      out.line("constexpr bool GROUPS_ALIGNED = {};",
-               lines.has_aligned_rows() && groups.strides[1] == groups.shape[2] &&
-                   groups.shape[1] * groups.shape[2] % 8 == 0);
-      write_accessor(out, "groups_at", groups, 3);
-    } else {
-      out.line("constexpr int GROUP = 0, TERMS = 1, GROUPS_ALIGNED = 0;");
-      out.line("const Operand* groups_at(const Args&, Index, Index, Index);");
-    }
     const int at_once = std::min(v_.rows, v_.warps);
     out.line("constexpr int PULLS = {}, PARTS = {};", int{v_.pulls}, v_.rows / at_once);
     out.line("inline Operand* held_rows() {{ return (Operand*)(shared_memory() + {}); }}",
@@ -136,7 +123,7 @@ class ThinTactic : public Tactic {
     // A short kernel has to leave room for the long one beside it.
     const double crowding = bytes < 12e6 ? static_cast<double>(shared_bytes) * resident / 120e3 : 0;
     // A chain of wgmma kernels hides more of its latency.
-    const double start = task.architecture.has_wgmma && !task.step.decodes() ? 2.4 : 1.4;
+    const double start = task.architecture.has_wgmma ? 2.4 : 1.4;
     return start + crowding + rows + (v_.release == kAtEntry ? 0 : 0.01) +
            std::cbrt(std::pow(memory, 3) + std::pow(latency, 3) + std::pow(issue, 3));
   }

@@ -1,4 +1,4 @@
-// The tactics of kernels/wgmma.cuh.
+// The tactics of kernels/wgmma.cuh and kernels/wgmma_codes.cuh.
 #include "cuda/tactics/wgmma_cost.h"
 #include "ir/packed_weights.h"
 
@@ -14,9 +14,10 @@ struct Problem : Contraction {
         w(step.operands[1]),
         convolves(step.op == Op::conv),
         slice(kSliceBytes / byte_size(operand)),
-        channels(w.shape.back()),
+        spread(byte_size(operand) * codes_per_element(operand, w.dtype) / byte_size(w.dtype)),
+        channels(step.decodes() ? depth : w.shape.back()),
         taps(convolves ? w.shape[1] * w.shape[2] : 1),
-        ragged(channels % slice != 0),
+        ragged(channels % (int64_t{slice} * spread) != 0),
         slices(taps * ceil_div(channels, Expr(slice))) {}
 
   bool has_a_form_that_fits() const {
@@ -42,8 +43,22 @@ struct Problem : Contraction {
   TensorView matrix(const Operand& m, Expr count, const Sizes& sizes) const {
     const TensorView::Axis down{sizes(count), sizes(m.strides[convolves ? 0 : 1])};
     const TensorView::Axis batch{sizes(batches), sizes(batch_stride(m))};
-    if (!ragged) return {m, {{{slice, 1}, down, {sizes(slices), slice}, batch}}};
-    return {m, {{{sizes(channels), 1}, down, {sizes(taps), sizes(channels)}, batch}}};
+    const int64_t width = kSliceBytes / byte_size(m.dtype), own = sizes(m.shape.back());
+    if (!ragged) return {m, {{{width, 1}, down, {sizes(taps) * own / width, width}, batch}}};
+    return {m, {{{own, 1}, down, {sizes(taps), own}, batch}}};
+  }
+
+  // How many of a column's scales and offsets cover any block's share of the codes, from a multiple
+  // of 8 on.
+  int held_terms(const WgmmaBlock& v) const {
+    if (!step.has_groups()) return 0;
+    const Shape& groups = step.operands[kGroups].shape;
+    const int64_t size = depth.hint() / groups[1].hint(), terms = groups[2].hint();
+    const int64_t share = ceil_div(slices.hint(), int64_t{v.split} * v.depth) * v.depth * slice;
+    int64_t most = 0;
+    for (int64_t start = 0; start < share * v.split; start += share)
+      most = std::max(most, ceil_div(start + share, size) * terms - start / size * terms / 8 * 8);
+    return static_cast<int>(std::min<int64_t>(round_up(most, 8), 1 << 16));
   }
 
   // The two maps of sparse weights.
@@ -76,7 +91,7 @@ struct Problem : Contraction {
   const Step& step;
   const Operand &x, &w;
   bool convolves;
-  int slice;
+  int slice, spread;
   Expr channels, taps;
   bool ragged;
   Expr slices;
@@ -84,13 +99,14 @@ struct Problem : Contraction {
 
 struct Variant : WgmmaBlock {
   bool rows_first = false;
-  int kept_steps = 0;
+  int kept_steps = 0, held_terms = 0;
 
   int weight_bytes() const {
-    return depth * columns * (sparse ? kSliceBytes / 2 + 8 : kSliceBytes);
+    return depth * columns * (sparse ? kSliceBytes / 2 + 8 : kSliceBytes / spread);
   }
   int stage_bytes() const { return depth * rows * kSliceBytes + (kept_steps ? 0 : weight_bytes()); }
-  int kept_bytes() const { return kept_steps * weight_bytes(); }
+  int terms_bytes() const { return held_terms ? columns * (held_terms | 8) * 2 : 0; }
+  int kept_bytes() const { return kept_steps * weight_bytes() + terms_bytes(); }
 };
 
 class WgmmaTactic : public Tactic {
@@ -98,10 +114,11 @@ class WgmmaTactic : public Tactic {
   WgmmaTactic(const std::shared_ptr<const Problem>& problem, const Variant& v)
       : p_(problem), v_(v) {
     family = "wgmma";
-    code = fmt::format("wgmma {}{} depth {}{}{}", v.sparse ? "sparse " : "", v.name(), v.depth,
+    const char* form = v.sparse ? "sparse " : v.spread > 1 ? "decoding " : "";
+    code = fmt::format("wgmma {}{} depth {}{}{}", form, v.name(), v.depth,
                        v.rows_first ? " down" : "", v.kept_steps ? ", keeps weights" : "");
     name = code + v.settings();
-    likeness = v.name() + (v.sparse ? " sparse" : "");
+    likeness = form + v.name();
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
@@ -115,8 +132,15 @@ class WgmmaTactic : public Tactic {
     out.size_function("steps", ceil_div(p.slices, Expr(v_.split * v_.depth)));
     out.line("constexpr bool PROMOTES = {}, SPARSE = {};", promotes(task.step), v_.sparse);
     if (v_.sparse) write_sparse_wgmma(out, p.operand, v_.mma_columns());
+    out.line("constexpr int SPREAD = {}, TERMS_BYTES = {};", v_.spread, v_.terms_bytes());
     write_window(out);
-    return {out.finish("hopper.cuh", "wgmma.cuh", v_.threads(), v_.sparse ? 3 : 2)};
+    if (v_.spread == 1)
+      return {out.finish("hopper.cuh", "wgmma.cuh", v_.threads(), v_.sparse ? 3 : 2)};
+    write_decoding(out);
+    out.line("constexpr int HELD_TERMS = {}, BY_WARPS = {};", v_.held_terms,
+             int{v_.decodes_by_warps()});
+    write_wgmma(out, "wgmma_of_registers", p.operand, v_.rows, {.a_in_registers = true});
+    return {out.finish("hopper.cuh", "wgmma_codes.cuh", v_.threads(), 2)};
   }
 
   bool accepts(const Task&, const Sizes& sizes) const override { return p_->fits(sizes); }
@@ -143,7 +167,8 @@ class WgmmaTactic : public Tactic {
       launch.maps.push_back(values.tiled(sizes, {v_.columns, v_.depth / 2, 1}));
       launch.maps.push_back(positions.tiled(sizes, {v_.depth, v_.columns / 16, 1}));
     } else {
-      launch.maps.push_back(p.matrix(p.w, p.columns, sizes).tiled(sizes, {v_.columns, slices, 1}));
+      const int own = p.ragged ? 1 : v_.depth / v_.spread;
+      launch.maps.push_back(p.matrix(p.w, p.columns, sizes).tiled(sizes, {v_.columns, own, 1}));
     }
     return {launch};
   }
@@ -188,17 +213,44 @@ std::vector<WgmmaBlock> sparse_shapes() {
   return shapes;
 }
 
+// Codes are decoded into the registers of the first operand.
+std::vector<WgmmaBlock> decoding_shapes(int spread) {
+  std::vector<WgmmaBlock> shapes;
+  auto add = [&](const WgmmaTile& tile, int own) {
+    shapes.push_back({tile, own * spread, false, spread});
+  };
+  for (int groups : {1, 2}) {
+    for (int split : {1, 2, 3, 4, 6, 8}) {
+      for (int m : {8, 16, 32, 64}) add({m, 64 * groups, true, groups, 1, split}, 1);
+      for (int m : {8, 16}) add({m, 64 * groups, true, groups, 1, split}, 2);
+    }
+  }
+  for (int m : {96, 128, 192, 256})
+    for (int split : {1, 2}) add({m, 128, true, 2, 1, split}, 1);
+  return shapes;
+}
+
+bool has_codes_to_decode(const Task& task) {
+  const Step& step = task.step;
+  const std::optional<int64_t> depth = step.operands[0].shape[2].constant();
+  if (!is_half(step.operands[0].dtype) || !depth) return false;
+  if (!step.has_groups()) return true;
+  const Operand& groups = step.operands[kGroups];
+  return *depth / groups.shape[1] % 32 == 0 && task.is_constant(groups.slot);
+}
+
 class Proposer {
  public:
   Proposer(const Task& task, std::shared_ptr<const Problem> problem, const Sizes& sizes)
       : task_(task), p_(std::move(problem)), sizes_(sizes), load_(task, sizes) {}
 
   void propose(const WgmmaBlock& shape, Tactics& to) const {
-    const int64_t slices = sizes_(p_->slices), rows = sizes_(p_->rows);
+    const int64_t slices = round_up(sizes_(p_->slices), shape.spread), rows = sizes_(p_->rows);
     const int64_t columns = sizes_(p_->columns), across = ceil_div(columns, shape.columns);
     const int together = shape.split * shape.depth;
     if (together > slices || (shape.split > 1 && shape.split == slices)) return;
-    if (shape.swap && shape.rows - 8 >= p_->rows.range().max) return;
+    const int next_smaller = shape.spread > 1 && shape.rows > 8 ? shape.rows / 2 : shape.rows - 8;
+    if (shape.swap && next_smaller >= p_->rows.range().max) return;
     // A matmul reads zeros past its depth, but a convolution would read past its window.
     if (slices % together != 0 && (p_->convolves || slices < 6L * together)) return;
     Flow flow{.tiles = sizes_(p_->batches) * ceil_div(rows, shape.rows) * across,
@@ -207,11 +259,12 @@ class Proposer {
                                              kSliceBytes),
               .filled = static_cast<double>(p_->slice_bytes()) / kSliceBytes};
     if (!shape.suits(task_, flow.tiles)) return;
-    add_settings({shape, columns > rows}, flow, to);
+    add_settings({shape, columns > rows, 0, p_->held_terms(shape)}, flow, to);
     const int64_t processors = task_.architecture.multiprocessors;
-    flow.keeps_weights = load_.constant_weights && p_->batch_stride(p_->w) == 0 &&
-                         p_->slices.constant() && shape.split == 1 && flow.steps <= 32 &&
-                         flow.tiles > processors && across <= processors / 8;
+    flow.keeps_weights = load_.constant_weights && shape.spread == 1 &&
+                         p_->batch_stride(p_->w) == 0 && p_->slices.constant() &&
+                         shape.split == 1 && flow.steps <= 32 && flow.tiles > processors &&
+                         across <= processors / 8;
     if (flow.keeps_weights) add_settings({shape, false, static_cast<int>(flow.steps)}, flow, to);
   }
 
@@ -245,13 +298,16 @@ class Proposer {
 
 Tactics wgmma_tactics(const Task& task, const Sizes& sizes) {
   if (!suits_wgmma(task)) return {};
-  if (task.step.decodes()) return after_unpacking(task, sizes, wgmma_tactics);
-  Tactics tactics = halo_tactics(task, sizes);
+  const bool decodes = task.step.decodes();
+  Tactics tactics =
+      decodes ? after_unpacking(task, sizes, wgmma_tactics) : halo_tactics(task, sizes);
+  if (decodes && !has_codes_to_decode(task)) return tactics;
   const auto problem = std::make_shared<const Problem>(task.step);
   if (!problem->has_a_form_that_fits() || !problem->fits(sizes)) return tactics;
   static const std::vector<WgmmaBlock> shapes = all_shapes();
   const Proposer proposer(task, problem, sizes);
-  for (const WgmmaBlock& shape : shapes) proposer.propose(shape, tactics);
+  for (const WgmmaBlock& shape : decodes ? decoding_shapes(problem->spread) : shapes)
+    proposer.propose(shape, tactics);
   if (task.step.is_sparse() && !problem->ragged)
     for (const WgmmaBlock& shape : sparse_shapes()) proposer.propose(shape, tactics);
   return tactics;

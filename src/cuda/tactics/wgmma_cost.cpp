@@ -1,5 +1,5 @@
 // The constants are a least-squares fit to the tuner's times on an H100, over CNNs and
-// transformers.
+// transformers. Those of decoding are counts of instructions, and have not been fitted.
 #include "cuda/tactics/wgmma_cost.h"
 
 namespace kiln::cuda {
@@ -23,8 +23,10 @@ Load::Load(const Task& task, const Sizes& sizes)
   auto bytes = [&](const Shape& shape) {
     return static_cast<double>(sizes(numel(shape)) * byte_size(step.operands[0].dtype));
   };
-  weight_bytes = bytes(filter);
-  is_ragged = sizes(filter.back()) * byte_size(step.operands[0].dtype) % kSliceBytes != 0;
+  const DType code = step.operands[1].dtype;
+  weight_bytes = static_cast<double>(sizes(numel(filter)) * byte_size(code));
+  is_ragged = sizes(filter.back()) * byte_size(code) % kSliceBytes != 0;
+  if (step.decodes()) decoding = (code == DType::i8 ? 56 : 72) + (step.has_groups() ? 20 : 0);
   double activations = bytes(step.operands[0].shape) + bytes(step.shape);
   for (const Instruction& x : tail.code) {
     const double cost = x.kind != Instruction::map ? 1.3 : arity(x.fn) == 1 ? 12.5 : 1.8;
@@ -49,11 +51,16 @@ double estimate(const Load& load, const Flow& flow, const WgmmaBlock& v) {
   // Parts of cache lines that all blocks read again and again are slow to come.
   const double crowding = load.is_ragged && !flow.keeps_weights && waves > 1 ? 1.9 : 1;
   const double bytes = flow.x_bytes + crowding * (1 - early) * fetched / steps / waves * v.depth *
-                                          kSliceBytes * v.columns * kept;
+                                          kSliceBytes * v.columns * kept / v.spread;
 
   // In cycles, for one stage.
   const double n = v.mma_columns(), instructions = kept * flow.filled * v.depth * v.mma_rows() / 16;
-  const double tensor = instructions * n / 2, reading = instructions * (16 + n / 4);
+  double tensor = instructions * n / 2, reading = instructions * (16 + n / 4);
+  if (v.spread > 1) {
+    const double decoding = v.depth * v.groups * (load.decoding + (v.decodes_by_warps() ? n : 48));
+    // A warpgroup that is alone leaves the tensor cores idle between its turns.
+    tensor = std::max(tensor + (v.groups > 1 ? 0 : 60 * v.depth * !v.decodes_by_warps()), decoding);
+  }
   const bool refills = v.stages < (flow.has_halo ? steps : steps * waves);
   const double latency = refills ? 1320 / std::max(v.stages - 0.93, 0.3) / resident : 0;
   const double issue = (100 + std::max(tensor, reading) / v.groups) / resident;

@@ -10,6 +10,7 @@ struct Load {
   Load(const Task& task, const Sizes& sizes);
   double processors, weight_bytes, other_bytes;
   double epilogue = 15;  // Cycles for each result.
+  double decoding = 0;   // Cycles that a warp takes for 16 columns of a slice of x.
   bool constant_weights, is_ragged;
 };
 

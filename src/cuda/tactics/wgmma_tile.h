@@ -25,11 +25,13 @@ struct WgmmaTile {
 
 // How a kernel of kernels/wgmma_block.cuh runs its tiles.
 struct WgmmaBlock : WgmmaTile {
-  int depth = 1;  // Slices in a stage.
+  int depth = 1;  // Slices of x in a stage.
   bool sparse = false;
+  int spread = 1;  // Slices of x for each of the weights, which are codes if this is more than 1.
   int stages = 0, resident = 1;
   Release release = kAfterWait;
 
+  bool decodes_by_warps() const { return spread > 1 && rows <= 16; }
   // Whether it can serve the step's epilogue, and makes sense for this many tiles.
   bool suits(const Task& task, int64_t tiles) const;
   // The bytes of shared memory left for operands if `blocks` share a multiprocessor.

@@ -1,12 +1,14 @@
 """Runs pytest with the cuda target, emulated on the CPU, in the place of the host target.
 
-    python tests/cuda/emulator [--sanitize] [--tactic-seed=N] PYTEST_ARGUMENTS...
+    python tests/cuda/emulator [--hopper] [--sanitize] [--tactic-seed=N] PYTEST_ARGUMENTS...
 
-The emulated GPUs are an sm_80 and an sm_86, so wgmma, TMA, clusters and dependent launch are not
-covered. A fault in a kernel ends the process. `--sanitize` also checks bounds, with ASan.
+The emulated GPUs are an sm_80 and an sm_86. `--hopper` makes the first an sm_90, with wgmma, TMA
+and clusters. Kernels never overlap, and fences do nothing, so neither is checked. A fault or a
+deadlock in a kernel ends the process. `--sanitize` also checks bounds, with ASan.
 KILN_EMULATOR_CACHE names a folder in which compiled code is kept between runs.
 """
 
+import fcntl
 import hashlib
 import os
 import shlex
@@ -24,6 +26,7 @@ LIBRARIES = [
     "libcudnn.so.9",
     "libcufft.so.12",
 ]
+OWN_OPTIONS = "--hopper", "--sanitize"
 
 
 def build(cache):
@@ -51,7 +54,7 @@ def build(cache):
 
 def environment(folder, sanitize):
     command = ["g++", "-std=c++17", "-O0", "-w", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden"]
-    command += ["-fno-exceptions", "-nostdlib", f"-I{HERE}", "-fsanitize=alignment,bounds"]
+    command += ["-fno-exceptions", "-nostdlib", f"-I{HERE}", "-I.", "-fsanitize=alignment,bounds"]
     result = {
         "KILN_LIBRARY_DIR": str(folder),
         "KILN_EMULATOR_KERNELS": str(folder),
@@ -76,11 +79,15 @@ def main(arguments):
     with tempfile.TemporaryDirectory() as temporary:
         cache = Path(os.environ.get("KILN_EMULATOR_CACHE", temporary)).resolve()
         cache.mkdir(parents=True, exist_ok=True)
-        env = environment(build(cache), "--sanitize" in arguments)
+        with (cache / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            env = environment(build(cache), "--sanitize" in arguments)
         env["KILN_CACHE_DIR"] = temporary
+        if "--hopper" in arguments:
+            env["KILN_EMULATOR_HOPPER"] = "1"
         # What a fault prints must not be lost with the process.
         pytest = [sys.executable, "-m", "pytest", "-p", "emulation", "--capture=sys"]
-        return subprocess.call([*pytest, *(a for a in arguments if a != "--sanitize")], env=env)
+        return subprocess.call([*pytest, *(a for a in arguments if a not in OWN_OPTIONS)], env=env)
 
 
 if __name__ == "__main__":

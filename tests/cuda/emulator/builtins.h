@@ -15,6 +15,9 @@
 struct int2 {
   int x, y;
 };
+struct int4 {
+  int x, y, z, w;
+};
 struct alignas(8) uint2 {
   unsigned x, y;
 };
@@ -85,6 +88,9 @@ T atomicAdd(T* at, T x) {
   const T old = *at;
   *at = old + x;
   return old;
+}
+inline unsigned atomicInc(unsigned* at, unsigned last) {
+  return atomicCAS(at, *at, *at < last ? *at + 1 : 0);
 }
 template <class T>
 T atomicMax(T* at, T x) {

@@ -1,5 +1,6 @@
-// A stand-in for the driver of two GPUs, an sm_80 and an sm_86. Their memory is the host's, and
-// their streams run at once. To use anything of one in the context of the other ends the process.
+// A stand-in for the driver of two GPUs, an sm_80 or sm_90, and an sm_86. Their memory is the
+// host's, and their streams run at once. To use anything of one in the context of the other ends
+// the process.
 #include <dlfcn.h>
 
 #include <cstdlib>
@@ -7,6 +8,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -22,7 +24,8 @@ struct CUfunc_st : emulator::Owned {
 struct CUgraphNode_st {
   CUgraph graph;
   size_t number;
-  std::function<void()> work;
+  std::function<void(unsigned cluster)> work;
+  unsigned cluster = 1;
 };
 struct CUgraph_st {
   std::deque<CUgraphNode_st> nodes;
@@ -30,7 +33,7 @@ struct CUgraph_st {
 };
 struct CUgraphExec_st : emulator::Owned {
   CUgraph source;
-  std::vector<std::function<void()>> work;
+  std::deque<CUgraphNode_st> nodes;
 };
 struct CUstream_st : emulator::Owned {
   CUgraph capture = nullptr;
@@ -39,10 +42,12 @@ struct CUevent_st : emulator::Owned {};
 
 namespace {
 
-constexpr int kMinor[] = {0, 6}, kSharedBytes[] = {163 << 10, 99 << 10};
+const bool kHopper = std::getenv("KILN_EMULATOR_HOPPER");
+const int kCapability[] = {kHopper ? 90 : 80, 86};
+const int kSharedBytes[] = {(kHopper ? 227 : 163) << 10, 99 << 10};
 constexpr CUresult kInvalid = CUDA_ERROR_INVALID_VALUE;
 
-CUctx_st primaries[std::size(kMinor)];
+CUctx_st primaries[std::size(kCapability)];
 thread_local std::vector<CUcontext> contexts;
 
 struct Allocation : emulator::Owned {
@@ -75,14 +80,13 @@ CUresult give(T* to, Value value) {
 
 CUresult submit(CUstream stream, std::function<void()> work) {
   if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
-  if (!work) return kInvalid;
   emulator::enqueue(stream, std::move(work));
   return CUDA_SUCCESS;
 }
 
 // Nothing if the driver would refuse the launch.
 template <class Shape>
-std::function<void()> kernel_work(CUfunction f, const Shape& s, void** arguments) {
+std::function<void(unsigned cluster)> kernel_work(CUfunction f, const Shape& s, void** arguments) {
   if (s.gridDimX == 0 || s.gridDimY * s.gridDimZ * s.blockDimY * s.blockDimZ != 1 ||
       (f->threads && s.blockDimX != f->threads) || s.blockDimX > 1024 ||
       s.sharedMemBytes > f->shared_limit)
@@ -91,8 +95,12 @@ std::function<void()> kernel_work(CUfunction f, const Shape& s, void** arguments
   const char* first = static_cast<const char*>(arguments[0]);
   for (int at = 0; at + sizeof(CUdeviceptr) <= f->argument_bytes; at += sizeof(CUdeviceptr))
     check_memory(*reinterpret_cast<const CUdeviceptr*>(first + at));
-  return [f, s, bytes = std::vector<char>(first, first + f->argument_bytes)] {
-    emulator::run_grid(f->entry, bytes.data(), s.gridDimX, s.blockDimX, s.sharedMemBytes);
+  return [f, s, bytes = std::vector<char>(first, first + f->argument_bytes)](unsigned cluster) {
+    if (cluster > 8 || s.gridDimX % cluster) emulator::trap("the grid has no such clusters");
+    // Arguments may be aligned to this much.
+    alignas(64) char arguments[4096];
+    std::memcpy(arguments, bytes.data(), bytes.size());
+    emulator::run_grid(f->entry, arguments, {s.gridDimX, s.blockDimX, cluster, s.sharedMemBytes});
   };
 }
 
@@ -114,7 +122,8 @@ void emulator::enqueue(CUstream stream, std::function<void()> work) {
   check_stream(stream);
   if (!is_capturing(stream)) return work();
   CUgraph graph = stream->capture;
-  graph->last = &graph->nodes.emplace_back(graph, graph->nodes.size(), std::move(work));
+  graph->last =
+      &graph->nodes.emplace_back(graph, graph->nodes.size(), [work](unsigned) { work(); });
 }
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
@@ -135,9 +144,9 @@ CUresult cuDeviceGetName(char* name, int size, CUdevice) {
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
   switch (which) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
-      return give(value, 8);
+      return give(value, kCapability[device] / 10);
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
-      return give(value, kMinor[device]);
+      return give(value, kCapability[device] % 10);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
       return give(value, std::atoi(std::getenv("KILN_EMULATOR_PROCESSORS")));
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
@@ -229,8 +238,12 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int
                                                            : give(&function->shared_limit, value);
 }
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction f, void** arguments, void**) {
-  if (config->numAttrs) return CUDA_ERROR_NOT_SUPPORTED;  // Clusters and overlap need sm_90.
-  return submit(config->hStream, kernel_work(f, *config, arguments));
+  if (config->numAttrs && !kHopper) return CUDA_ERROR_NOT_SUPPORTED;
+  unsigned cluster = 1;
+  for (const CUlaunchAttribute& x : std::span(config->attrs, config->numAttrs))
+    if (x.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) cluster = x.value.clusterDim.x;
+  const auto work = kernel_work(f, *config, arguments);
+  return work ? submit(config->hStream, [=] { work(cluster); }) : kInvalid;
 }
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) { return give(stream, new CUstream_st); }
@@ -282,31 +295,32 @@ CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNod
   auto work = kernel_work(params->func, *params, params->kernelParams);
   return work ? give(node, &graph->nodes.emplace_back(graph, graph->nodes.size(), work)) : kInvalid;
 }
-CUresult cuGraphKernelNodeSetAttribute(CUgraphNode, CUkernelNodeAttrID,
-                                       const CUkernelNodeAttrValue*) {
-  return CUDA_ERROR_NOT_SUPPORTED;
+CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUkernelNodeAttrID which,
+                                       const CUkernelNodeAttrValue* value) {
+  if (!kHopper || which != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) return CUDA_ERROR_NOT_SUPPORTED;
+  return give(&node->cluster, value->clusterDim.x);
 }
 // Nodes run in the order in which they were added.
 CUresult cuGraphAddDependencies(CUgraph, const CUgraphNode* from, const CUgraphNode* to,
                                 const CUgraphEdgeData* edge, size_t) {
-  return (*from)->number + 1 == (*to)->number && edge->type == 0 ? CUDA_SUCCESS : kInvalid;
+  return (*from)->number + 1 == (*to)->number && (kHopper || edge->type == 0) ? CUDA_SUCCESS
+                                                                              : kInvalid;
 }
 CUresult cuGraphInstantiate(CUgraphExec* exec, CUgraph graph, unsigned long long) {
-  *exec = new CUgraphExec_st{{}, graph, {}};
-  for (const CUgraphNode_st& node : graph->nodes) (*exec)->work.push_back(node.work);
-  return CUDA_SUCCESS;
+  return give(exec, new CUgraphExec_st{{}, graph, graph->nodes});
 }
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec exec, CUgraphNode node,
                                         const CUDA_KERNEL_NODE_PARAMS* params) {
   if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
   auto work = kernel_work(params->func, *params, params->kernelParams);
-  return !work || node->graph != exec->source ? kInvalid : give(&exec->work[node->number], work);
+  return !work || node->graph != exec->source ? kInvalid
+                                              : give(&exec->nodes[node->number].work, work);
 }
 CUresult cuGraphLaunch(CUgraphExec exec, CUstream stream) {
   exec->check("a graph");
   check_stream(stream);
   if (is_capturing(stream)) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-  for (const auto& work : exec->work) work();
+  for (const CUgraphNode_st& node : exec->nodes) node.work(node.cluster);
   return CUDA_SUCCESS;
 }
 CUresult cuGraphExecDestroy(CUgraphExec exec) {
@@ -317,11 +331,3 @@ CUresult cuGraphDestroy(CUgraph graph) {
   delete graph;
   return CUDA_SUCCESS;
 }
-
-// Tensor maps need sm_90.
-#define UNSUPPORTED(name)                              \
-  extern "C" CUresult unsupported_##name() asm(#name); \
-  CUresult unsupported_##name() { return CUDA_ERROR_NOT_SUPPORTED; }
-UNSUPPORTED(cuTensorMapEncodeTiled)
-UNSUPPORTED(cuTensorMapEncodeIm2col)
-UNSUPPORTED(cuTensorMapReplaceAddress)

@@ -8,6 +8,7 @@
 #include <fstream>
 #include <iterator>
 #include <map>
+#include <regex>
 #include <string>
 
 struct _nvrtcProgram {
@@ -41,6 +42,27 @@ extern "C" void entry(const void* words) {
 extern "C" const int kArgumentBytes = 8 * count(kernel), kThreads = 0;
 )";
 
+// Makes a call of each wgmma in generated code, which names its operands d, a, b, adds and
+// positions.
+std::string without_assembly(std::string text) {
+  static const std::regex form(
+      R"(wgmma\.mma_async(\.sp)?\.sync\.aligned\.m64n(\d+)k\d+\.\w+\.(\w+))");
+  for (size_t at; (at = text.find("asm volatile(")) != std::string::npos;) {
+    const std::string statement = text.substr(at, text.find(");\n", at) - at);
+    std::smatch found;
+    if (!std::regex_search(statement, found, form)) break;
+    const bool transposes = !found[1].matched && statement.find(", 1;}") != std::string::npos &&
+                            found[3].str().ends_with("f16");
+    const char* rest = found[1].matched ? "true, a, nullptr, positions, selector"
+                       : statement.find("a[0]") != std::string::npos ? "adds, 0, a"
+                                                                     : "adds, a";
+    text.replace(at, statement.size(),
+                 found.format("emulator::wgmma({$2, emulator::Element::$3, ") +
+                     (transposes ? "true" : "false") + ", d, b, " + rest + "}");
+  }
+  return text;
+}
+
 nvrtcResult give_size(const std::string& text, size_t* size) {
   *size = text.size() + 1;
   return NVRTC_SUCCESS;
@@ -70,7 +92,7 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const 
   const std::string text = source;
   files["kernel.cpp"] = text.starts_with("// kernel ")
                             ? "#include \"builtins.h\"\n" + text + kUsersEntry
-                            : text + kEntry;
+                            : without_assembly(text) + kEntry;
   return NVRTC_SUCCESS;
 }
 
@@ -82,8 +104,9 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
 // KILN_EMULATOR_COMPILE is the command, and KILN_EMULATOR_KERNELS the folder for its results.
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int, const char* const* options) {
   const std::string target = options[0];
+  const int capability = std::stoi(target.substr(target.find('_') + 1));
   const std::string command = std::string(std::getenv("KILN_EMULATOR_COMPILE")) +
-                              " -D__CUDA_ARCH__=" + target.substr(target.find('_') + 1) + "0";
+                              " -D__CUDA_ARCH__=" + std::to_string(10 * capability);
   std::string all = command;
   for (const auto& [name, text] : program->files) all += text;
   const fs::path folder = fs::path(std::getenv("KILN_EMULATOR_KERNELS")) /

@@ -29,6 +29,7 @@ struct e5m2 {
 
 using emulator::commit_copies;
 using emulator::nanoseconds;
+using emulator::shared_address;
 using emulator::shared_memory;
 
 inline void release_next_kernel() {}
@@ -107,7 +108,19 @@ inline void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, f32) {
 }
 inline void mma(i32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, i8) {
   float sums[4] = {};
-  emulator::mma(sums, a, b0, b1, emulator::Element::i8);
+  emulator::mma(sums, a, b0, b1, emulator::Element::s8);
   for (int k = 0; k < 4; k++) d[k] += i32(sums[k]);
 }
+#if __CUDA_ARCH__ >= 890
+inline void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, e4m3) {
+  emulator::mma(d, a, b0, b1, emulator::Element::e4m3);
+}
+inline u32 pack_codes(float a, float b, float c, float d, e4m3) {
+  using emulator::to_e4m3;
+  return to_e4m3(a) | to_e4m3(b) << 8 | to_e4m3(c) << 16 | u32(to_e4m3(d)) << 24;
+}
+inline u32 convert_e4m3(u16 two) {
+  return pack(emulator::from_e4m3(two), emulator::from_e4m3(two >> 8), f16{});
+}
+#endif
 inline u32 round_to_tf32(u32 x) { return (x >> 23 & 0xff) == 0xff ? x : (x + 0x1000) & 0xffffe000; }

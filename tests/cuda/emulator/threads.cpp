@@ -1,57 +1,52 @@
-// A block's threads as fibers, and the instructions in which they meet.
-#include "threads.h"
-
+// The threads of a cluster of blocks as fibers, and their barriers.
 #include <ucontext.h>
 
 #include <algorithm>
-#include <array>
-#include <bit>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <mutex>
+#include <span>
 #include <vector>
+
+#include "fibers.h"
 
 Dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 namespace {
 
-constexpr int kWarp = 32, kMaxThreads = 1024, kPoison = 0xff;
 constexpr size_t kStackBytes = 512 << 10;
-
-struct Copy {
-  void* to;
-  int bytes;
-  std::array<char, 16> data;
-};
-
-// A lane's part in an instruction of the whole warp.
-struct Operands {
-  void* result;
-  const void* source;
-  Word words[2];
-  int mode;
-};
+// An address in shared memory has its block's rank above this bit. The system has the first bytes.
+constexpr Word kRankShift = 24, kReserved = 1024;
 
 struct Thread {
-  enum State { kReady, kAtWarp, kAtBlock, kDone };
+  enum State { kReady, kAtWarp, kAtBlock, kWaiting, kDone };
   void* resume[5];
   State state = kDone;
-  void (*instruction)(Thread* lanes) = nullptr;
-  Operands operands;
-  std::vector<Copy> uncommitted;
-  std::deque<std::vector<Copy>> groups;
+  void (*instruction)(void* const*) = nullptr;
+  void* operands = nullptr;
+  const std::function<bool()>* is_ready = nullptr;
+  int at_warpgroup = 0, at_cluster = 0;  // How often it has arrived.
 };
 
-Thread threads[kMaxThreads];
+struct Block {
+  std::span<Thread> threads;
+  char* shared = nullptr;
+  bool has_ended = false;
+};
+
+Thread threads[kMostThreads];
+Thread* self;
 void* scheduler[5];
 void (*entry)(const void*);
 const void* arguments;
-char* shared;
+std::vector<Block> blocks;
 size_t shared_size;
+int cluster_phase;
+std::deque<std::function<void()>> deferred;
 
 // swapcontext would make a system call for every switch.
 [[gnu::noipa]] void jump(void** to) { __builtin_longjmp(to, 1); }
@@ -59,17 +54,18 @@ size_t shared_size;
   if (!__builtin_setjmp(from)) jump(to);
 }
 
-Thread& self() { return threads[threadIdx.x]; }
+Word rank() { return blockIdx.x % blocks.size(); }
 
 void stop(Thread::State state) {
-  self().state = state;
-  transfer(self().resume, scheduler);
+  self->state = state;
+  transfer(self->resume, scheduler);
 }
 
 void fiber() {
   for (;;) {
     stop(Thread::kDone);
     entry(arguments);
+    forget_copies();
   }
 }
 
@@ -81,141 +77,102 @@ void fiber() {
   if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
-void meet(void (*instruction)(Thread*), const Operands& operands) {
-  self().instruction = instruction;
-  self().operands = operands;
-  stop(Thread::kAtWarp);
-}
-
-// Until each lane has ended or waits for the block.
-void run_warp(int first, int count, bool backwards) {
-  Thread* lanes = threads + first;
+// Until each lane has ended or waits for other warps. Says whether any ran.
+bool run_warp(const Block& block, size_t first, bool backwards) {
+  const auto lanes =
+      block.threads.subspan(first, std::min<size_t>(kWarp, block.threads.size() - first));
+  for (Thread& lane : lanes)
+    if (lane.state == Thread::kWaiting && (*lane.is_ready)()) lane.state = Thread::kReady;
+  if (!std::ranges::count(lanes, Thread::kReady, &Thread::state)) return false;
   for (;;) {
-    int waiting = 0;
-    for (int k = 0; k < count; k++) {
-      threadIdx.x = first + (backwards ? count - 1 - k : k);
-      if (self().state == Thread::kReady) transfer(scheduler, self().resume);
-      waiting += self().state == Thread::kAtWarp;
+    for (size_t k = 0; k < lanes.size(); k++) {
+      threadIdx.x = first + (backwards ? lanes.size() - 1 - k : k);
+      self = &block.threads[threadIdx.x];
+      if (self->state == Thread::kReady) transfer(scheduler, self->resume);
     }
-    if (!waiting) return;
-    if (waiting != kWarp) trap("only some lanes reach an instruction of the whole warp");
+    const auto met = std::ranges::count(lanes, Thread::kAtWarp, &Thread::state);
+    if (!met || std::ranges::count(lanes, Thread::kWaiting, &Thread::state)) return true;
+    if (met != kWarp) trap("only some lanes reach an instruction of the whole warp");
+    void* operands[kWarp];
     for (int k = 0; k < kWarp; k++) {
       if (lanes[k].instruction != lanes[0].instruction)
         trap("lanes wait at different instructions");
       lanes[k].state = Thread::kReady;
+      operands[k] = lanes[k].operands;
     }
-    lanes[0].instruction(lanes);
+    lanes[0].instruction(operands);
   }
 }
 
-void run_block(int count, bool backwards) {
-  std::memset(shared, kPoison, shared_size);
-  const int warps = (count + kWarp - 1) / kWarp;
-  for (int k = 0; k < count; k++) {
-    threads[k].state = Thread::kReady;
-    threads[k].uncommitted.clear();
-    threads[k].groups.clear();
-  }
-  for (bool waits = true; waits;) {
-    for (int k = 0; k < warps; k++) {
-      const int first = kWarp * (backwards ? warps - 1 - k : k);
-      run_warp(first, std::min(kWarp, count - first), backwards);
-    }
-    waits = false;
-    for (int k = 0; k < count; k++) {
-      if (threads[k].state != Thread::kAtBlock) continue;
-      threads[k].state = Thread::kReady;
-      waits = true;
-    }
-  }
+bool run_block(Block& block, bool backwards) {
+  bool ran = false;
+  const size_t warps = (block.threads.size() + kWarp - 1) / kWarp;
+  for (size_t k = 0; k < warps; k++)
+    ran |= run_warp(block, kWarp * (backwards ? warps - 1 - k : k), backwards);
+  const size_t done = std::ranges::count(block.threads, Thread::kDone, &Thread::state);
+  const size_t met = std::ranges::count(block.threads, Thread::kAtBlock, &Thread::state);
+  block.has_ended = done == block.threads.size();
+  if (block.has_ended) std::memset(block.shared, kPoison, shared_size);
+  if (done + met == block.threads.size())
+    for (Thread& thread : block.threads)
+      if (thread.state == Thread::kAtBlock) thread.state = Thread::kReady;
+  return ran;
 }
 
-void check_shared(const void* address, size_t bytes) {
-  const size_t offset = static_cast<const char*>(address) - shared;
-  if (offset > shared_size || offset + bytes > shared_size) trap("outside of shared memory");
-  if (offset % bytes) trap("a misaligned address in shared memory");
-}
-
-// The elements of a register, lowest first.
-int unpack(Word word, Element element, float* to) {
-  if (element == Element::tf32) {
-    to[0] = std::bit_cast<float>(word & 0xffffe000);
-    return 1;
+void run_cluster(unsigned first, bool backwards) {
+  const std::span all(threads, blocks.size() * blockDim.x);
+  for (Thread& thread : all) {
+    thread.state = Thread::kReady;
+    thread.at_warpgroup = thread.at_cluster = 0;
   }
-  if (element == Element::i8) {
-    for (int k = 0; k < 4; k++) to[k] = static_cast<int8_t>(word >> 8 * k);
-    return 4;
-  }
-  for (int k : {0, 1}) {
-    const Word bits = word >> 16 * k & 0xffff;
-    to[k] = element == Element::f16 ? from_half(bits) : std::bit_cast<float>(bits << 16);
-  }
-  return 2;
-}
-
-// The layouts are those of "Matrix Fragments for mma.m16n8k16", ".m16n8k8" and ".m16n8k32" in the
-// PTX ISA.
-void multiply(Thread* lanes) {
-  const auto element = static_cast<Element>(lanes[0].operands.mode);
-  const int per_word = element == Element::tf32 ? 1
-                       : element == Element::i8 ? 4
-                                                : 2,
-            depth = 8 * per_word;
-  float a[16][32], b[8][32];
-  for (int lane = 0; lane < kWarp; lane++) {
-    const Operands& x = lanes[lane].operands;
-    const int group = lane / 4, k = lane % 4 * per_word;
-    for (int r = 0; r < 4; r++)
-      unpack(static_cast<const Word*>(x.source)[r], element,
-             &a[group + r % 2 * 8][k + r / 2 * depth / 2]);
-    for (int r = 0; r < 2; r++) unpack(x.words[r], element, &b[group][k + r * depth / 2]);
-  }
-  for (int lane = 0; lane < kWarp; lane++) {
-    for (int r = 0; r < 4; r++) {
-      const float *row = a[lane / 4 + r / 2 * 8], *column = b[lane % 4 * 2 + r % 2];
-      float& sum = static_cast<float*>(lanes[lane].operands.result)[r];
-      for (int k = 0; k < depth; k++) sum += row[k] * column[k];
+  for (Block& block : blocks) block.has_ended = false;
+  cluster_phase = 0;
+  while (!std::ranges::all_of(blocks, &Block::has_ended)) {
+    bool ran = false;
+    for (size_t k = 0; k < blocks.size(); k++) {
+      blockIdx.x = first + (backwards ? blocks.size() - 1 - k : k);
+      if (!blocks[rank()].has_ended) ran |= run_block(blocks[rank()], backwards);
     }
-  }
-}
-
-void distribute_matrices(Thread* lanes) {
-  for (int lane = 0; lane < kWarp; lane++) {
-    const Operands& x = lanes[lane].operands;
-    for (int matrix = 0; matrix < 4; matrix++) {
-      auto at = [&](int row, int column) -> Word {
-        if (x.mode) std::swap(row, column);
-        return static_cast<const unsigned short*>(lanes[8 * matrix + row].operands.source)[column];
-      };
-      static_cast<Word*>(x.result)[matrix] =
-          at(lane / 4, lane % 4 * 2) | at(lane / 4, lane % 4 * 2 + 1) << 16;
+    if (ran) {
+      cluster_phase += std::ranges::all_of(all, [](const Thread& thread) {
+        return thread.state == Thread::kDone || thread.at_cluster > cluster_phase;
+      });
+      continue;
     }
+    if (deferred.empty()) trap("every thread waits for another");
+    (backwards ? deferred.back() : deferred.front())();
+    backwards ? deferred.pop_back() : deferred.pop_front();
   }
+  if (!deferred.empty()) trap("a block ends while a copy to it is under way");
 }
 
 }  // namespace
 
-void run_grid(void (*function)(const void*), const void* given, unsigned blocks, unsigned count,
-              Size shared_bytes) {
+void run_grid(void (*function)(const void*), const void* given, const Grid& grid) {
   static std::mutex mutex;
   static unsigned fibers = 0, grids = 0;
   const std::scoped_lock lock(mutex);
-  for (; fibers < count; fibers++) {
-    threadIdx.x = fibers;
+  for (; fibers < grid.cluster * grid.threads; fibers++) {
+    self = &threads[fibers];
     start_fiber();
   }
   entry = function;
   arguments = given;
-  blockDim = {count, 1, 1};
-  gridDim = {blocks, 1, 1};
-  shared_size = shared_bytes;
-  if (posix_memalign(reinterpret_cast<void**>(&shared), 1024, shared_size)) trap("out of memory");
-  grids++;
-  for (unsigned k = 0; k < blocks; k++) {
-    blockIdx.x = grids & 2 ? blocks - 1 - k : k;
-    run_block(count, (k + grids) & 1);
+  blockDim = {grid.threads, 1, 1};
+  gridDim = {grid.blocks, 1, 1};
+  shared_size = grid.shared_bytes;
+  blocks.resize(grid.cluster);
+  for (size_t k = 0; Block& block : blocks) {
+    block.threads = {threads + k++ * grid.threads, grid.threads};
+    if (posix_memalign(reinterpret_cast<void**>(&block.shared), 1024, shared_size))
+      trap("out of memory");
+    std::memset(block.shared, kPoison, shared_size);
   }
-  std::free(shared);
+  grids++;
+  const unsigned clusters = grid.blocks / grid.cluster;
+  for (unsigned k = 0; k < clusters; k++)
+    run_cluster((grids & 2 ? clusters - 1 - k : k) * grid.cluster, (k + grids) & 1);
+  for (const Block& block : blocks) std::free(block.shared);
 }
 
 void trap(const char* reason) {
@@ -223,73 +180,59 @@ void trap(const char* reason) {
   std::abort();
 }
 
-char* shared_memory() { return shared; }
+int thread_number() { return static_cast<int>(self - threads); }
+
+void meet(void (*instruction)(void* const*), void* operands) {
+  self->instruction = instruction;
+  self->operands = operands;
+  stop(Thread::kAtWarp);
+}
+
+void wait_until(const std::function<bool()>& is_ready) {
+  self->is_ready = &is_ready;
+  stop(Thread::kWaiting);
+}
+
+void defer(std::function<void()> work) { deferred.push_back(std::move(work)); }
+
 void sync_block() { stop(Thread::kAtBlock); }
 void sync_warp() {
-  meet([](Thread*) {}, {});
+  meet([](void* const*) {}, nullptr);
+}
+
+void sync_warpgroup(int group) {
+  if (group != static_cast<int>(threadIdx.x / 128)) trap("a warpgroup uses another's barrier");
+  const auto members = blocks[rank()].threads.subspan(group * 128L, 128);
+  wait_until([&, count = ++self->at_warpgroup] {
+    return std::ranges::all_of(members, [&](const Thread& t) { return t.at_warpgroup >= count; });
+  });
+}
+
+void cluster_arrive() { self->at_cluster++; }
+void cluster_wait() {
+  wait_until([count = self->at_cluster] { return cluster_phase >= count; });
+}
+
+char* shared_memory() { return blocks[rank()].shared; }
+Word shared_address(const void* pointer) {
+  return in_block(rank(), kReserved + (static_cast<const char*>(pointer) - shared_memory()));
+}
+Word in_block(Word rank, Word address) { return rank << kRankShift | address % (1 << kRankShift); }
+
+char* shared_at(Word address, Size bytes) {
+  const Word rank = address >> kRankShift, offset = in_block(0, address) - kReserved;
+  if (rank >= blocks.size() || offset + bytes > shared_size) trap("outside of shared memory");
+  if (offset % bytes) trap("a misaligned address in shared memory");
+  if (blocks[rank].has_ended) trap("the shared memory of a block that has ended is used");
+  return blocks[rank].shared + offset;
+}
+
+void check_shared(const void* address, Size bytes) {
+  if (shared_at(shared_address(address), bytes) != address) trap("outside of shared memory");
 }
 
 unsigned long long nanoseconds() {
   return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
 }
-
-Word shuffle(Word word, int lane) {
-  auto exchange = [](Thread* lanes) {
-    for (int k = 0; k < kWarp; k++) {
-      const Operands& x = lanes[k].operands;
-      *static_cast<Word*>(x.result) = lanes[x.mode].operands.words[0];
-    }
-  };
-  meet(exchange, {.result = &word, .words = {word}, .mode = lane});
-  return word;
-}
-
-Word ballot(bool vote) {
-  auto count = [](Thread* lanes) {
-    Word votes = 0;
-    for (int k = 0; k < kWarp; k++) votes |= lanes[k].operands.words[0] << k;
-    for (int k = 0; k < kWarp; k++) *static_cast<Word*>(lanes[k].operands.result) = votes;
-  };
-  Word votes = 0;
-  meet(count, {.result = &votes, .words = {vote}});
-  return votes;
-}
-
-void load_matrices(Word* x, const void* row, bool transpose) {
-  check_shared(row, 16);
-  meet(distribute_matrices, {.result = x, .source = row, .mode = transpose});
-}
-
-void mma(float* d, const Word* a, Word b0, Word b1, Element element) {
-  meet(multiply, {d, a, {b0, b1}, static_cast<int>(element)});
-}
-
-void copy_async(void* to, const void* from, int bytes, bool valid) {
-  check_shared(to, bytes);
-  if (valid && reinterpret_cast<size_t>(from) % bytes) trap("cp.async from a misaligned address");
-  Copy& copy = self().uncommitted.emplace_back(Copy{to, bytes, {}});
-  if (valid) std::memcpy(copy.data.data(), from, bytes);
-  std::memset(to, kPoison, bytes);
-}
-
-void commit_copies() {
-  self().groups.push_back(std::move(self().uncommitted));
-  self().uncommitted.clear();
-}
-
-void wait_for_copies(int pending) {
-  for (auto& groups = self().groups; std::ssize(groups) > pending; groups.pop_front())
-    for (const Copy& copy : groups.front()) std::memcpy(copy.to, copy.data.data(), copy.bytes);
-}
-
-float from_half(unsigned short bits) {
-  static const auto table = [] {
-    std::vector<float> all(1 << 16);
-    for (int k = 0; k < 1 << 16; k++) all[k] = std::bit_cast<_Float16>(static_cast<uint16_t>(k));
-    return all;
-  }();
-  return table[bits];
-}
-unsigned short to_half(float x) { return std::bit_cast<unsigned short>(static_cast<_Float16>(x)); }
 
 }  // namespace emulator

@@ -1,0 +1,77 @@
+// Turns weights that are codes into pairs of 16-bit operands, in registers.
+//
+// The generator defines:
+//   Code            the weights' type: Operand, i8, e4m3, or u8 for pairs of 4-bit codes
+//   GROUP           codes that share a scale, or 0; TERMS, 2 with an offset; and groups_at
+//   GROUPS_ALIGNED  whether each column's scales and offsets are whole runs of 16 bytes
+//   DEPTH_OF_CODES  depth()
+#pragma once
+
+#include "epilogue.cuh"
+
+constexpr int kPairsInWord = kSame<Code, u8> ? 4 : 2 / sizeof(Code);
+constexpr int kTerms = GROUP ? DEPTH_OF_CODES / larger(GROUP, 1) * TERMS : 0;  // Of a column.
+// What decode() gives has to be multiplied by this. Sums are, unless apply_terms() has done it.
+constexpr float kUnit = kSame<Code, i8> && kSame<Operand, bf16> ? 64 : 1;
+constexpr float kUnitOfSums = GROUP ? 1 : kUnit;
+
+// Two of an Operand.
+inline u32 both(float x) { return pack(x, x, Operand{}); }
+inline u32 plus(u32 pair, u32 other) { return fma_pairs(pair, both(1), other, Operand{}); }
+
+// The weights of one word. Integers are placed in the last bits of a power of two, which is then
+// taken away. Unless `InOrder`, pair i of 4-bit codes holds weights i and i + 4, which is quicker.
+template <bool InOrder, class T = Code>
+void decode(u32 word, u32* pairs) {
+  constexpr bool kIsF16 = kSame<Operand, f16>;
+  constexpr u32 kPower = kIsF16 ? 0x64006400 : 0x43004300;
+  if constexpr (kSame<T, u8>) {
+    EACH(4) {
+      const u32 two = InOrder ? permute(word, word >> 4, 0x0400 + l * 0x0101) : word >> 4 * l;
+      pairs[l] = plus(masked_xor(two, 0x000f000f, kPower | 0x00080008), kPower | 0x80088008);
+    }
+  } else if constexpr (kSame<T, i8> && kIsF16) {
+    EACH(2) pairs[l] = plus(permute(word ^ 0x80808080, kPower, l ? 0x5352 : 0x5150), 0xe480e480);
+  } else if constexpr (kSame<T, i8>) {
+    // No power of two has room for eight bits. But a byte by itself is that many times 2^-133,
+    // since subnormals lead on to the first normals, and fma never flushes bfloat16.
+    EACH(2) {
+      const u32 bytes = permute(word ^ 0x80808080, 0, l ? 0x4342 : 0x4140);
+      pairs[l] = fma_pairs(bytes, both(0x1p127f), both(-128 / kUnit), Operand{});
+    }
+  } else if constexpr (kSame<T, e4m3>) {
+    EACH(2) {
+      const Pack<f16, 2> two{{halves_of_e4m3(word >> 16 * l)}};
+      pairs[l] = kIsF16 ? two.words[0] : pack(two[0], two[1], Operand{});
+    }
+  } else {
+    pairs[0] = word;
+  }
+}
+
+// `terms` has the scale, and perhaps the offset, of the group that all the pairs lie in.
+template <int Count>
+void apply_terms(const Operand* terms, u32* pairs) {
+  constexpr u32 kNothing = 0x80008000;
+  u32 scale = permute(terms[0].bits, 0, 0x1010);
+  if (kUnit != 1) scale = fma_pairs(scale, both(kUnit), kNothing, Operand{});
+  const u32 offset = TERMS > 1 ? permute(terms[TERMS - 1].bits, 0, 0x1010) : kNothing;
+  EACH(Count) pairs[l] = fma_pairs(pairs[l], scale, offset, Operand{});
+}
+
+// Has `Threads` start to copy `Count` terms of each of `Columns`. Past a column's last come zeros.
+// `first` and `Count` are multiples of 8.
+template <int Columns, int Count, int Pitch, int Threads>
+void fetch_terms(const Args& a, Operand* to, Index first_column, int first) {
+  constexpr int kAtOnce = GROUPS_ALIGNED ? 8 : 1;
+#pragma unroll 4
+  for (int i = threadIdx.x % Threads * kAtOnce; i < Columns * Count; i += Threads * kAtOnce) {
+    const Index column = smaller<Index>(first_column + i / Count, columns(a) - 1);
+    const bool exists = first + i % Count < kTerms;
+    const int term = exists ? first + i % Count : 0;
+    const Operand* from = groups_at(a, column, term / TERMS, term % TERMS);
+    Operand* own = to + i / Count * Pitch + i % Count;
+    GROUPS_ALIGNED ? copy_async<16>(own, from, exists) : void(*own = exists ? *from : Operand{});
+  }
+  commit_copies();
+}

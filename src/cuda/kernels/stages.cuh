@@ -1,0 +1,26 @@
+// How Hopper's kernels name their pipeline stages and the operands in them.
+#pragma once
+
+#include "functions.cuh"
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// A position in a ring of pipeline stages.
+struct Ring {
+  int stage, phase;
+  static Ring after(u32 steps, u32 stages) {
+    return {int(steps % stages), int(steps / stages & 1)};
+  }
+  void advance(int stages) {
+    if (++stage == stages) stage = 0, phase ^= 1;
+  }
+};
+
+// Rows of 128 swizzled bytes, in groups of 8 that lie `pitch` rows apart. A transposed operand that
+// is wider goes on `slice_bytes` later. In a cluster an address carries the block's rank, which is
+// masked off. Adding 1 moves on by 16 bytes: the swizzle is a function of the address alone.
+inline u64 describe(u32 address, u64 pitch = 8, u32 slice_bytes = 16) {
+  return 1ull << 62 | pitch * 8 << 32 | slice_bytes / 16 << 16 | (address & 0x3ffff) >> 4;
+}

@@ -1,0 +1,177 @@
+// Brings the operands of a matmul or convolution to Hopper's warps. Each stage holds slices of
+// both.
+//
+// maps[0] is x and maps[1] the weights. Beside what wgmma_tile.cuh needs, the generator defines:
+//   DEPTH       128-byte slices of x in a pipeline stage
+//   SPREAD      slices of x for each of the weights: more than 1 if those are codes
+//   RAGGED      the depth (of each tap) is no whole number of slices. Matrices are then mapped as
+//               [batch][tap][row][depth], and otherwise as [batch][slice][row][128 bytes], so that
+//               one copy brings a whole stage. What lies outside a map reads as zero.
+//   ROWS_FIRST  successive tiles share their weights, rather than their rows of x
+//   X_BATCHED, W_BATCHED, and steps(), the stages that a block goes through for each tile
+//   KEPT_STEPS  if not 0, steps(). A block then keeps its columns, and all their weights
+//   TERMS_BYTES room after the stages, for the scales of codes
+//   SPARSE      maps[1] has the kept half of the weights, and maps[2] their positions, as
+//               [16 columns][slice][128 bytes]
+//   the window
+#pragma once
+
+#include "wgmma_tile.cuh"
+
+constexpr int kXBytes = DEPTH * TILE_M * 128,
+              kValueBytes = DEPTH * TILE_N * (SPARSE ? 64 : 128 / SPREAD);
+constexpr int kWBytes = kValueBytes + (SPARSE ? DEPTH * TILE_N * 8 : 0);
+constexpr int kStageBytes = kXBytes + (KEPT_STEPS ? 0 : kWBytes), kKeptBytes = KEPT_STEPS * kWBytes;
+
+constexpr bool kIsLarge = TILE_M * TILE_N >= 8192;
+// Large tiles are bound by arithmetic, and keep pulling weights into L2 this many stages early.
+// Small ones pull in all that they can at the start.
+constexpr int kAhead = (kIsLarge ? 12 : 48) * SPREAD / DEPTH;
+constexpr bool kLooksAhead = kIsLarge && CONSTANT_WEIGHTS && !KEPT_STEPS;
+constexpr int kOtherStages = KEPT_STEPS > 0;
+
+// Kept weights come before the stages, and their barrier after those of the stages.
+struct Shared : Workspace {
+  explicit Shared(int stages) : Workspace(kKeptBytes + stages * kStageBytes + TERMS_BYTES) {}
+  u32 x(int stage) const { return base + kKeptBytes + stage * kStageBytes; }
+  u32 w(int stage) const { return x(stage) + kXBytes; }
+  u32 kept(int step) const { return base + step * kWBytes; }
+};
+
+struct Place {
+  int batch, row, column;
+  static u32 down(const Args& a) { return ceil_div(rows(a), TILE_M); }
+  static u32 across(const Args& a) { return ceil_div(columns(a), TILE_N); }
+  static u32 count(const Args& a) { return batches(a) * down(a) * across(a); }
+
+  Place(const Args& a, u32 tile) {
+    batch = X_BATCHED || W_BATCHED || batches(a) > 1 ? tile / (down(a) * across(a)) : 0;
+    tile -= batch * down(a) * across(a);
+    row = (ROWS_FIRST ? tile % down(a) : tile / across(a)) * TILE_M;
+    column = (ROWS_FIRST ? tile / down(a) : tile % across(a)) * TILE_N;
+  }
+  Index row_of(int i) const { return row + i; }
+};
+
+// Walks along the depth of a tile's operands.
+struct Cursor {
+  static constexpr int kSlicesPerTap = ceil_div(CHANNELS, kSlice);
+  const Args& a;
+  Place place;
+  int first_slice;
+  int4 window;
+
+  Cursor(const Args& a, u32 tile)
+      : a(a), place(a, tile), first_slice(blockIdx.x % SPLIT * steps(a) * DEPTH) {
+    if constexpr (CONVOLVES) {
+      const u32 pixel = place.row, line = pixel / u32(width(a)), image = line / u32(height(a));
+      window.y = (pixel - line * width(a)) * STRIDE.x - PADDING.x;
+      window.z = (line - image * height(a)) * STRIDE.y - PADDING.y;
+      window.w = image;
+    }
+  }
+
+  // Calls copy(i, coordinates) for the boxes of a stage. A slice is as deep as `Spread` of x.
+  template <int Spread, class Copy>
+  void each_box(int step, int row, int batch, Copy copy) const {
+    constexpr int kElements = Spread > 1 ? 128 : kSlice;
+    const u32 slice = u32(first_slice + step * DEPTH) / Spread;
+    if constexpr (!RAGGED) return copy(0, int4{0, row, int(slice), batch});
+    EACH(DEPTH / Spread) {
+      const u32 tap = CONVOLVES ? (slice + l) / kSlicesPerTap : 0;
+      copy(l, int4{int(slice + l - tap * kSlicesPerTap) * kElements, row, int(tap), batch});
+    }
+  }
+
+  int4 kept_values(int step) const {
+    return {0, place.column, (first_slice + step * DEPTH) / 2, 0};
+  }
+
+  void prefetch_weights(int step) const {
+    if constexpr (SPARSE) return prefetch_box(a.maps[1], kept_values(step));
+    each_box<SPREAD>(step, place.column, W_BATCHED ? place.batch : 0,
+                     [&](int, int4 at) { prefetch_box(a.maps[1], at); });
+  }
+  void load_weights(int step, u32 to, u32 barrier) const {
+    if constexpr (SPARSE) {
+      load_box(to, barrier, a.maps[1], kept_values(step));
+      return load_box(to + kValueBytes, barrier, a.maps[1 + SPARSE],
+                      {0, first_slice + step * DEPTH, place.column / 16, 0});
+    }
+    each_box<SPREAD>(step, place.column, W_BATCHED ? place.batch : 0, [&](int i, int4 at) {
+      load_box(to + i * TILE_N * 128, barrier, a.maps[1], at);
+    });
+  }
+  void load_x(int step, u32 to, u32 barrier) {
+    if constexpr (CONVOLVES) {
+      EACH(DEPTH) {
+        const u32 slice = first_slice + step * DEPTH + l, tap = slice / kSlicesPerTap;
+        window.x = place.batch * CHANNELS + slice % kSlicesPerTap * kSlice;
+        load_pixels(to + l * TILE_M * 128, barrier, a.maps[0], window, tap % TAPS.x * DILATION.x,
+                    tap / TAPS.x * DILATION.y);
+      }
+    } else {
+      each_box<1>(step, place.row, X_BATCHED ? place.batch : 0,
+                  [&](int i, int4 at) { load_box(to + i * TILE_M * 128, barrier, a.maps[0], at); });
+    }
+  }
+};
+
+inline void produce(const Args& a, Shared shared) {
+  const int stages = a.control.stages, count = steps(a);
+  u32 tile = blockIdx.x / SPLIT;
+  Cursor first(a, tile);
+  // Weights do not depend on the previous kernel: fill the stages, and pull the rest into L2.
+  const int early = CONSTANT_WEIGHTS && !KEPT_STEPS ? smaller(stages, count) : 0;
+  if (KEPT_STEPS) barrier_expect(shared.full(stages), kKeptBytes);
+#pragma unroll 1
+  for (int step = 0; step < KEPT_STEPS; step++)
+    first.load_weights(step, shared.kept(step), shared.full(stages));
+#pragma unroll 1
+  for (int step = 0; step < early; step++) {
+    barrier_expect(shared.full(step), kStageBytes);
+    first.load_weights(step, shared.w(step), shared.full(step));
+  }
+  if (early && first.place.row == 0) {
+#pragma unroll 1
+    for (int step = early; step < smaller(count, early + kAhead); step++)
+      first.prefetch_weights(step);
+  }
+
+  shared.wait_as_producer(a);
+  Ring ring{0, 1};
+  int step = 0;
+#pragma unroll 1
+  for (; step < early; step++, ring.advance(stages))
+    first.load_x(step, shared.x(step), shared.full(step));
+  for (; tile < Place::count(a); tile += gridDim.x / SPLIT, step = 0) {
+    Cursor cursor(a, tile);
+#pragma unroll 1
+    for (; step < count; step++, ring.advance(stages)) {
+      barrier_wait(shared.empty(ring.stage), ring.phase);
+      barrier_expect(shared.full(ring.stage), kStageBytes);
+      if (!KEPT_STEPS) cursor.load_weights(step, shared.w(ring.stage), shared.full(ring.stage));
+      cursor.load_x(step, shared.x(ring.stage), shared.full(ring.stage));
+      if (!kLooksAhead || count <= kAhead || cursor.place.row != 0) continue;
+      if (step + kAhead < count) {
+        cursor.prefetch_weights(step + kAhead);
+      } else if (const u32 next = tile + gridDim.x / SPLIT; ROWS_FIRST && next < Place::count(a)) {
+        Cursor(a, next).prefetch_weights(step + kAhead - count);
+      }
+    }
+  }
+}
+
+// A stage at a time, each of which ends before the next starts: it holds registers that are needed.
+template <class Stage>
+void multiply_in_turn(const Args& a, Shared shared, Tile& tile, u32 nth, int team, Stage stage) {
+  Ring ring = Ring::after(nth * steps(a), a.control.stages);
+  if (KEPT_STEPS) barrier_wait(shared.full(a.control.stages), 0);
+#pragma unroll 1
+  for (int step = 0; step < steps(a); step++, ring.advance(a.control.stages)) {
+    barrier_wait(shared.full(ring.stage), ring.phase);
+    stage(step, shared.x(ring.stage), KEPT_STEPS ? shared.kept(step) : shared.w(ring.stage));
+    if (tile.lane == 0) barrier_arrive(shared.empty(ring.stage));
+  }
+  if (TEAMS > 1 && tile.lane == 0) barrier_arrive(shared.turn(team ^ 1));
+}

@@ -1,0 +1,39 @@
+// What the emulated instructions ask of the scheduler.
+#pragma once
+
+#include <functional>
+
+#include "threads.h"
+
+namespace emulator {
+
+constexpr int kWarp = 32, kPoison = 0xff;
+
+// A number for the current thread that no other of its cluster has. A warp's lanes follow in turn.
+int thread_number();
+constexpr int kMostThreads = 8 * 1024;
+
+// Runs `instruction` once all lanes of the warp have come, on each one's `operands`.
+void meet(void (*instruction)(void* const* lanes), void* operands);
+template <class T, void (*Instruction)(T* const*)>
+void meet(T operands) {
+  meet([](void* const* lanes) { Instruction(reinterpret_cast<T* const*>(lanes)); }, &operands);
+}
+
+// Lets other threads run, at least once.
+void wait_until(const std::function<bool()>& is_ready);
+// Puts `work` off until no thread can go on without it.
+void defer(std::function<void()> work);
+// Runs as each thread ends.
+void forget_copies();
+
+// Ends the process, as shared_at does, unless the bytes are aligned and a live block's.
+void check_shared(const void* address, Size bytes);
+
+// Rows of 128 bytes have their runs of 16 in an order that depends on the address.
+inline Word swizzled(Word address) { return address ^ (address >> 7 & 7) << 4; }
+
+// The elements of a register, lowest first. Gives their number.
+int unpack(Word word, Element element, float* to);
+
+}  // namespace emulator

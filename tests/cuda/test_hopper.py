@@ -1,0 +1,44 @@
+"""One small case of each of Hopper's kernels. Without such a GPU they run on the emulator."""
+
+import pytest
+import torch
+from ir_cases import EMULATED, EMULATES_HOPPER, Case, on_gpu
+from test_tactics import attend, coded, conv, eight_bit, every_code, matmul, sparse, variants
+
+IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+# Each with a part of the name of the tactic to force.
+CASES = {
+    "split": (lambda: matmul("f16", 1, 41, 72, 768, 2, "residual"), "swap split 3"),
+    "teams": (lambda: matmul("bf16", 1, 8600, 24, 72, 1), "teams"),
+    "im2col": (lambda: conv("f32", [2, 9, 7, 40], [24, 3, 3, 40], stride=2, padding=1), "wgmma"),
+    "halo": (lambda: conv("f16", [1, 19, 21, 64], [40, 3, 3, 64], padding=1), "halo"),
+    "int8": (lambda: eight_bit("i8", [1, 67, 272], [1, 72, 272], "f16"), "wgmma"),
+    "fp8": (lambda: eight_bit("e4m3", [1, 41, 512], [1, 72, 512], "f32", "wide"), "wgmma"),
+    "sparse": (lambda: sparse("bf16", [1, 21, 512], [1, 80, 512]), "sparse"),
+    "attention": (lambda: attend("f16", (2, 1), 131, 197, 64, "padding", True), "wgmma"),
+    "int4, few rows": (lambda: coded("bf16", 3, 72, 1824, "u8", 96, 2), "decoding 8x64 swap split"),
+    "int4, many rows": (lambda: coded("f16", 37, 136, 512, "u8", 32), "decoding 32x128"),
+    "int8, few rows": (lambda: every_code("bf16", "i8", 16), "decoding 16x64"),
+    "int8, many rows": (lambda: coded("bf16", 50, 72, 384, "i8", 32, 2), "decoding 64x64"),
+}
+
+if IS_HOPPER or EMULATES_HOPPER:
+    pytestmark = on_gpu
+
+    @pytest.mark.parametrize("name", CASES)
+    def test_kernel(name):
+        build, part = CASES[name]
+        case = build()
+        tactic = next(each for each in variants(case) if part in each)
+        case.check(exact=name != "attention", family=tactic)
+
+    def test_rows_of_codes_come_and_go():
+        g = Case(m=(0, 2, 100))
+        g.output(g.decoding(g.input("bf16", [1, "m", 256]), 24, "u8", 64))
+        g.check(*({"m": m} for m in (2, 0, 1, 8, 9, 27)), family="wgmma decoding 8x64")
+
+elif not EMULATED:
+
+    def test_hopper_on_the_emulator(on_emulator):
+        on_emulator("--hopper", __file__)
