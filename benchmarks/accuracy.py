@@ -46,9 +46,8 @@ def resnet(options: argparse.Namespace) -> None:
     folder = Path(skimage.data.__file__).parent
     batches = _crops((Image.open(folder / name) for name in _PHOTOGRAPHS), 25, options.device)
     model = timm.create_model(options.resnet, pretrained=True).eval().to(options.device)
-    compiled = torch_kiln.compile(
-        model, inputs=batches[:1], device=options.device, quantize="int8", calibration=calibration
-    )
+    settings = {"quantize": "int8", "calibration": calibration, "quantize_exclude": options.exclude}
+    compiled = torch_kiln.compile(model, inputs=batches[:1], device=options.device, **settings)
     same = torch.cat([compiled(x).argmax(1) == model(x).argmax(1) for x in batches])
     print(f"{options.resnet}, int8: {same.float().mean():.1%} of {len(same)} top-1 answers agree")
 
@@ -110,6 +109,7 @@ def main() -> None:
     add("--only", nargs="+", choices=checks, default=checks)
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--resnet", default="resnet50.tv_in1k", help="a model of timm's")
+    add("--exclude", nargs="+", help="layers of the ResNet to leave wide")
     add("--language-model", default="HuggingFaceTB/SmolLM2-135M")
     options = parser.parse_args()
     for name in options.only:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import time
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 import torch_kiln
 from torch_kiln import _jit
@@ -110,7 +112,15 @@ class Subject:
         return {"error": error, "eager_error": eager_error}
 
     def _compare_boxes(self, args: Sequence[Any]) -> dict[str, Any]:
-        pairs = list(zip(self.compiled(*args), self.eager(*args), strict=True))
+        unpasted: list[Tensor] = []
+
+        def keep_masks(_: Any, __: Any, found: Any) -> None:
+            unpasted.extend(each["masks"] for each in found[0])
+
+        with contextlib.ExitStack() as stack:
+            if heads := getattr(self.eager, "roi_heads", None):
+                stack.enter_context(heads.register_forward_hook(keep_masks))
+            pairs = list(zip(self.compiled(*args), self.eager(*args), strict=True))
         errors: dict[str, float] = {}
         for k, (actual, eager) in enumerate(pairs):
             counts = [len(each["boxes"]) for each in (actual, eager)]
@@ -119,6 +129,10 @@ class Subject:
             # Boxes whose scores are within rounding of each other come in either order.
             ours, theirs = (_signatures(each) for each in (actual, eager))
             order = (theirs[:, None] - ours).abs().amax(2).argmin(1)
+            if unpasted:
+                # Pasting rounds a box to whole pixels, so its last bit can move a whole mask.
+                size = eager["masks"].shape[-2:]
+                eager["masks"] = paste_masks_in_image(unpasted[k], actual["boxes"][order], size)
             errors |= {f"{key} of {k}": _error(actual[key][order], eager[key]) for key in eager}
         if torch.equal(*(eager["scores"][:_LEAST_BOXES] for _, eager in pairs)):
             raise Mismatch("different pictures give the same scores")

@@ -2,8 +2,11 @@
 
 import pytest
 import torch
-from ir_cases import EMULATED, EMULATES_HOPPER, Case, on_gpu
+from ir_cases import DEVICE, EMULATED, EMULATES_HOPPER, Case, on_gpu
 from test_tactics import attend, coded, conv, eight_bit, every_code, matmul, sparse, variants
+
+from comparing import relative_error
+from torch_kiln import _core
 
 IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
@@ -37,6 +40,31 @@ if IS_HOPPER or EMULATES_HOPPER:
         g = Case(m=(0, 2, 100))
         g.output(g.decoding(g.input("bf16", [1, "m", 256]), 24, "u8", 64))
         g.check(*({"m": m} for m in (2, 0, 1, 8, 9, 27)), family="wgmma decoding 8x64")
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("scheme", ["int8_weights", "int4_weights"])
+    @torch.no_grad()
+    def test_a_decoder_gives_the_same_logits_on_either_kernel_for_codes(scheme, monkeypatch):
+        from hf.models import accelerated, prompts, tiny
+
+        sizes = dict(hidden_size=576, intermediate_size=1024, head_dim=64, initializer_range=0.04)
+        model = tiny("llama", DEVICE, **sizes).bfloat16()
+        asked = prompts(model, [21, 9]) | dict(output_logits=True, return_dict_in_generate=True)
+        # The same tokens follow, whatever the logits.
+        asked["prefix_allowed_tokens_fn"] = lambda row, ids: [3 + len(ids)]
+        build, logits = _core.Engine, []
+        for tactic in "thin", "wgmma decoding":
+            engines = []
+
+            def forced(*arguments, engines=engines, tactic=tactic, **options):
+                engines.append(build(*arguments, **options | {"tactics": [tactic]}))
+                return engines[-1]
+
+            monkeypatch.setattr(_core, "Engine", forced)
+            fast = accelerated(model, quantize=scheme)
+            logits.append(torch.stack(fast.generate(**asked, max_new_tokens=3).logits))
+            assert engines
+        assert relative_error(*logits) < 0.01
 
 elif not EMULATED:
 

@@ -181,7 +181,8 @@ def variants(case):
         name for step in _core.tactics_for(case.graph(), arch, library_dirs()) for name, _ in step
     ]
     random.Random(0).shuffle(names)
-    names = [name for name in names if ONLY in name]
+    # The emulator's cuDNN has no attention.
+    names = [name for name in names if ONLY in name and not (EMULATED and "cudnn" in name)]
     # Each combination of features comes once before any comes twice.
     by_features = {}
     for code, name in {name.split("; ")[0]: name for name in names}.items():

@@ -187,6 +187,18 @@ def test_clipping_beats_the_maximum_on_rare_outliers():
     assert max(clipped) < plain / 4
 
 
+def test_few_pixels_leave_room_for_what_calibration_did_not_see(device):
+    model = nn.Conv2d(128, 16, 1, bias=False).to(device)
+    errors = []
+    for side in 2, 16:
+        x = torch.rand(8, 128, side, side, device=device)
+        settings = {"inputs": [x], "device": device, "quantize": "int8", "calibration": [x]}
+        errors.append(
+            relative_error(torch_kiln.compile(model, **settings)(2.5 * x), model(2.5 * x))
+        )
+    assert errors[0] < 0.02 and errors[1] > 0.2
+
+
 def test_smoothing_tames_loud_channels(device):
     model, x = stack(64, 64).to(device), torch.randn(256, 64, device=device)
     x[:, 5] *= 100

@@ -14,9 +14,17 @@ def _no_gradients():
         yield
 
 
-@pytest.mark.parametrize("name", ["torchvision/maskrcnn", "diffusers/dit"])
-def test_one_engine_matches_eager_on_the_host(name):
-    assert Subject(worker.RECIPES[name], "cpu", 0).check()["error"] < 1e-4
+def test_one_engine_matches_eager_on_the_host():
+    assert Subject(worker.RECIPES["diffusers/dit"], "cpu", 0).check()["error"] < 1e-4
+
+
+def test_a_detector_matches_and_a_moved_mask_is_caught():
+    subject = Subject(worker.RECIPES["torchvision/maskrcnn"], "cpu", 0)
+    assert subject.check()["error"] < 1e-4
+    moved = lambda found: found | {"masks": found["masks"].roll(1, -1)}
+    subject.compiled = lambda *args: [moved(found) for found in subject.eager(*args)]
+    with pytest.raises(Mismatch, match="masks"):
+        subject.check()
 
 
 def test_a_wrong_result_and_a_dead_model_are_caught():

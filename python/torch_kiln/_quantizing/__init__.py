@@ -104,7 +104,7 @@ def _ranges(
     # One outlier coarsens every INT8 step, but costs FP8 nothing.
     method = settings.calibration_method or ("percentile" if settings.quantize == "int8" else "max")
     method = _METHODS[calibrator.algo_type] if calibrator else method
-    ranges = find_ranges(Runner(capture), batches, watched, method)
+    ranges = find_ranges(Runner(capture), batches, watched, method, settings.quantize == "int8")
     if cache:
         write_ranges(cache, key, ranges)
     return ranges

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ _MOST_SMOOTHING = 64.0
 # A channel that calibration finds quiet may not stay so. That of an image counts as at least this
 # share of the loudest, and any other as at least the median.
 _QUIETEST = 1 / 32
+_MOST_HEADROOM = 3.0
 
 
 @dataclasses.dataclass
@@ -44,8 +46,10 @@ class Watched:
 
 
 def find_ranges(
-    runner: Runner, batches: Batches, watched: Mapping[str, Watched], method: str
+    runner: Runner, batches: Batches, watched: Mapping[str, Watched], method: str, leaves_room: bool
 ) -> dict[str, Range]:
+    headrooms: dict[str, float] = {}
+
     def observe(visit: Callable[[str, str, torch.Tensor], None]) -> None:
         readers: dict[fx.Node, list[str]] = {}
         for key, each in watched.items():
@@ -55,13 +59,9 @@ def find_ranges(
             def before(node: fx.Node, values: Mapping[fx.Node, Any], name: str = name) -> None:
                 for key in readers.get(node, ()):
                     if (x := values[watched[key].x]).numel():
-                        visit(
-                            name,
-                            key,
-                            x.movedim(watched[key].axis, -1).reshape(
-                                -1, x.shape[watched[key].axis]
-                            ),
-                        )
+                        axis = watched[key].axis
+                        headrooms.setdefault(key, _headroom(x, axis) if leaves_room else 1)
+                        visit(name, key, x.movedim(axis, -1).reshape(-1, x.shape[axis]))
 
             runner.run_batch(name, inputs, before=before)
 
@@ -102,9 +102,21 @@ def find_ranges(
         observe(count)
         clip = _percentile if method == "percentile" else _least_divergent
         ends = {key: end and end * clip(counts[key]) / _BINS for key, end in ends.items()}
+    ends = {key: end * headrooms[key] for key, end in ends.items()}
     listed = {key: each.tolist() for key, each in smoothings.items()}
     averages = {key: (total / rows).tolist() for key, (total, rows) in sums.items()}
     return {k: Range(end, k in signed, listed.get(k), averages.get(k)) for k, end in ends.items()}
+
+
+def _headroom(x: torch.Tensor, axis: int) -> float:
+    """An image of many channels and few pixels holds features that each answer to few pictures.
+
+    Calibration then sees few at their full size, and clipping costs more than coarser steps do.
+    """
+    if axis == -1:
+        return 1
+    pixels = math.prod(x.shape[axis + 1 :])
+    return min(max(math.sqrt(x.shape[axis] / (2 * pixels)), 1), _MOST_HEADROOM)
 
 
 def _smoothing(peaks: torch.Tensor, watched: Watched) -> torch.Tensor:
