@@ -122,8 +122,8 @@ void emulator::enqueue(CUstream stream, std::function<void()> work) {
   check_stream(stream);
   if (!is_capturing(stream)) return work();
   CUgraph graph = stream->capture;
-  graph->last =
-      &graph->nodes.emplace_back(graph, graph->nodes.size(), [work](unsigned) { work(); });
+  graph->last = &graph->nodes.emplace_back(graph, graph->nodes.size(),
+                                           [work = std::move(work)](unsigned) { work(); });
 }
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
