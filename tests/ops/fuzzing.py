@@ -43,6 +43,18 @@ def _with_tolerances(program, tensors):
         yield x, tolerance * scale if x.is_floating_point() else 0
 
 
+def assert_matches(program, call, device, results):
+    """Where terms cancel, eager's rounding can exceed the tolerance. Float64 then decides."""
+    expected = _with_tolerances(program, program.tensors(call, device))
+    for k, (actual, (x, allowed)) in enumerate(zip(results, expected, strict=True)):
+        if allowed and actual.shape == x.shape and (differs := (actual - x).abs() > allowed).any():
+            wide = [
+                t.double() if t.is_floating_point() else t for t in program.tensors(call, device)
+            ]
+            x = torch.where(differs, (program(*wide) + wide)[k].to(x.dtype), x)
+        torch.testing.assert_close(actual, x, rtol=0, atol=allowed)
+
+
 def _check(programs, device, tally):
     """Raises if a program is not compiled, or differs from eager."""
     shapes = [
@@ -78,9 +90,7 @@ def _check(programs, device, tally):
             counts["calls refused for their sizes"] += 1
             continue
         for k, call in calls.items():
-            expected = _with_tolerances(programs[k], programs[k].tensors(call, device))
-            for actual, (x, allowed) in zip(results[k] + given[k], expected, strict=True):
-                torch.testing.assert_close(actual, x, rtol=0, atol=allowed)
+            assert_matches(programs[k], call, device, results[k] + given[k])
             counts["calls"] += 1
     tally.counts += counts
 

@@ -1,6 +1,8 @@
 """A short run of the fuzzer. `python tests/ops fuzz` is the long one."""
 
-from .fuzzing import fuzz, shrink
+import pytest
+
+from .fuzzing import assert_matches, fuzz, shrink
 from .programs import generate
 
 
@@ -8,6 +10,15 @@ def test_random_graphs_match_eager():
     tally = fuzz(range(60), "cpu")
     assert not tally.failures, "\n\n".join(f"{p}\n# {why}" for p, why in tally.failures)
     assert tally.counts["graphs"] >= 55
+
+
+def test_a_result_may_be_nearer_to_float64_than_eager_is_but_not_far_from_both():
+    program = generate(3228)  # Its last result is 0, for which eager gives up to 0.117.
+    assert not fuzz([program.seed], "cpu").failures
+    *others, last = program(*(given := program.tensors(0, "cpu")))
+    assert_matches(program, 0, "cpu", [*others, 0 * last, *given])
+    with pytest.raises(AssertionError):
+        assert_matches(program, 0, "cpu", [*others, 0 * last - 0.2, *given])
 
 
 def test_shrinking_keeps_only_what_fails():

@@ -78,11 +78,8 @@ void send(u32 to, u32 barrier, const T* v) {
       : "memory");
 }
 
-// Orders the block's use of shared memory so far before what TMA and wgmma do with it.
-inline void publish_to_copies() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  __syncthreads();
-}
+// Orders the thread's use of shared memory so far before what TMA and wgmma do with it.
+inline void fence_for_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 inline void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));

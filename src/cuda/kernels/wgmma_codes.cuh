@@ -151,6 +151,8 @@ inline void multiply(const Args& a, Shared shared, Tile& tile, u32 nth, int team
   typename Choose<BY_WARPS, ByWarps, ByWarpgroups<Tile>>::Type product(tile, shared);
   multiply_in_turn(a, shared, tile, nth, team, [&](int step, u32 x, u32 w) {
     product.add(step, x, w);
+    // The stage is about to be freed. Unlike wgmma, mma.sync has no wait that ends its reads.
+    if (BY_WARPS) fence_for_copies();
     __syncwarp();
   });
   product.finish();

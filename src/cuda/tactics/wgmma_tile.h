@@ -44,6 +44,9 @@ struct WgmmaBlock : WgmmaTile {
 };
 
 // Those worth trying.
+std::vector<WgmmaBlock> dense_shapes();
+std::vector<WgmmaBlock> sparse_shapes();
+std::vector<WgmmaBlock> decoding_shapes(int spread);
 std::vector<Release> releases(bool one_tile_each);
 
 struct WgmmaForm {

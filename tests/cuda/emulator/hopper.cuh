@@ -28,7 +28,7 @@ template <class T>
 T* in_block(u32 rank, T* address) {
   return reinterpret_cast<T*>(emulator::shared_at(in_block(rank, shared_address(address)), 1));
 }
-inline void publish_to_copies() { __syncthreads(); }
+inline void fence_for_copies() {}
 
 inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_box(const TensorMap&, int4) {}
