@@ -6,12 +6,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from ir_cases import Case
+from ir_cases import EMULATED, Case
 from test_portable import attention
 from test_tactics import coded, conv, eight_bit, matmul, reduction, scan, sparse
 
 from torch_kiln import _core
 from torch_kiln._engine import library_dirs
+
+__test__ = not EMULATED  # They need the real NVRTC.
 
 # The most that a block may have, from the CUDA Programming Guide's table of compute capabilities.
 SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_89": 99, "sm_90a": 227, "sm_120": 99}
