@@ -21,7 +21,8 @@ CASES = {
     "sparse": (lambda: sparse("bf16", [1, 21, 512], [1, 80, 512]), "sparse"),
     "attention": (lambda: attend("f16", (2, 1), 131, 197, 64, "padding", True), "wgmma"),
     "int4, few rows": (lambda: coded("bf16", 3, 72, 1824, "u8", 96, 2), "decoding 8x64 swap split"),
-    "int4, many rows": (lambda: coded("f16", 37, 136, 512, "u8", 32), "decoding 32x128"),
+    "int4, many rows": (lambda: coded("f16", 37, 72, 4608, "u8", 32), "decoding 32x64 swap depth"),
+    "int4, many tiles": (lambda: coded("f16", 1, 17000, 256, "u8", 64), "decoding 8x64"),
     "int8, few rows": (lambda: every_code("bf16", "i8", 16), "decoding 16x64"),
     "int8, many rows": (lambda: coded("bf16", 50, 72, 384, "i8", 32, 2), "decoding 64x64"),
 }
