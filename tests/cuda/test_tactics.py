@@ -54,7 +54,8 @@ def every_code(dtype, code, rows):
     """Each row of the result is a column of the decoded weights, which hold all finite codes."""
     g = Case()
     bits = torch.arange(256 * 256).view(1, 256, 256).add(torch.arange(256)[:, None]).byte()
-    bits[bits % 128 == (127 if code == "e4m3" else 128)] = 0
+    if code == "e4m3":
+        bits[bits % 128 == 127] = 0
     w = g.weight(code, bits.shape, lambda _: bits.view(DTYPES[code]))
     depth = 512 if code == "u8" else 256
     x = g.input(dtype, [1, rows, depth], lambda shape: torch.eye(rows, depth)[None])

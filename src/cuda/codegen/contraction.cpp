@@ -183,6 +183,12 @@ void write_accessor(Source& out, std::string_view name, const Operand& x, size_t
            out.pointer(x.slot, x.dtype), out.index(x.offset + dot(index, x.strides)));
 }
 
+bool suits_decoding(const Step& step) {
+  const Operand& x = step.operands[0];
+  if (!is_half(x.dtype) || !x.shape[2].constant()) return false;
+  return !step.has_groups() || x.shape[2] / step.operands[kGroups].shape[1] % 32 == 0;
+}
+
 void write_decoding(Source& out) {
   const Step& step = out.task().step;
   const Expr depth = step.operands[0].shape[2];

@@ -16,7 +16,10 @@ struct Contraction {
 // in registers while the product is computed.
 void write_contraction(Source& out, size_t loads_ahead = 3);
 
-// Defines what kernels/decoding.cuh asks for. The depth is constant.
+// Whether kernels/decoding.cuh can serve the step: its operand is 16-bit, its depth is constant,
+// and no run of 32 codes spans two groups.
+bool suits_decoding(const Step& step);
+// Defines what that file asks for.
 void write_decoding(Source& out);
 
 // Whether a convolution's weights have two static spatial axes, whose taps follow each other.

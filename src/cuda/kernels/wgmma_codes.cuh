@@ -99,10 +99,9 @@ class ByWarps {
 
 // wgmma fixes the order of the depth, so each lane picks its pairs from all the codes. One slice is
 // decoded while the one before it is multiplied.
-template <class T>
 class ByWarpgroups {
  public:
-  ByWarpgroups(T& tile, const Shared& shared) : tile_(tile), codes_{tile, shared} {}
+  ByWarpgroups(Tile& tile, const Shared& shared) : tile_(tile), codes_{tile, shared} {}
 
   void add(int step, u32 x, u32 w) {
     u32 left[2][4][4];
@@ -142,13 +141,13 @@ class ByWarpgroups {
     EACH(16) pin(in_use[l / 4][l % 4]);
   }
 
-  T& tile_;
+  Tile& tile_;
   const Codes codes_;
 };
 
 inline void multiply(const Args& a, Shared shared, Tile& tile, u32 nth, int team) {
   if (GROUP > 0) wait_for_copies<0>(), __syncwarp();
-  typename Choose<BY_WARPS, ByWarps, ByWarpgroups<Tile>>::Type product(tile, shared);
+  typename Choose<BY_WARPS, ByWarps, ByWarpgroups>::Type product(tile, shared);
   multiply_in_turn(a, shared, tile, nth, team, [&](int step, u32 x, u32 w) {
     product.add(step, x, w);
     // The stage is about to be freed. Unlike wgmma, mma.sync has no wait that ends its reads.

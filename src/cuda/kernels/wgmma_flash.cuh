@@ -91,8 +91,11 @@ KERNEL(RESIDENT) {
     EACH(2 * kDepthSteps) q[l / 2][l % 2 * 2 + half] = l * 8 < HEAD ? from[l * 4 + lane % 4] : 0;
   }
   Index end = rows.visible_keys();
-  if constexpr (TRIMS)
-    end = last_wanted(rows, end, shared_memory()), fence_for_copies(), __syncthreads();
+  if constexpr (TRIMS) {
+    end = last_wanted(rows, end, shared_memory());
+    fence_for_copies();
+    __syncthreads();
+  }
   const int steps = ceil_div(end, KEYS);
   pipeline.start(steps);
 

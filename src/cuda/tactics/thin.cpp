@@ -138,14 +138,11 @@ bool suits(const Task& task) {
   const Step& step = task.step;
   if (step.op != Op::matmul || step.shape[0] != 1) return false;
   const Operand &x = step.operands[0], &w = step.operands[1];
-  const int64_t depth = x.shape[2].constant().value_or(0);
-  if (!is_half(x.dtype) || !task.architecture.multiplies(x.dtype) || depth < 64 ||
+  if (!suits_decoding(step) || !task.architecture.multiplies(x.dtype) || x.shape[2].hint() < 64 ||
       !w.has_aligned_rows() || w.shape[2] * byte_size(w.dtype) % kAlignment != 0)
     return false;
-  if (!step.has_groups()) return true;
-  const Operand& groups = step.operands[kGroups];
-  return depth / groups.shape[1] % 32 == 0 &&
-         task.is_constant(groups.slot) == task.is_constant(w.slot);
+  return !step.has_groups() ||
+         task.is_constant(step.operands[kGroups].slot) == task.is_constant(w.slot);
 }
 
 }  // namespace

@@ -178,13 +178,11 @@ class WgmmaTactic : public Tactic {
   Variant v_;
 };
 
-bool has_codes_to_decode(const Task& task) {
+// The kernel fetches scales before the dependency wait.
+bool can_decode_in_registers(const Task& task) {
   const Step& step = task.step;
-  const std::optional<int64_t> depth = step.operands[0].shape[2].constant();
-  if (!is_half(step.operands[0].dtype) || !depth) return false;
-  if (!step.has_groups()) return true;
-  const Operand& groups = step.operands[kGroups];
-  return *depth / groups.shape[1] % 32 == 0 && task.is_constant(groups.slot);
+  return suits_decoding(step) &&
+         (!step.has_groups() || task.is_constant(step.operands[kGroups].slot));
 }
 
 class Proposer {
@@ -249,7 +247,7 @@ Tactics wgmma_tactics(const Task& task, const Sizes& sizes) {
   const bool decodes = task.step.decodes();
   Tactics tactics =
       decodes ? after_unpacking(task, sizes, wgmma_tactics) : halo_tactics(task, sizes);
-  if (decodes && !has_codes_to_decode(task)) return tactics;
+  if (decodes && !can_decode_in_registers(task)) return tactics;
   const auto problem = std::make_shared<const Problem>(task.step);
   if (!problem->has_a_form_that_fits() || !problem->fits(sizes)) return tactics;
   static const std::vector<WgmmaBlock> shapes = dense_shapes();

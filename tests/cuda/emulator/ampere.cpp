@@ -5,8 +5,6 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <deque>
-#include <vector>
 
 #include "fibers.h"
 
@@ -82,14 +80,6 @@ struct Copy {
   std::array<char, 16> data;
 };
 
-// Of each thread. The last group is still open.
-std::deque<std::vector<Copy>>& copy_groups() {
-  static std::deque<std::vector<Copy>> all[kMostThreads];
-  auto& own = all[thread_number()];
-  if (own.empty()) own.emplace_back();
-  return own;
-}
-
 }  // namespace
 
 int unpack(Word word, Element element, float* to) {
@@ -140,16 +130,16 @@ void mma(float* d, const Word* a, Word b0, Word b1, Element element) {
 void copy_async(void* to, const void* from, int bytes, bool valid) {
   check_shared(to, bytes);
   if (valid && reinterpret_cast<size_t>(from) % bytes) trap("cp.async from a misaligned address");
-  Copy& copy = copy_groups().back().emplace_back(Copy{to, bytes, {}});
+  Copy& copy = own_groups<Copy>().back().emplace_back(Copy{to, bytes, {}});
   if (valid) std::memcpy(copy.data.data(), from, bytes);
   std::memset(to, kPoison, bytes);
 }
 
-void commit_copies() { copy_groups().emplace_back(); }
-void forget_copies() { copy_groups().assign(1, {}); }
+void commit_copies() { own_groups<Copy>().emplace_back(); }
+void forget_copies() { own_groups<Copy>().assign(1, {}); }
 
 void wait_for_copies(int pending) {
-  for (auto& groups = copy_groups(); std::ssize(groups) > pending + 1; groups.pop_front())
+  for (auto& groups = own_groups<Copy>(); std::ssize(groups) > pending + 1; groups.pop_front())
     for (const Copy& copy : groups.front()) std::memcpy(copy.to, copy.data.data(), copy.bytes);
 }
 

@@ -1,7 +1,9 @@
 // What the emulated instructions ask of the scheduler.
 #pragma once
 
+#include <deque>
 #include <functional>
+#include <vector>
 
 #include "threads.h"
 
@@ -12,6 +14,17 @@ constexpr int kWarp = 32, kPoison = 0xff;
 // A number for the current thread that no other of its cluster has. A warp's lanes follow in turn.
 int thread_number();
 constexpr int kMostThreads = 8 * 1024;
+
+// A thread's asynchronous work of one kind, as it has been committed. The last group is still open.
+template <class Work>
+using Groups = std::deque<std::vector<Work>>;
+template <class Work>
+Groups<Work>& own_groups() {
+  static Groups<Work> all[kMostThreads];
+  Groups<Work>& own = all[thread_number()];
+  if (own.empty()) own.emplace_back();
+  return own;
+}
 
 // Runs `instruction` once all lanes of the warp have come, on each one's `operands`.
 void meet(void (*instruction)(void* const* lanes), void* operands);

@@ -2,8 +2,6 @@
 // Each warp computes its own 16 rows. Sums are float32's, also those of e4m3.
 #include <algorithm>
 #include <cstring>
-#include <deque>
-#include <vector>
 
 #include "fibers.h"
 
@@ -15,15 +13,6 @@ constexpr int kMostColumns = 256, kMostDepth = 32;
 struct Issued : Wgmma {
   Word a_words[4];
 };
-// Of a thread. The last group is still open.
-using Groups = std::deque<std::vector<Issued>>;
-
-Groups& own_groups() {
-  static Groups all[kMostThreads];
-  Groups& own = all[thread_number()];
-  if (own.empty()) own.emplace_back();
-  return own;
-}
 
 struct Descriptor {
   explicit Descriptor(unsigned long long bits)
@@ -109,7 +98,7 @@ void multiply(const Issued* const* lanes) {
 }
 
 struct Wait {
-  Groups& groups;
+  Groups<Issued>& groups;
   int pending;
 };
 
@@ -127,11 +116,11 @@ void complete(Wait* const* lanes) {
 }  // namespace
 
 void wgmma(const Wgmma& instruction) {
-  Issued& x = own_groups().back().emplace_back(Issued{instruction, {}});
+  Issued& x = own_groups<Issued>().back().emplace_back(Issued{instruction, {}});
   if (x.a_registers) std::copy_n(x.a_registers, 4, x.a_words);
 }
 
-void mma_commit() { own_groups().emplace_back(); }
-void mma_wait(int pending) { meet<Wait, complete>({own_groups(), pending}); }
+void mma_commit() { own_groups<Issued>().emplace_back(); }
+void mma_wait(int pending) { meet<Wait, complete>({own_groups<Issued>(), pending}); }
 
 }  // namespace emulator
