@@ -87,6 +87,7 @@ def test_bert(device):
     run([" ".join(texts * 30)], truncation=True, max_length=512)
 
 
+@pytest.mark.pretrained
 @torch.no_grad()
 def test_resnet18_in_float16(pictures, device):
     file = os.environ.get("KILN_TEST_RESNET18")

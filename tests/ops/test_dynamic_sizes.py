@@ -1,5 +1,7 @@
 """Sizes that each call chooses. `python tests/ops conformance --dynamic` tries every op."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,6 +54,29 @@ def test_arithmetic_on_sizes(device):
         return part * columns**-0.5, F.pad(x, (0, -columns % 4)), x.roll(rows, 1), rows * columns
 
     check(compute, torch.randn(8, 6), torch.randn(11, 20), torch.randn(5, 3), device=device)
+
+
+def test_roots_of_sizes_are_pythons(device):
+    def roots(x):
+        n = x.shape[0]
+        return [torch.sym_int(r) for r in (n**0.5, n ** (1 / 3), n**0.25)]
+
+    powers = {n**k for n in range(2, 33) for k in (2, 3, 4)}
+    check(roots, *(torch.zeros(n) for n in (10, *powers)), device=device)
+
+
+def test_powers_and_logarithms_in_float64_are_right_to_the_last_bit(device):
+    def compute(x, exponents):
+        return x[:, None] ** exponents, x.log2()
+
+    special = [0.0, -0.0, -1, -2, 1e308, math.inf, -math.inf, math.nan]
+    x = torch.tensor([*range(1, 24), *special], dtype=torch.float64)
+    exponents = torch.tensor([0.5, -0.5, 3, -1, *special], dtype=torch.float64)
+    module = compiled(compute, (x, exponents), device=device)
+    powers, logarithms = (y.cpu() for y in module(x.to(device), exponents.to(device)))
+    assert_same((powers, logarithms), compute(x, exponents))
+    assert powers[:23, :4].tolist() == [[n**e for e in (0.5, -0.5, 3, -1)] for n in range(1, 24)]
+    assert logarithms[:23].tolist() == [math.log2(n) for n in range(1, 24)]
 
 
 def test_bits_and_negative_divisors_of_sizes(device):

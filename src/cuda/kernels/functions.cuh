@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common.cuh"
+#include "last_bit.cuh"
 
 // Converts as PyTorch does. A narrow float is rounded, and held as a float.
 template <class To, class From>
@@ -85,6 +86,8 @@ KILN_BINARY(lt, a < b)
 KILN_BINARY(le, a <= b)
 inline f32 div(f32 a, f32 b) { return a / b; }
 inline f64 div(f64 a, f64 b) { return a / b; }
+inline f64 pow(f64 a, f64 b) { return last_bit::pow(a, b); }
+inline f64 log2(f64 a) { return last_bit::log2(a); }
 inline f32 rem(f32 a, f32 b) { return fmodf(a, b); }
 inline f64 rem(f64 a, f64 b) { return fmod(a, b); }
 inline f32 min(f32 a, f32 b) { return min_or_nan(a, b); }

@@ -48,6 +48,8 @@ LIBM_1(sinh) LIBM_1(cosh) LIBM_1(tanh) LIBM_1(asinh) LIBM_1(acosh) LIBM_1(atanh)
 LIBM_1(erfc) LIBM_1(lgamma) LIBM_1(floor) LIBM_1(ceil) LIBM_1(trunc) LIBM_1(rint) LIBM_1(fabs)
 LIBM_2(pow) LIBM_2(atan2) LIBM_2(copysign) LIBM_2(nextafter) LIBM_2(fmod) LIBM_2(fmax) LIBM_2(fmin)
 extern "C" float fmaf(float, float, float);
+extern "C" double fma(double, double, double);
+extern "C" double frexp(double, int*);
 // clang-format on
 inline float rsqrt(float a) { return 1 / sqrt(a); }
 inline double rsqrt(double a) { return 1 / sqrt(a); }
