@@ -40,11 +40,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def run(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    # Forking saves each worker its imports. This process never starts CUDA, so that is safe.
-    # Some imports ask whether there is a GPU, which this keeps from starting it.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([worker.__name__])
+    context.set_forkserver_preload([f"{__package__}.preload"])
     cores = threading.Semaphore(options.jobs)
 
     def measure(name: str) -> Any:
