@@ -175,7 +175,7 @@ class CudaBackend : public Backend {
     if (options_.optimization_level == 0) return;
     const Device::Scope scope(device_);
     for (const Sizes& sizes : samples_)
-      tuner().tune(sizes, buffers, allocate, static_cast<CUstream>(stream));
+      tuner().tune(sizes, sizes == samples_[0], buffers, allocate, static_cast<CUstream>(stream));
   }
 
   std::unique_ptr<Launcher> bind(const std::vector<Step>& steps, Stage stage, const Sizes& sizes,

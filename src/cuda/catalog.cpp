@@ -26,10 +26,6 @@ constexpr double kDoubt = 0.04;
 // tries one against wgmma, flash or thin.
 constexpr int kCodesWithLibraries = 10;
 
-const std::string& code_of(const Tactic& tactic) {
-  return tactic.code.empty() ? tactic.name : tactic.code;
-}
-
 Task::Role role_of(const Buffer& buffer, bool has_constants) {
   if (buffer.storage == Storage::input || buffer.storage == Storage::output) return Task::kMoving;
   return has_constants && buffer.is_constant() ? Task::kConstant : Task::kTemporary;
@@ -122,23 +118,23 @@ Tactics Catalog::shortlist(const Kind& kind, const Sizes& sizes, int codes) cons
   // Estimates err alike for kernels that are alike, so each after the first ranks lower.
   std::map<std::string, double> ranks, penalties;
   for (const auto& tactic : all) {
-    if (ranks.contains(code_of(*tactic))) continue;
+    if (ranks.contains(tactic->code_name())) continue;
     double& penalty = penalties.try_emplace(tactic->likeness, 1).first->second;
-    ranks[code_of(*tactic)] = tactic->estimate * penalty;
+    ranks[tactic->code_name()] = tactic->estimate * penalty;
     if (!tactic->likeness.empty()) penalty *= kAlike;
   }
   Tactics best;
   std::set<std::string> taken;
-  std::ranges::stable_sort(all, {}, [&](const auto& tactic) { return ranks[code_of(*tactic)]; });
+  std::ranges::stable_sort(all, {}, [&](const auto& tactic) { return ranks[tactic->code_name()]; });
   // Which of these is better for few rows depends on the steps around it, so both are timed.
   const bool has_few_rows = std::ranges::find(all, "thin", &Tactic::family) != all.end();
   for (const char* family : {"thin", "wgmma"}) {
     const auto first = std::ranges::find(all, family, &Tactic::family);
-    if (codes > 1 && has_few_rows && first != all.end()) taken.insert(code_of(**first));
+    if (codes > 1 && has_few_rows && first != all.end()) taken.insert((*first)->code_name());
   }
   for (const auto& tactic : all) {
-    if (taken.size() < codes) taken.insert(code_of(*tactic));
-    if (taken.contains(code_of(*tactic))) best.push_back(tactic);
+    if (taken.size() < codes) taken.insert(tactic->code_name());
+    if (taken.contains(tactic->code_name())) best.push_back(tactic);
   }
   return best;
 }

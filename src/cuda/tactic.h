@@ -39,6 +39,8 @@ class Tactic {
   bool runs_prologue = false;
   bool is_vendor = false;  // It needs a library, which may be missing or may decline the work.
 
+  const std::string& code_name() const { return code.empty() ? name : code; }
+
   // `wide` asks for 64-bit index arithmetic.
   virtual std::vector<Kernel> generate(const Task& task, bool wide) const = 0;
   // Whether it also serves sizes other than those that it was proposed for.

@@ -2,20 +2,23 @@
 // with them, and only kinds that lie apart are varied in the same run.
 #include "cuda/tuner.h"
 
+#include <chrono>
+
 #include "base/parallel.h"
-#include "cuda/sequence.h"
+#include "cuda/bench.h"
 
 namespace kiln::cuda {
 namespace {
 
 constexpr int kCodesByLevel[] = {1, 2, 3, 5, 10, 32};
+constexpr int kSecondsToExplore[] = {0, 0, 0, 3, 8, 20};
 constexpr int kReach = 2;  // How many later steps a tactic is scored with.
 // Short steps overlap more of their neighbours, so it is also scored with those that end within
 // this many microseconds, unless they are being varied.
 constexpr double kSpan = 28;
 constexpr double kNoisy = 60;  // A step of more microseconds varies by more than it is affected.
 constexpr size_t kFinalists = 4;
-constexpr double kLongRun = 1500, kLongestRun = 2e5;  // Microseconds.
+constexpr double kLongestRun = 2e5;  // Microseconds.
 // A step that is alone and this short costs a call less than launching it does.
 constexpr double kNegligible = 1.8;
 
@@ -35,121 +38,6 @@ std::string key_of(const Tuner& t, const Kind& kind, const Sizes& sizes) {
                      kind.task.key());
 }
 
-using Lineup = std::map<const Kind*, const Built*>;
-using Times = std::vector<double>;
-
-Times medians(const std::vector<Times>& runs) {
-  Times result;
-  for (size_t k = 0; k < runs[0].size(); k++) {
-    Times samples = mapped(runs, [&](const Times& run) { return run[k]; });
-    std::ranges::sort(samples);
-    result.push_back(samples[(samples.size() - 1) / 2]);
-  }
-  return result;
-}
-
-// The first stage of a plan with buffers of its own.
-class Bench {
- public:
-  Bench(const Tuner& tuner, const Sizes& sizes, const Allocator& allocate, CUstream stream)
-      : t_(tuner),
-        sizes_(sizes),
-        allocate_(allocate),
-        stream_(stream),
-        stage_(stages_of(tuner.plan.run)[0]),
-        arena_(tuner.plan.run, tuner.plan.buffers) {
-    arena_.place(stage_, sizes);
-    for (int i = 0; i < stage_.end; i++) {
-      const Step& step = t_.plan.run[i];
-      if (step.op == Op::read || sizes(step.work()) <= 0) continue;
-      steps_.push_back(i);
-      for (const Access& slot : step.slots) {
-        const Buffer& buffer = t_.plan.buffers[slot.buffer];
-        if (buffer.storage == Storage::input || buffer.storage == Storage::output)
-          outside_[slot.buffer] = bytes_of(buffer, sizes);
-      }
-    }
-  }
-
-  const std::vector<int>& steps() const { return steps_; }
-
-  bool fits_in_memory() const {
-    size_t free = 0, total = 0;
-    KILN_CU(cuMemGetInfo, &free, &total);
-    auto bytes = static_cast<double>(arena_.bytes());
-    for (auto [buffer, size] : outside_) bytes += static_cast<double>(size);
-    return bytes < static_cast<double>(free) / 3;
-  }
-
-  void allocate(const Addresses& constants) {
-    marker_ = make_marker(t_.toolkit);
-    static std::mutex mutex;
-    static std::map<Device*, FaultWord> ignored;
-    const std::scoped_lock lock(mutex);
-    FaultWord& word = ignored[t_.toolkit.device];
-    fault_ = word = word ? word : t_.toolkit.device->new_fault_word();
-    addresses_ = constants;
-    Address base = memory_.emplace_back(allocate_(arena_.bytes())).get();
-    for (int k = 0; k < addresses_.size(); k++)
-      if (arena_.offset(k) != kNone) addresses_[k] = base + arena_.offset(k);
-    for (auto [k, bytes] : outside_) {
-      addresses_[k] = memory_.emplace_back(allocate_(bytes)).get();
-      // These bytes make a small positive number in every float type. Integers may be indices.
-      const DType dtype = t_.plan.buffers[k].dtype;
-      const int fill = is_float(dtype) ? 0x3b : dtype == DType::b8 ? 1 : 0;
-      if (bytes) KILN_CU(cuMemsetD8Async, on_device(addresses_[k]), fill, bytes, stream_);
-    }
-  }
-
-  // For each lineup, the median time of each of `steps()`. They take turns, since the GPU's clock
-  // drifts under load.
-  std::vector<Times> time(const std::vector<Lineup>& lineups, int turns) {
-    std::deque<Sequence> sequences;
-    int64_t scratch_bytes = 0;
-    for (const Lineup& lineup : lineups) {
-      Sequence& sequence = sequences.emplace_back(*t_.toolkit.device,
-                                                  t_.toolkit.architecture.has_dependent_launch());
-      for (int i : steps_) {
-        const Kind& kind = t_.catalog.kind_of(i);
-        sequence.add(t_.plan.run[i], kind.task, *lineup.at(&kind), sizes_,
-                     {.fault = fault_, .worst_case = true});
-      }
-      sequence.time_steps(marker_);
-      scratch_bytes = std::max(scratch_bytes, sequence.scratch_bytes());
-    }
-    const Memory scratch = allocate_(scratch_bytes);
-    for (Sequence& sequence : sequences) sequence.place(addresses_, scratch.get());
-    if (length_ > 4 * kLongRun) turns = (turns + 2) / 3;
-
-    Progress::Phase phase(t_.toolkit.progress, "timing tactics", turns * std::ssize(lineups));
-    std::vector<std::vector<Times>> runs(lineups.size());
-    for (int turn = 0; turn < turns; turn++) {
-      for (size_t k = 0; k < lineups.size(); k++, phase.advance()) {
-        allow_interrupt();
-        if (length_ < kLongRun) sequences[k].measure(stream_);  // Its code may stay in the caches.
-        const Times& times = runs[k].emplace_back(sequences[k].measure(stream_));
-        length_ = std::accumulate(times.begin(), times.end(), 0.0);
-      }
-    }
-    return mapped(runs, medians);
-  }
-
- private:
-  const Tuner& t_;
-  const Sizes& sizes_;
-  const Allocator& allocate_;
-  CUstream stream_;
-  Stage stage_;
-  Arena arena_;
-  std::vector<int> steps_;
-  std::map<int, int64_t> outside_;  // The bytes of inputs and outputs.
-  std::vector<Memory> memory_;
-  Addresses addresses_;
-  Kernel marker_;
-  FaultWord fault_ = nullptr;
-  double length_ = 0;  // Of the last run.
-};
-
 class Search {
  public:
   Search(const Tuner& tuner, Bench& bench, const Sizes& sizes, std::vector<Contest>& contests)
@@ -166,7 +54,7 @@ class Search {
     for (int i : bench.steps())
       if (!current_.contains(&tuner.catalog.kind_of(i)))
         current_[&tuner.catalog.kind_of(i)] = &tuner.catalog.select(i, sizes);
-    first_times_ = bench.time({current_}, 1)[0];
+    first_times_ = bench.time_steps({current_}, 1)[0];
   }
 
   // Times the best `most` candidates of every contest, and ranks them.
@@ -176,7 +64,7 @@ class Search {
       std::vector<Lineup> rounds(std::ranges::max(mapped(group, count)), current_);
       for (Contest* c : group)
         for (size_t k = 0; k < count(c); k++) rounds[k][c->kind] = c->candidates[k].built;
-      const std::vector<Times> times = bench_.time(rounds, turns);
+      const std::vector<Times> times = bench_.time_steps(rounds, turns);
       for (Contest* c : group) {
         for (size_t k = 0; k < count(c); k++) score(c->kind, group, times[k], c->candidates[k]);
         std::ranges::stable_sort(std::span(c->candidates).first(count(c)), {}, &Candidate::score);
@@ -184,6 +72,8 @@ class Search {
       }
     }
   }
+
+  const Lineup& best() const { return current_; }
 
  private:
   bool are_near(const Kind* a, const Kind* b) const {
@@ -227,6 +117,84 @@ class Search {
   Lineup current_;
 };
 
+// Neighbours among a decoder's steps share multiprocessors, so some choices only pay in pairs, and
+// changing one at a time never gets there. This forces other kernels on a kind, lets the kinds
+// around it adapt, and keeps what makes whole runs shorter.
+class Exploration {
+ public:
+  Exploration(Bench& bench, std::vector<Contest>& contests, Lineup start)
+      : bench_(bench), best_(std::move(start)) {
+    for (Contest& c : contests)
+      if (repeats(*c.kind) && c.candidates.size() > 1) cycle_.push_back(&c);
+    std::ranges::sort(cycle_, {}, [](const Contest* c) { return c->kind->steps.back(); });
+  }
+
+  static bool repeats(const Kind& kind) { return kind.steps.size() >= 4; }
+
+  void run(std::chrono::seconds budget) {
+    const auto end = std::chrono::steady_clock::now() + budget;
+    for (const Move& move : moves()) {
+      if (std::chrono::steady_clock::now() > end) break;
+      attempt(move);
+    }
+    for (Contest* c : cycle_) {
+      const auto winner = std::ranges::find(c->candidates, best_.at(c->kind), &Candidate::built);
+      std::rotate(c->candidates.begin(), winner, winner + 1);
+    }
+  }
+
+ private:
+  static constexpr double kPromising = 1.03, kBetter = 0.998;  // Shares of the best run's time.
+
+  struct Move {
+    size_t place;  // In the cycle.
+    const Built* built;
+    double priority;
+  };
+
+  // The best launch of each other kernel. Those of long steps and of high rank come first.
+  std::vector<Move> moves() const {
+    std::vector<Move> all;
+    for (size_t place = 0; const Contest* c : cycle_) {
+      const double time = c->candidates[0].alone * static_cast<double>(c->kind->steps.size());
+      std::set<std::string> seen;
+      for (const Candidate& each : c->candidates)
+        if (seen.insert(each.built->tactic->code_name()).second && seen.size() > 1)
+          all.push_back({place, each.built, time * time / static_cast<double>(seen.size())});
+      place++;
+    }
+    std::ranges::stable_sort(all, std::greater{}, &Move::priority);
+    return all;
+  }
+
+  void attempt(const Move& move) {
+    Lineup trial = best_;
+    trial[cycle_[move.place]->kind] = move.built;
+    adapt(trial, move.place + 1);
+    adapt(trial, move.place + cycle_.size() - 1);
+    if (share_of_best(trial, 1) > kPromising) return;
+    for (size_t k = 2; k <= cycle_.size(); k++) adapt(trial, move.place + k);
+    if (trial != best_ && share_of_best(trial, 5) < kBetter) best_ = trial;
+  }
+
+  void adapt(Lineup& trial, size_t place) {
+    const Contest& c = *cycle_[place % cycle_.size()];
+    std::vector<Lineup> rounds(c.candidates.size(), trial);
+    for (size_t k = 0; k < rounds.size(); k++) rounds[k][c.kind] = c.candidates[k].built;
+    const Times times = bench_.time_runs(rounds, 1);
+    trial = rounds[std::ranges::min_element(times) - times.begin()];
+  }
+
+  double share_of_best(const Lineup& trial, int turns) {
+    const Times times = bench_.time_runs({trial, best_}, turns);
+    return times[0] / times[1];
+  }
+
+  Bench& bench_;
+  Lineup best_;
+  std::vector<Contest*> cycle_;  // The kinds that repeat, in their order.
+};
+
 }  // namespace
 
 void Tuner::recall(const Sizes& sizes) const {
@@ -246,9 +214,9 @@ void Tuner::recall(const Sizes& sizes) const {
   }
 }
 
-void Tuner::tune(const Sizes& sizes, const Addresses& constants, const Allocator& allocate,
-                 CUstream stream) const {
-  Bench bench(*this, sizes, allocate, stream);
+void Tuner::tune(const Sizes& sizes, bool is_typical, const Addresses& constants,
+                 const Allocator& allocate, CUstream stream) const {
+  Bench bench(toolkit, plan, catalog, sizes, allocate, stream);
   std::vector<Kind*> open;
   for (int i : bench.steps())
     if (Kind* kind = &catalog.kind_of(i); !has_choice(*kind, sizes) && !contains(open, kind))
@@ -277,12 +245,19 @@ void Tuner::tune(const Sizes& sizes, const Addresses& constants, const Allocator
     bench.allocate(constants);
     Search search(*this, bench, sizes, contests);
     // Steps of few rows share multiprocessors, so each choice changes which others are best.
-    const auto entangled = std::ranges::count_if(lists, [](const Tactics& list) {
-      return std::ranges::find(list, "thin", &Tactic::family) != list.end();
-    });
+    int entangled = 0, repeating = 0;
+    for (size_t k = 0; k < open.size(); k++) {
+      if (std::ranges::find(lists[k], "thin", &Tactic::family) == lists[k].end()) continue;
+      entangled++;
+      repeating += Exploration::repeats(*open[k]);
+    }
     for (int round = 0; round < (entangled > 2 ? 2 : 1); round++)
       search.pass(std::numeric_limits<size_t>::max(), 3);
     for (int again = 2; again <= level; again += 2) search.pass(kFinalists, 7);
+    // Longer runs are bound by the bandwidth of memory, whatever the choices.
+    if (is_typical && repeating > 2 && total < Bench::kLongRun)
+      Exploration(bench, contests, search.best())
+          .run(std::chrono::seconds(kSecondsToExplore[level]));
   }
   for (const auto& [kind, candidates] : contests) {
     kind->choices.push_back({sizes, candidates[0].built});

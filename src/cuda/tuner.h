@@ -15,9 +15,9 @@ struct Tuner {
   // Takes the choices that the cache has for these sizes.
   void recall(const Sizes& sizes) const;
   // Gives every kind a choice for these sizes. Only the steps before the first `read` are timed,
-  // and only if their buffers fit in memory.
-  void tune(const Sizes& sizes, const Addresses& constants, const Allocator& allocate,
-            CUstream stream) const;
+  // and only if their buffers fit in memory. Typical sizes get a longer search.
+  void tune(const Sizes& sizes, bool is_typical, const Addresses& constants,
+            const Allocator& allocate, CUstream stream) const;
 };
 
 }  // namespace kiln::cuda

@@ -245,6 +245,15 @@ def test_steps_that_run_side_by_side_wait_for_what_they_read(level):
     g.check(*[{}] * 10, optimization_level=level)
 
 
+def test_a_chain_of_steps_of_few_rows_is_tuned_as_a_whole():
+    g = Case()
+    x = g.input("f16", [1, 2, 256])
+    for columns in [512, 384, 256] * 5:
+        y = g.matmul(x, g.weight("f16", [1, columns, x.shape[2]], among([-1, 1] + [0] * 30)))
+        x = g.cast(g.map("min", y, g.constant(2, y)), "f16")
+    g.output(x).check(optimization_level=3)
+
+
 def test_graphs_are_patched_for_new_sizes():
     g = Case(m=(1, 128, 1000))
     y = g.matmul(g.input("f16", [1, "m", 64]), g.weight("f16", [1, 72, 64]), affine=1)
