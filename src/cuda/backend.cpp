@@ -127,10 +127,16 @@ class CudaLauncher : public Launcher {
   bool runs(int i) const { return steps_[i].op != Op::read && sizes_(steps_[i].work()) > 0; }
 
   void fill(Sequence& sequence) {
+    std::map<const Kind*, std::optional<Pattern>> patterns;  // Empty if it has no work.
     for (int i = stage_.begin; i < stage_.end; i++) {
-      if (!runs(i)) continue;
-      sequence.add(steps_[i], catalog_.kind_of(i).task, catalog_.select(i, sizes_), sizes_,
-                   {.fault = fault_, .number = static_cast<uint32_t>(i + 1)});
+      if (steps_[i].op == Op::read) continue;
+      const Kind& kind = catalog_.kind_of(i);
+      const auto [entry, is_new] = patterns.try_emplace(&kind);
+      std::optional<Pattern>& pattern = entry->second;
+      if (is_new && runs(i)) pattern.emplace(kind.task, catalog_.select(i, sizes_), sizes_);
+      if (pattern)
+        sequence.add(steps_[i], *pattern,
+                     {.fault = fault_, .number = static_cast<uint32_t>(i + 1)});
     }
   }
 

@@ -81,12 +81,15 @@ void Bench::allocate(const Addresses& constants) {
 Bench::Sequences Bench::line_up(const std::vector<Lineup>& lineups, bool times_steps) const {
   Sequences made;
   int64_t scratch_bytes = 0;
+  std::map<const Built*, Pattern> patterns;
   for (const Lineup& lineup : lineups) {
     Sequence& sequence =
         made.all.emplace_back(*toolkit_.device, toolkit_.architecture.has_dependent_launch());
     for (int i : steps_) {
       const Kind& kind = catalog_.kind_of(i);
-      sequence.add(plan_.run[i], kind.task, *lineup.at(&kind), sizes_,
+      const Built* built = lineup.at(&kind);
+      sequence.add(plan_.run[i],
+                   patterns.try_emplace(built, kind.task, *built, sizes_).first->second,
                    {.fault = fault_, .worst_case = true});
     }
     if (times_steps) sequence.time_steps(marker_);

@@ -19,10 +19,14 @@ Kernel make_marker(const Toolkit& toolkit) {
   return kernel;
 }
 
-void Sequence::add(const Step& step, const Task& task, const Built& built, const Sizes& sizes,
-                   Control control) {
+Pattern::Pattern(const Task& task, const Built& built, const Sizes& sizes)
+    : launches(built.tactic->launches(task, built.kernels, sizes)),
+      scratch_bytes(round_up(built.tactic->scratch_bytes(task, sizes), 256)),
+      moves(contains(task.roles, Task::kMoving)) {}
+
+void Sequence::add(const Step& step, const Pattern& pattern, Control control) {
   const size_t first = launches_.size();
-  for (Launch& launch : built.tactic->launches(task, built.kernels, sizes)) {
+  for (Launch launch : pattern.launches) {
     // The tuner's data is made up, and a user's kernel may take indices from it. Nor do other
     // ranks tune in step with this one.
     if (control.worst_case && launch.vendor && (is_user_kernel(step) || is_collective(step)))
@@ -32,13 +36,12 @@ void Sequence::add(const Step& step, const Task& task, const Built& built, const
     launch.control.worst_case = control.worst_case;
     launches_.push_back({std::move(launch), steps_.size()});
   }
-  if (launches_.size() == first + 1 && built.tactic->scratch_bytes(task, sizes) == 0)
-    overtake_if_possible(step);
+  if (launches_.size() == first + 1 && pattern.scratch_bytes == 0) overtake_if_possible(step);
   last_step_ = &step;
   steps_.push_back({mapped(step.slots, std::mem_fn(&Access::buffer)),
-                    Addresses(step.slots.size() + 1), first, launches_.size(),
-                    contains(task.roles, Task::kMoving), step.origin.get()});
-  step_scratch_ = std::max(step_scratch_, round_up(built.tactic->scratch_bytes(task, sizes), 256));
+                    Addresses(step.slots.size() + 1), first, launches_.size(), pattern.moves,
+                    step.origin.get()});
+  step_scratch_ = std::max(step_scratch_, pattern.scratch_bytes);
 }
 
 void Sequence::overtake_if_possible(const Step& step) {

@@ -6,14 +6,22 @@
 
 namespace kiln::cuda {
 
+// What all steps of a kind launch at some sizes, before any is pointed at its buffers.
+struct Pattern {
+  Pattern(const Task& task, const Built& built, const Sizes& sizes);
+
+  std::vector<Launch> launches;
+  int64_t scratch_bytes;
+  bool moves;  // Whether an address may change from call to call.
+};
+
 class Sequence {
  public:
   // With `overlaps`, each kernel but the first may start while the one before it still runs.
   Sequence(Device& device, bool overlaps) : device_(device), overlaps_(overlaps) {}
 
   // Steps come in their order in one list. `control` holds the fault word, and the step's number.
-  void add(const Step& step, const Task& task, const Built& built, const Sizes& sizes,
-           Control control);
+  void add(const Step& step, const Pattern& pattern, Control control);
   // Makes every step, added before this, write down when it ends. `marker` is a kernel that does
   // nothing else.
   void time_steps(const Kernel& marker);
