@@ -166,7 +166,7 @@ class PythonEngine {
     arguments.reserve(inputs.size());
     for (const Port& port : signature.inputs)
       arguments.push_back(device_.accept(inputs[arguments.size()], port, "input", sizes));
-    refuse_overlaps(arguments);
+    signature.refuse_overlaps([&](int k) { return arguments[k].span; });
     const Addresses addresses = mapped(arguments, [](const Argument& x) { return x.address; });
 
     nb::object outputs = nb::steal(PyTuple_New(std::ssize(signature.outputs)));
@@ -246,20 +246,6 @@ class PythonEngine {
     }
     for (int step : others) steps.erase(step);
     return steps;
-  }
-
-  void refuse_overlaps(const std::vector<Argument>& arguments) const {
-    const std::vector<Port>& ports = engine_->signature().inputs;
-    for (size_t i = 0; i < ports.size(); i++) {
-      for (size_t j = 0; ports[i].is_written && j < ports.size(); j++) {
-        const auto &a = arguments[i].span, &b = arguments[j].span;
-        if (i != j && a.first < b.second && b.first < a.second)
-          fail<InputError>(
-              "the model writes to input '{}', which shares memory with input '{}'. The "
-              "engine was built for separate tensors: pass a clone.",
-              ports[i].name, ports[j].name);
-      }
-    }
   }
 
   Device device_;

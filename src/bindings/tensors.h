@@ -15,7 +15,7 @@ struct Argument {
   nb::object tensor;  // The caller's own, or a copy that is dense and aligned.
   Address address = nullptr;
   bool is_copy = false;
-  std::pair<Address, Address> span;  // The memory that the caller's tensor reaches.
+  Signature::Span span;  // The memory that the caller's tensor reaches.
 };
 
 // The deleter of the Memory that Device::allocator gives.

@@ -81,15 +81,10 @@ std::vector<Tensor> Context::State::run(const std::vector<Tensor>& inputs,
     sizes.insert(sizes.end(), x.shape.begin(), x.shape.end());
     if (port.size) std::memcpy(&sizes.emplace_back(), x.data, sizeof(int64_t));
   }
-  for (size_t i = 0; i < given.size(); i++) {
-    for (size_t j = 0; signature.inputs[i].is_written && j < given.size(); j++) {
-      const auto *a = static_cast<Address>(given[i]->data),
-                 *b = static_cast<Address>(given[j]->data);
-      if (i != j && a < b + given[j]->bytes() && b < a + given[i]->bytes())
-        fail<InputError>("the model writes to input '{}', which shares memory with input '{}'",
-                         signature.inputs[i].name, signature.inputs[j].name);
-    }
-  }
+  signature.refuse_overlaps([&](int k) {
+    const auto* first = static_cast<Address>(given[k]->data);
+    return Signature::Span(first, first + given[k]->bytes());
+  });
 
   Engine::State::is_capturing = e->engine.is_capturing(stream);
   const std::shared_ptr<void> reset(nullptr, [](void*) { Engine::State::is_capturing = false; });

@@ -1,5 +1,7 @@
 """Writes through views, to inputs and to buffers."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -57,6 +59,21 @@ def test_inputs_that_share_memory(device):
     module = torch_kiln.dynamo.compile(exported, min_block_size=1, device=device)
     ours, theirs = x.clone(), x.clone()
     assert_same([module(ours[:4], ours[2:]), ours], [add_to_first(theirs[:4], theirs[2:]), theirs])
+
+
+def test_only_overlaps_with_a_written_input_are_refused(device):
+    def add_to_middle(a, b, c):
+        return b.add_(1).sum() + a.sum() + c.sum()
+
+    module = compiled(add_to_middle, tuple(map(torch.ones, (6, 2, 1))), device=device)
+    x = torch.zeros(8, device=device)
+    for a, b, c in itertools.product(range(3), range(7), range(8)):
+        inputs = x[a : a + 6], x[b : b + 2], x[c : c + 1]
+        if a - 2 < b < a + 6 or b <= c < b + 2:
+            with pytest.raises(torch_kiln.InputError, match="'args_1', which shares memory"):
+                module(*inputs)
+        else:
+            assert module(*inputs) == sum(each.sum() for each in inputs)
 
 
 def test_bits_seen_as_another_dtype(device):
