@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from ir_cases import HAS_GPU, Case, among, on_gpu
+from ir_cases import DEVICE, HAS_GPU, Case, among, on_gpu
 
 __test__ = HAS_GPU
 pytestmark = on_gpu
@@ -112,6 +112,14 @@ def test_depthwise_lines_of_any_length(taps, stride, dilation):
     x, w = g.input("f16", [2, "h", "w", 72]), g.weight("f16", [72, taps, taps, 1])
     y = g.conv(x, w, stride, taps // 2 * dilation, dilation, affine=2)
     g.output(y).check(*({"h": h, "w": w} for h, w in [(5, 23), (3, 8), (1, 1), (2, 3), (4, 14)]))
+
+
+def test_a_wide_depthwise_window_shares_its_loads():
+    g = Case(n=(1, 500, 1000))
+    g.output(g.conv(g.input("f16", [8, "n", 512]), g.weight("f16", [512, 31, 1]), padding=15))
+    engine = g.check(*({"n": n} for n in (45, 7, 1)))
+    (step,) = engine.profile(g.arguments({"n": 45})[0].to(DEVICE))
+    assert "windows" in step["tactic"]
 
 
 def test_convolution_with_dynamic_sizes():

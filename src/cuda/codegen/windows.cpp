@@ -3,7 +3,7 @@
 namespace kiln::cuda {
 namespace {
 
-constexpr int64_t kWidestWindow = 16;
+constexpr int64_t kWidestWindow = 32;
 constexpr size_t kMostInstructions = 64;
 constexpr int kFirstId = 5000;
 
@@ -101,7 +101,8 @@ std::optional<WindowRun> run_of_windows(const Loop& loop, int length) {
   const Expr points = numel(extents), lines = loop.inner[0].extent / width;
   WindowRun run{{.outer = {{Expr::variable(next_id, points), points}},
                  .inner = {{Expr::variable(next_id + 1, lines), lines}}},
-                line};
+                line,
+                width.hint()};
   Index at = unflatten(run.loop.outer[0].variable, extents);
   // The last run of a line overlaps the one before it, rather than the edge.
   const Expr first =

@@ -8,7 +8,8 @@ namespace kiln::cuda {
 
 struct WindowRun {
   Loop loop;
-  Expr line;  // How many windows lie side by side. It must not be less than the run's length.
+  Expr line;     // How many windows lie side by side. It must not be less than the run's length.
+  int64_t taps;  // In a line of one window.
 };
 
 // The same loop with `length` neighbouring windows at each point, if they share any loads.

@@ -87,7 +87,8 @@ Schedule schedule(const Task& task, std::span<const Loop> loops, const Sizes& si
   result.prefers_l1 = (bytes_moved(task, loops, sizes) > 32e6) != style.other_cache;
   if (alone && style.run > 1) {
     const auto run = run_of_windows(loops[0], style.run);
-    if (run && sizes(run->line) >= style.run)
+    constexpr int kRegisters = 128;  // For each thread, which holds the inputs of its whole run.
+    if (run && sizes(run->line) >= style.run && style.width * (run->taps + style.run) <= kRegisters)
       std::tie(result.loops[0], result.line, result.run) =
           std::tie(run->loop, run->line, style.run);
   }
