@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 import torch
 
@@ -10,6 +11,7 @@ import torch
 LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448}
 # A 4-bit group tries these shares of its largest magnitude as the end of its range.
 _CLIPS = (1.0, 0.93, 0.86, 0.79)
+_MOST_ERROR_OF_FILTER = 0.65  # In steps.
 _ELEMENTS_AT_ONCE = 1 << 25
 
 
@@ -72,7 +74,21 @@ class Coding:
         largest = LARGEST[dtype]
         scale = wide.abs().amax(list(range(1, wide.dim())), keepdim=True) / largest
         scaled = _divided(wide, scale).clamp(-largest, largest)
-        return (scaled.round() if dtype == torch.int8 else scaled).to(dtype), scale
+        return (_rounded(scaled) if dtype == torch.int8 else scaled).to(dtype), scale
+
+
+def _rounded(x: torch.Tensor) -> torch.Tensor:
+    """Neighbouring pixels are alike, so the errors of a filter's taps should add up to little.
+
+    Where they do not, the taps that lie nearest to a tie are rounded the other way.
+    """
+    if math.prod(x.shape[2:]) == 1:
+        return x.round()
+    errors = (x - x.round()).flatten(2)
+    total = errors.sum(2, keepdim=True)
+    ranks = (errors * -total.sign()).argsort(dim=2, stable=True).argsort(2)
+    flips = ranks + _MOST_ERROR_OF_FILTER < total.abs()
+    return x.round() + (flips * total.sign()).reshape(x.shape)
 
 
 def _divided(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:

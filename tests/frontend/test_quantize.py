@@ -15,6 +15,7 @@ from torchvision.ops import SqueezeExcitation
 import torch_kiln
 from comparing import Function, assert_same, randomise_norms, relative_error, segments
 from torch_kiln import Input, InputError, _engine, ptq
+from torch_kiln._coding import Coding
 
 # Each scheme's weights as a listing spells them, and the error that its rounding explains.
 SCHEMES = {
@@ -232,6 +233,41 @@ def test_a_bias_cancels_the_rounding_of_filters_and_follows_a_refit(device):
         torch_kiln.refit(compiled, each.state_dict())
         error = compiled(x) - each(x)
         assert error.mean((0, 2, 3)).abs().max() < error.std() / 4
+
+
+def test_the_rounding_errors_of_a_filters_taps_cancel():
+    weight = torch.randn(32, 16, 3, 3) * (torch.rand(32, 16, 3, 3) > 0.5)
+    codes, scale = Coding("weight", weight.shape, "float32", "int8").encode(weight)
+    errors = weight / scale - codes
+    assert errors.sum((2, 3)).abs().max() < 0.66 and errors.abs().max() < 1
+    assert not codes[weight == 0].any()
+
+
+def test_quiet_channels_get_finer_steps_in_a_large_image_than_in_a_small_one():
+    model = nn.Conv2d(16, 16, 1, bias=False)
+    model.weight.copy_(torch.eye(16).view(16, 16, 1, 1))
+    errors = []
+    for shape in (4, 16, 32, 32), (256, 16, 4, 4):
+        x = torch.rand(shape) * torch.logspace(0, 1.5, 16).view(16, 1, 1)
+        compiled = torch_kiln.compile(
+            model, inputs=[x], device="cpu", quantize="int8", calibration=[x]
+        )
+        errors.append(relative_error(compiled(x)[:, 0], x[:, 0]))
+    assert errors[0] < errors[1] / 3
+
+
+@pytest.mark.parametrize("rectifies", [True, False])
+def test_a_shortcut_spends_no_codes_on_what_a_relu_drops(rectifies, device):
+    def block(x, main, shortcut, last):
+        total = main(x) + shortcut(x)
+        return last(total.relu() if rectifies else total)
+
+    layers = {name: nn.Conv2d(16, 16, 1) for name in ("main", "shortcut", "last")}
+    layers["shortcut"].bias[:8] = -100
+    model, x = Function(block, **layers).to(device), torch.randn(4, 16, 16, 16, device=device)
+    settings = {"device": device, "quantize": "int8", "quantize_smoothing": 0}
+    compiled = torch_kiln.compile(model, inputs=[x], calibration=[x], **settings)
+    assert relative_error(compiled(x), model(x)) < 0.025
 
 
 def test_other_readers_of_a_quantized_value_see_it_at_its_own_scale(device):

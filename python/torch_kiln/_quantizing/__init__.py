@@ -116,11 +116,12 @@ def _watched(activation: Activation, capture: Capture, settings: CompilationSett
     axis, strength = activation.axis, settings.quantize_smoothing
     channels = activation.x.meta["val"].shape[axis]
     is_plain = all(x.axis == axis and x.channels == channels for x in activation.layers)
+    watched = Watched(activation.x, activation.readers[0], axis, activation.addend)
     if settings.quantize != "int8" or not (isinstance(channels, int) and is_plain):
-        return Watched(activation.x, activation.readers[0], axis)
+        return watched
     peaks = [_channel_peaks(capture.owned[x.weight.name], x) for x in activation.layers]
     largest = torch.stack(peaks).amax(0) if peaks else None
-    return Watched(activation.x, activation.readers[0], axis, strength, largest)
+    return dataclasses.replace(watched, strength=strength, weight_peaks=largest)
 
 
 def _channel_peaks(weight: torch.Tensor, layer: Layer) -> torch.Tensor:

@@ -34,6 +34,15 @@ class Activation:
     # Whether it is such an operand, and so shares the other's range.
     pooled: bool = False
 
+    @property
+    def addend(self) -> fx.Node | None:
+        """If x only goes into `relu(other + x)`, the other."""
+        node, *others = self.readers
+        is_sum = not others and packet_of(node) in _SUMS and len(node.args) == 2 and not node.kwargs
+        is_rectified = all(packet_of(user) in (aten.relu, aten.relu_) for user in node.users)
+        operands = [x for x in node.all_input_nodes if x is not self.x]
+        return operands[0] if is_sum and is_rectified and operands else None
+
 
 def find_activations(graph: fx.Graph, layers: Sequence[Layer]) -> list[Activation]:
     """Those of convolutions stay 8-bit through residual sums and pools. Others only feed layers."""

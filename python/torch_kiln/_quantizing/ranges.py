@@ -40,6 +40,8 @@ class Watched:
     x: fx.Node
     reader: fx.Node
     axis: int
+    # What it is added to before a ReLU, which makes all values below the negative of that alike.
+    addend: fx.Node | None = None
     # How much to smooth it, and the largest weight that meets each channel.
     strength: float = 0
     weight_peaks: torch.Tensor | None = None
@@ -48,7 +50,7 @@ class Watched:
 def find_ranges(
     runner: Runner, batches: Batches, watched: Mapping[str, Watched], method: str, leaves_room: bool
 ) -> dict[str, Range]:
-    headrooms: dict[str, float] = {}
+    pixels: dict[str, float] = {}  # Of an image, for each of its channels.
 
     def observe(visit: Callable[[str, str, torch.Tensor], None]) -> None:
         readers: dict[fx.Node, list[str]] = {}
@@ -58,10 +60,14 @@ def find_ranges(
 
             def before(node: fx.Node, values: Mapping[fx.Node, Any], name: str = name) -> None:
                 for key in readers.get(node, ()):
-                    if (x := values[watched[key].x]).numel():
-                        axis = watched[key].axis
-                        headrooms.setdefault(key, _headroom(x, axis) if leaves_room else 1)
-                        visit(name, key, x.movedim(axis, -1).reshape(-1, x.shape[axis]))
+                    if not (x := values[watched[key].x]).numel():
+                        continue
+                    axis, addend = watched[key].axis, watched[key].addend
+                    if axis != -1:
+                        pixels.setdefault(key, math.prod(x.shape[axis + 1 :]) / x.shape[axis])
+                    if addend and values[addend].shape == x.shape:
+                        x = torch.maximum(x, -values[addend].relu())
+                    visit(name, key, x.movedim(axis, -1).reshape(-1, x.shape[axis]))
 
             runner.run_batch(name, inputs, before=before)
 
@@ -84,7 +90,7 @@ def find_ranges(
         batches.hold()
     observe(note_peaks)
     smoothings = {
-        key: _smoothing(peaks[key], each)
+        key: _smoothing(peaks[key], each, pixels.get(key))
         for key, each in watched.items()
         if each.strength and key in peaks
     }
@@ -102,31 +108,38 @@ def find_ranges(
         observe(count)
         clip = _percentile if method == "percentile" else _least_divergent
         ends = {key: end and end * clip(counts[key]) / _BINS for key, end in ends.items()}
-    ends = {key: end * headrooms[key] for key, end in ends.items()}
+    if leaves_room:
+        ends |= {key: ends[key] * _headroom(each) for key, each in pixels.items()}
     listed = {key: each.tolist() for key, each in smoothings.items()}
     averages = {key: (total / rows).tolist() for key, (total, rows) in sums.items()}
     return {k: Range(end, k in signed, listed.get(k), averages.get(k)) for k, end in ends.items()}
 
 
-def _headroom(x: torch.Tensor, axis: int) -> float:
+def _headroom(pixels_per_channel: float) -> float:
     """An image of many channels and few pixels holds features that each answer to few pictures.
 
     Calibration then sees few at their full size, and clipping costs more than coarser steps do.
     """
-    if axis == -1:
-        return 1
-    pixels = math.prod(x.shape[axis + 1 :])
-    return min(max(math.sqrt(x.shape[axis] / (2 * pixels)), 1), _MOST_HEADROOM)
+    return min(max((2 * pixels_per_channel) ** -0.5, 1), _MOST_HEADROOM)
 
 
-def _smoothing(peaks: torch.Tensor, watched: Watched) -> torch.Tensor:
+def _trust(pixels_per_channel: float) -> float:
+    """Likewise, each channel's peak is known well in a large image, and badly in a small one."""
+    return min(max(0.8 + 0.16 * math.log2(pixels_per_channel), 0.7), 1.7)
+
+
+def _smoothing(
+    peaks: torch.Tensor, watched: Watched, pixels_per_channel: float | None
+) -> torch.Tensor:
     """Moves part of each channel's size from the activation to the weights (SmoothQuant)."""
     weights = torch.ones_like(peaks) if watched.weight_peaks is None else watched.weight_peaks
-    if watched.axis == -1:
+    strength = watched.strength
+    if pixels_per_channel is None:
         peaks = peaks.clamp(min=peaks.median())
     else:
+        strength = min(strength * _trust(pixels_per_channel), 1)
         peaks, weights = (x.clamp(min=x.max() * _QUIETEST) for x in (peaks, weights))
-    factors = weights.to(peaks.device) ** (1 - watched.strength) / peaks**watched.strength
+    factors = weights.to(peaks.device) ** (1 - strength) / peaks**strength
     usable = factors.isfinite() & (factors > 0)
     typical = factors[usable].median() if usable.any() else 1
     return torch.where(usable, factors / typical, 1).clamp(1 / _MOST_SMOOTHING, _MOST_SMOOTHING)
