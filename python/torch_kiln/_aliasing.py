@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -19,7 +20,8 @@ class Aliasing:
         self._parents: dict[Hashable, Hashable] = {}
         for node in graph.nodes:
             # Schemas miss some views, and the examples of a loaded program share nothing.
-            for other in (*storages_of(node), *_viewed_by(node)):
+            examples = () if _makes_several(node) else storages_of(node)
+            for other in (*examples, *_viewed_by(node)):
                 self._parents[self.storage(other)] = self.storage(node)
         self.writes: dict[fx.Node, set[Hashable]] = {}
         for node in graph.nodes:
@@ -83,6 +85,13 @@ def written_by(node: fx.Node) -> list[fx.Node]:
             or (trains and argument.name.startswith("running_"))
         ]
     )
+
+
+def _makes_several(node: fx.Node) -> bool:
+    """Whether it is an op such as `sort`, whose items each speak for their own memory."""
+    is_op = isinstance(node.target, torch._ops.OpOverload)
+    has_items = all(user.target is operator.getitem and "val" in user.meta for user in node.users)
+    return is_op and has_items and isinstance(node.meta.get("val"), list | tuple)
 
 
 def _viewed_by(node: fx.Node) -> list[fx.Node]:

@@ -166,6 +166,10 @@ def _schedule(
             from_end[earlier] = max(from_end[earlier], from_end[node])
     groups: dict[int, list[fx.Node]] = defaultdict(list)
     for node in predecessors:
+        # A list of tensors cannot leave an engine, but its items can.
+        source: Any = node.args[0] if node.target is operator.getitem else None
+        if source in predecessors and (source in in_torch) == (node in in_torch):
+            from_end[node] = from_end[source]
         groups[from_end[node]].append(node)
     ordered = (groups[index] for index in sorted(groups, reverse=True))
     return [Segment(nodes[0] not in in_torch, nodes) for nodes in ordered]

@@ -72,6 +72,24 @@ def test_parallel_branches_share_segments(x):
     assert len(segments(compiled)) == 3
 
 
+@pytest.mark.parametrize("cut", [lambda x: x.sort(1), lambda x: x.chunk(2)], ids=["sort", "chunk"])
+def test_the_results_of_one_op_may_be_used_on_both_sides_of_a_foreign_one(cut, x):
+    def function(x):
+        first, second = cut(x * 2)
+        return foreign(first + 1) + second
+
+    assert len(segments(build(function, x))) == 3
+
+
+def test_a_write_to_one_result_of_an_op_is_none_to_the_other(x):
+    def function(x):
+        values, order = x.sort(1)
+        y = foreign(values + order)
+        return values.mul_(y) + order
+
+    assert len(segments(build(function, x))) == 3
+
+
 def test_min_block_size(x):
     assert segments(build(sandwich, x, min_block_size=3)) == ["_run_on_gpu_0"]
     longer = build(lambda x: sandwich(x).cos(), x, min_block_size=3)
@@ -155,7 +173,7 @@ def random_program(seed):
         values = [x, x + 1]
         for _ in range(10):
             a, b = choose(values), choose(values)
-            match choose(range(7)):
+            match choose(range(9)):
                 case 0:
                     values.append(a.t().t()[:])
                 case 1:
@@ -168,6 +186,11 @@ def random_program(seed):
                     foreign_write(a[:, ::2])
                 case 6:
                     values.append(a.neg_())
+                case 7:
+                    values.extend(torch.stack([a, b]).aminmax(dim=0))
+                case 8:
+                    first, second = a.chunk(2)
+                    second.add_(foreign(first))
         return [value.cos() for value in values[::2]], values[-1] + 0, values[1]
 
     return function
