@@ -48,7 +48,9 @@ def check_conformance(given):
 
 def fuzz(given):
     seeds = range(given.seed, given.seed + given.graphs)
-    search = functools.partial(fuzzing.fuzz, device=given.device, from_data=given.from_data)
+    search = functools.partial(
+        fuzzing.fuzz, device=given.device, from_data=given.from_data, falls_back=given.fall_back
+    )
     counts = collections.Counter(failures=0)
     for tally in in_parallel(search, seeds, fuzzing.PROGRAMS_PER_ENGINE, given.jobs):
         counts.update(tally.counts, failures=len(tally.failures))
@@ -82,6 +84,7 @@ def main():
     fuzzer.add_argument(
         "--from-data", action="store_true", help="with masks, items, branches, loops"
     )
+    fuzzer.add_argument("--fall-back", action="store_true", help="leave random ops to PyTorch")
     given = parser.parse_args()
     return given.run(given)
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import random
 
 import torch
 from torch.export import Dim
@@ -55,7 +56,13 @@ def assert_matches(program, call, device, results):
         torch.testing.assert_close(actual, x, rtol=0, atol=allowed)
 
 
-def _check(programs, device, tally):
+def _some_ops(exported, seed):
+    """A quarter of its kinds of op, and the same ones as the program shrinks."""
+    ops = {n.target for n in exported.graph.nodes if isinstance(n.target, torch._ops.OpOverload)}
+    return {op for op in ops if random.Random(f"{seed} {op}").random() < 0.25}
+
+
+def _check(programs, device, tally, falls_back):
     """Raises if a program is not compiled, or differs from eager."""
     shapes = [
         [
@@ -75,7 +82,8 @@ def _check(programs, device, tally):
             raise
         tally.counts["graphs that PyTorch does not export"] += 1
         return
-    compiled = compile_pack(exported, device, require_full_compilation=True)
+    left = _some_ops(exported, programs[0].seed) if falls_back else set()
+    compiled = compile_pack(exported, device, not left, torch_executed_ops=left)
     # One program at a time takes other sizes, since the engine refuses a call as a whole.
     rounds = [dict.fromkeys(range(len(programs)), 0)]
     rounds += [{k: call} for k, p in enumerate(programs) for call in range(1, len(p.calls))]
@@ -113,11 +121,11 @@ def _runs_in_eager(program, device):
     return True
 
 
-def _failure_of(program, device):
+def _failure_of(program, device, falls_back):
     if not _runs_in_eager(program, device):
         return None
     try:
-        _check([program], device, Tally())
+        _check([program], device, Tally(), falls_back)
     except Exception as error:
         return error
     return None
@@ -130,29 +138,29 @@ def shrink(program, fails):
     return program
 
 
-def _search(programs, device, tally):
+def _search(programs, device, tally, falls_back):
     try:
-        _check(programs, device, tally)
+        _check(programs, device, tally, falls_back)
     except Exception as error:
         if len(programs) == 1:
-            kind = type(error)
-            small = shrink(programs[0], lambda p: type(_failure_of(p, device)) is kind)
-            tally.failures.append((small, first_line(_failure_of(small, device) or error)))
+            kind, failure_of = type(error), lambda p: _failure_of(p, device, falls_back)
+            small = shrink(programs[0], lambda p: type(failure_of(p)) is kind)
+            tally.failures.append((small, first_line(failure_of(small) or error)))
             return
         before = len(tally.failures), tally.counts["graphs that PyTorch does not export"]
-        _search(programs[: len(programs) // 2], device, tally)
-        _search(programs[len(programs) // 2 :], device, tally)
+        _search(programs[: len(programs) // 2], device, tally, falls_back)
+        _search(programs[len(programs) // 2 :], device, tally, falls_back)
         if before == (len(tally.failures), tally.counts["graphs that PyTorch does not export"]):
             seeds = [program.seed for program in programs]
             tally.failures.append((f"# seeds {seeds}, only together", first_line(error)))
 
 
-def fuzz(seeds, device, from_data=False):
+def fuzz(seeds, device, from_data=False, falls_back=False):
     tally = Tally()
     with quietly():
         programs = [p for seed in seeds if _runs_in_eager(p := generate(seed, from_data), device)]
         # PyTorch fails to export many of those whose sizes come from data.
-        count = 1 if from_data else PROGRAMS_PER_ENGINE
+        count = 1 if from_data or falls_back else PROGRAMS_PER_ENGINE
         for start in range(0, len(programs), count):
-            _search(programs[start : start + count], device, tally)
+            _search(programs[start : start + count], device, tally, falls_back)
     return tally

@@ -22,7 +22,7 @@ class Pack(torch.nn.Module):
         return [tree_leaves(f(*tensors)) for f, tensors in zip(self.functions, inputs)]
 
 
-def compile_pack(exported, device, require_full_compilation):
+def compile_pack(exported, device, require_full_compilation, **settings):
     return torch_kiln.dynamo.compile(
         exported,
         device=device,
@@ -30,6 +30,7 @@ def compile_pack(exported, device, require_full_compilation):
         min_block_size=1,
         disable_tf32=True,
         optimization_level=0,
+        **settings,
     )
 
 

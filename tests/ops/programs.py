@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import random
 import re
 
@@ -93,6 +94,10 @@ def repeated(count, step, x):
     if torch.compiler.is_exporting():
         return torch.while_loop(lambda n, _: n > 0, lambda n, t: (n - 1, step(t)), state)[1]
     return functools.reduce(lambda t, _: step(t), range(count), state[1])
+
+
+def _is_modest(x):
+    return x.dim() <= 5 and x.numel() <= MOST_ELEMENTS and (x.double().abs() <= LARGEST_VALUE).all()
 
 
 def evaluate(expression, values):
@@ -213,13 +218,10 @@ class _Writer:
         if not names or (is_write and not self._is_defined_write(expression)):
             return False
         try:
-            results = [evaluate(expression, values) for values in self.runs]
-            is_fit = len({x.dim() for x in results}) == 1 and all(
-                x.dim() <= 5
-                and x.numel() <= MOST_ELEMENTS
-                and (x.double().abs() <= LARGEST_VALUE).all()
-                for x in results
-            )
+            # Later runs have larger sizes, at which an unfit result may take all memory.
+            each = (evaluate(expression, values) for values in self.runs)
+            results = list(itertools.takewhile(_is_modest, each))
+            is_fit = len(results) == len(self.runs) and len({x.dim() for x in results}) == 1
         except (RuntimeError, IndexError, TypeError, ValueError):
             is_fit = False
         if is_fit and template in CONTRACTIONS:

@@ -18,6 +18,12 @@ def test_random_graphs_with_sizes_from_data_match_eager():
     assert tally.counts["graphs"] >= 20
 
 
+def test_random_graphs_match_eager_when_some_ops_fall_back():
+    tally = fuzz(range(20), "cpu", falls_back=True)
+    assert not tally.failures, "\n\n".join(f"{p}\n# {why}" for p, why in tally.failures)
+    assert tally.counts["graphs"] >= 18
+
+
 def test_a_result_may_be_nearer_to_float64_than_eager_is_but_not_far_from_both():
     program = generate(3228)  # Its last result is 0, for which eager gives up to 0.117.
     assert not fuzz([program.seed], "cpu").failures
