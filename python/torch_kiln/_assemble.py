@@ -93,7 +93,7 @@ class Assembler:
 
     def make_checker(self, inputs: Sequence[fx.Node]) -> EngineModule:
         """An engine that only checks `inputs`."""
-        engine, _ = self._build("", [], inputs, [])
+        engine, _ = self._build("", [], inputs, [], checks_for=self.capture.gm)
         assert isinstance(engine, EngineModule)
         return engine
 
@@ -138,6 +138,7 @@ class Assembler:
         nodes: Sequence[fx.Node],
         inputs: Sequence[fx.Node],
         outputs: Sequence[fx.Node],
+        checks_for: fx.GraphModule | None = None,
     ) -> tuple[torch.nn.Module, list[fx.Node]]:
         """An engine, and the values that each call passes to it."""
         tf32_matmul, tf32_conv = allows_tf32(self.settings)
@@ -153,6 +154,7 @@ class Assembler:
                 tf32_conv=tf32_conv,
                 max_depth=self.settings.autocast_max_depth_of_reduction,
                 eager_strides=keeps_strides,
+                checks_for=checks_for,
             )
         passed = [inputs[position] for position in lowered.inputs]
         weights = [inputs[position] for position in lowered.weights]

@@ -38,9 +38,36 @@ def number_holder(node: fx.Node) -> torch.Tensor | None:
 def unsupported_nodes(gm: fx.GraphModule) -> dict[fx.Node, str]:
     """The nodes that `lower` would refuse, each with the reason."""
     lowering = _core.Lowering(tf32_matmul=False, tf32_conv=False)
-    placeholders = gm.graph.find_nodes(op="placeholder")
-    sizes = Sizes([node.meta.get("val") for node in placeholders], {})
+    sizes = _sizes_of(gm, {})
+    reasons = _lower_what_is_supported(gm, lowering, sizes, Walker(lowering, sizes))
+    # Only tensors and ints pass between segments, so PyTorch computes the other numbers it needs.
+    for node in reversed(gm.graph.nodes):
+        is_needed = any(user in reasons for user in node.users)
+        if is_needed and node.op == "call_function" and number_holder(node) is not None:
+            reasons.setdefault(node, "it gives a Python float or bool to an op in PyTorch")
+    return reasons
+
+
+def _assumptions(gm: fx.GraphModule, ranges: Mapping[str, Range]) -> _core.Lowering:
+    """A lowering whose requirements include those of the ops that will run in PyTorch."""
+    lowering = _core.Lowering(tf32_matmul=False, tf32_conv=False)
+    sizes = _sizes_of(gm, ranges)
+    for symbol, value in sizes.traced:
+        lowering.trace_at(symbol, value)
     walker = Walker(lowering, sizes)
+    walker.note_reads(gm.graph)
+    _lower_what_is_supported(gm, lowering, sizes, walker)
+    return lowering
+
+
+def _sizes_of(gm: fx.GraphModule, ranges: Mapping[str, Range]) -> Sizes:
+    return Sizes([node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")], ranges)
+
+
+def _lower_what_is_supported(
+    gm: fx.GraphModule, lowering: _core.Lowering, sizes: Sizes, walker: Walker
+) -> dict[fx.Node, str]:
+    """Gives the other nodes, each with the reason."""
     reasons: dict[fx.Node, str] = {}
     values: dict[fx.Node, Any] = {}
 
@@ -62,12 +89,6 @@ def unsupported_nodes(gm: fx.GraphModule) -> dict[fx.Node, str]:
             except (_core.Unsupported, _core.InternalError) as error:
                 reasons[node] = str(error)
                 values[node] = stand_in(node.name, node.meta.get("val"))
-
-    # Only tensors and ints pass between segments, so PyTorch computes the other numbers it needs.
-    for node in reversed(gm.graph.nodes):
-        is_needed = any(user in reasons for user in node.users)
-        if is_needed and node.op == "call_function" and number_holder(node) is not None:
-            reasons.setdefault(node, "it gives a Python float or bool to an op in PyTorch")
     return reasons
 
 
@@ -81,6 +102,7 @@ def lower(
     tf32_conv: bool,
     max_depth: int | None = None,
     eager_strides: bool,
+    checks_for: fx.GraphModule | None = None,
 ) -> Lowered:
     """Lowers the whole graph, or raises `_core.Unsupported`.
 
@@ -90,6 +112,7 @@ def lower(
         ranges: (min, max or None, hint) by symbol name, in place of the shape environment's.
         max_depth: Products whose sums have more terms are not lowered to 16 bits.
         eager_strides: Whether outputs have their axes in eager's order, or are contiguous.
+        checks_for: A graph with the same inputs, whose assumptions each call is to check too.
     """
     placeholders = gm.graph.find_nodes(op="placeholder")
     examples = [node.meta["val"] for node in placeholders]
@@ -123,6 +146,8 @@ def lower(
 
     for guard in sizes.guards(of_rules=walker.has_decomposed):
         walker.assume(guard)
+    if checks_for is not None and sizes.traced:
+        lowering.adopt_assumptions(_assumptions(checks_for, ranges or {}))
     for result, node in zip(results, gm.graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
         if isinstance(node, fx.Node) and (holder := number_holder(node)) is not None:
             result = lowering.call("scalar_tensor", ["s"], [result], (), [describe(holder)])

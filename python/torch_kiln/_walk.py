@@ -105,13 +105,13 @@ class Walker:
     def lower_graph(self, graph: fx.Graph, arguments: Sequence[Any]) -> Any:
         values = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
         if self._sizes.traced and not self._decomposing:
-            self._note_reads(graph)
+            self.note_reads(graph)
         for node in graph.nodes:
             if node.op not in ("placeholder", "output"):
                 values[node] = self.lower_node(node, values)
         return fx.node.map_arg(graph.output_node().args[0], values.__getitem__)
 
-    def _note_reads(self, graph: fx.Graph) -> None:
+    def note_reads(self, graph: fx.Graph) -> None:
         """For each node, the symbols in the model's branches and in the numbers of later nodes."""
         read = {s for guard in self._sizes.guards(of_rules=False) for s in guard.free_symbols}
         for node in reversed(graph.nodes):

@@ -224,6 +224,12 @@ void Lowering::require_traced_size(const Arg& result, int axis, Expr traced) {
   require(margin, fmt::format("the model was traced assuming that {} is {}", own, traced));
 }
 
+void Lowering::adopt_assumptions(Lowering& other) {
+  for (const auto& [margin, reason] : other.context_.builder.graph().requirements)
+    if (reason.find("the model was traced") != std::string::npos && context_.traced.knows(margin))
+      require(margin, reason);
+}
+
 void Lowering::output(const Arg& result, bool with_eager_strides) {
   Builder& b = context_.builder;
   Output output;

@@ -35,6 +35,8 @@ class Lowering {
   // Has calls check that a result has the size that tracing gave it, since the model may have read
   // that. Tracing knows nothing of sizes 0 and 1, so those go on.
   void require_traced_size(const Arg& result, int axis, Expr traced);
+  // Requires what `other` does of this graph's input sizes because of how the model was traced.
+  void adopt_assumptions(Lowering& other);
 
   void output(const Arg& result, bool with_eager_strides);
   Graph finish();

@@ -167,6 +167,7 @@ void bind_lowering(nb::module_& m) {
           },
           "result"_a.none(), "expected"_a)
       .def("require", &Lowering::require)
+      .def("adopt_assumptions", &Lowering::adopt_assumptions)
       .def("require_traced_size",
            [](Lowering& self, nb::handle result, int axis, Expr traced) {
              self.require_traced_size(from_python(result), axis, traced);

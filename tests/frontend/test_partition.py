@@ -90,6 +90,19 @@ def test_a_write_to_one_result_of_an_op_is_none_to_the_other(x):
     assert len(segments(build(function, x))) == 3
 
 
+@pytest.mark.parametrize(
+    "cut", [lambda x: x.chunk(3)[-1], lambda x: torch.cat(x.split(2)[::-1])], ids=["chunk", "split"]
+)
+def test_the_traced_number_of_parts_is_checked_where_pytorch_cuts(cut, x):
+    model = Function(lambda x: foreign(cut(x)))
+    program = torch.export.export(model, (x,), dynamic_shapes=(({0: torch.export.Dim.AUTO},),))
+    compiled = torch_kiln.dynamo.compile(program, device=x.device)
+    assert segments(compiled) == ["_run_on_gpu_0"]
+    assert_same(compiled(x), model(x))
+    with pytest.raises(torch_kiln.InputError, match="as many parts"):
+        compiled(torch.cat([x, x]))
+
+
 def test_min_block_size(x):
     assert segments(build(sandwich, x, min_block_size=3)) == ["_run_on_gpu_0"]
     longer = build(lambda x: sandwich(x).cos(), x, min_block_size=3)
