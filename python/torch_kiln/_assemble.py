@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -17,6 +18,7 @@ from ._caching import Cache
 from ._capture import Capture, device_of, graph_module
 from ._debugger import leaving_reproducer, lowering_script
 from ._engine import READ, SIZE, WRITTEN, EngineModule, make_spec
+from ._examples import is_mistaken_assertion
 from ._lower import lower, number_holder
 from ._module import is_reserved
 from ._partition import Segment, calls_of
@@ -201,7 +203,7 @@ class Assembler:
         for node in inputs:
             copies[node] = graph.create_node("placeholder", node.name, name=node.name)
             copies[node].meta = dict(node.meta)
-        for node in nodes:
+        for node in itertools.filterfalse(is_mistaken_assertion, nodes):
             copies[node] = graph.node_copy(node, lambda n: copies.get(n) or graph.node_copy(n))
         graph.output(tuple(copies[node] for node in outputs))
         return graph_module(self.capture.gm, graph)

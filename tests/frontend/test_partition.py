@@ -103,6 +103,16 @@ def test_the_traced_number_of_parts_is_checked_where_pytorch_cuts(cut, x):
         compiled(torch.cat([x, x]))
 
 
+@pytest.mark.parametrize("least", [1, 9])
+def test_suppression_in_pytorch_may_keep_a_single_box(least, device):
+    def kept(boxes):
+        return boxes[torchvision.ops.nms(boxes, boxes[:, 2], 0.5)]
+
+    boxes = torch.tensor([[0.0, 0, 1, 1]] * 3, device=device)
+    compiled = build(kept, boxes, torch_executed_ops={"torchvision.nms"}, min_block_size=least)
+    assert len(compiled(boxes)) == 1
+
+
 def test_min_block_size(x):
     assert segments(build(sandwich, x, min_block_size=3)) == ["_run_on_gpu_0"]
     longer = build(lambda x: sandwich(x).cos(), x, min_block_size=3)

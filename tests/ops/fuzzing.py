@@ -92,7 +92,12 @@ def _check(programs, device, tally, falls_back):
         given = inputs(calls)
         try:
             results = compiled(given)
-        except torch_kiln.InputError:
+        except (torch_kiln.InputError, RuntimeError) as error:
+            # Where export's assertions run in PyTorch, they raise its error.
+            if not (
+                isinstance(error, torch_kiln.InputError) or (left and "assertion" in str(error))
+            ):
+                raise
             if calls is rounds[0] and _accepts(exported, inputs(calls)):
                 raise
             counts["calls refused for their sizes"] += 1
