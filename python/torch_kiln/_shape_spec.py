@@ -52,8 +52,10 @@ def describe_outputs(
 
         sizes = [encode(n.node.expr if isinstance(n, torch.SymInt) else n) for n in example.shape]
         order = list(range(example.dim()))
-        if keeps_strides:
-            order.sort(key=lambda axis: -traced_value(example.stride()[axis]))
+        strides = list(map(traced_value, example.stride()))
+        repeats = any(strides[k] == 0 and traced_value(example.shape[k]) > 1 for k in order)
+        if keeps_strides and not repeats:
+            order.sort(key=lambda axis: -strides[axis])
         return [str(example.dtype).removeprefix("torch."), sizes, order]
 
     return [describe(each) if isinstance(each, torch.Tensor) else None for each in outputs]

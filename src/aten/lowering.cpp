@@ -11,6 +11,16 @@ Ints order_unless_row_major(const Meta& meta) {
   return is_row_major || !meta.is_dense_in(order) ? Ints{} : order;
 }
 
+// A view with gaps is returned without them, but later ops still take their layout from its order.
+Ints order_of_result(const Meta& meta) {
+  for (size_t k = 0; k < meta.sizes.size(); k++)
+    if (meta.sizes[k] > 1 && meta.strides[k] == 0) return {};
+  const Ints order = meta.order();
+  Ints long_axes = order;
+  std::erase_if(long_axes, [&](int64_t axis) { return meta.sizes[axis] == 1; });
+  return contains(meta.sizes, 0) || std::ranges::is_sorted(long_axes) ? Ints{} : order;
+}
+
 // A complex tensor as the real one that holds its parts along a last axis.
 Meta as_pairs(Meta meta) {
   if (!std::exchange(meta.is_complex, false)) return meta;
@@ -238,10 +248,10 @@ void Lowering::output(const Arg& result, bool with_eager_strides) {
   } else if (const auto* z = result.get<Complex>()) {
     output.value = complex_as_pairs(*z).read().node();
     output.is_complex = true;
-    if (with_eager_strides) output.order = order_unless_row_major(as_pairs(z->real.meta()));
+    if (with_eager_strides) output.order = order_of_result(as_pairs(z->real.meta()));
   } else if (result.is_tensor()) {
     output.value = result.val().node();
-    if (with_eager_strides) output.order = order_unless_row_major(result.tensor().meta());
+    if (with_eager_strides) output.order = order_of_result(result.tensor().meta());
   } else {
     fail<Unsupported>("an engine returns only tensors and ints");
   }

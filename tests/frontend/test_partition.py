@@ -113,6 +113,14 @@ def test_suppression_in_pytorch_may_keep_a_single_box(least, device):
     assert len(compiled(boxes)) == 1
 
 
+def test_a_view_with_gaps_reaches_pytorch_with_its_axes_in_order(x):
+    def function(x):
+        columns_first = (x + 1).transpose(0, 1)[:3]
+        return columns_first.sin().t().view(-1)
+
+    build(function, x, torch_executed_ops={"sin", "t", "view"})
+
+
 def test_min_block_size(x):
     assert segments(build(sandwich, x, min_block_size=3)) == ["_run_on_gpu_0"]
     longer = build(lambda x: sandwich(x).cos(), x, min_block_size=3)
