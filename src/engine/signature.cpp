@@ -122,7 +122,7 @@ void Signature::refuse_overlaps(const std::function<Span(int)>& span_of) const {
   if (std::ranges::none_of(inputs, &Port::is_written)) return;
   std::vector<int> order(inputs.size());
   std::iota(order.begin(), order.end(), 0);
-  const std::vector<Span> spans = mapped(order, span_of);
+  const std::vector<Span> spans = mapped(order, std::cref(span_of));
   std::erase_if(order, [&](int k) { return spans[k].first == spans[k].second; });
   std::ranges::sort(order, {}, [&](int k) { return spans[k].first; });
   auto end_of = [&](int k) { return k < 0 ? nullptr : spans[k].second; };
