@@ -1,11 +1,16 @@
 #include "cuda/bench.h"
 
 #include <chrono>
+#include <thread>
 
 #include "base/parallel.h"
 
 namespace kiln::cuda {
 namespace {
+
+// An H100 that averages much more, in FLOP for each microsecond and multiprocessor, meets its power
+// limit. Its clock then swings by more than tactics differ.
+constexpr double kCoolRate = 2e6;
 
 Times medians(const std::vector<Times>& runs) {
   Times result;
@@ -42,6 +47,7 @@ Bench::Bench(const Toolkit& toolkit, const Plan& plan, const Catalog& catalog, c
     const Step& step = plan.run[i];
     if (step.op == Op::read || sizes(step.work()) <= 0) continue;
     steps_.push_back(i);
+    cool_length_ += step.flops(sizes) / kCoolRate / toolkit.architecture.multiprocessors;
     for (const Access& slot : step.slots) {
       const Buffer& buffer = plan.buffers[slot.buffer];
       if (buffer.storage == Storage::input || buffer.storage == Storage::output)
@@ -100,6 +106,15 @@ Bench::Sequences Bench::line_up(const std::vector<Lineup>& lineups, bool times_s
   return made;
 }
 
+Times Bench::measure(Sequence& sequence) {
+  const auto start = std::chrono::steady_clock::now();
+  Times times = sequence.measure(stream_);
+  length_ = std::accumulate(times.begin(), times.end(), 0.0);
+  if (cool_length_ > length_)
+    std::this_thread::sleep_until(start + std::chrono::duration<double, std::micro>(cool_length_));
+  return times;
+}
+
 std::vector<Times> Bench::time_steps(const std::vector<Lineup>& lineups, int turns) {
   Sequences sequences = line_up(lineups, true);
   if (length_ > 4 * kLongRun) turns = (turns + 2) / 3;
@@ -108,10 +123,8 @@ std::vector<Times> Bench::time_steps(const std::vector<Lineup>& lineups, int tur
   for (int turn = 0; turn < turns; turn++) {
     for (size_t k = 0; k < lineups.size(); k++, phase.advance()) {
       allow_interrupt();
-      if (length_ < kLongRun)
-        sequences.all[k].measure(stream_);  // Its code may stay in the caches.
-      const Times& times = runs[k].emplace_back(sequences.all[k].measure(stream_));
-      length_ = std::accumulate(times.begin(), times.end(), 0.0);
+      if (length_ < kLongRun) measure(sequences.all[k]);  // Its code may stay in the caches.
+      runs[k].push_back(measure(sequences.all[k]));
     }
   }
   return mapped(runs, medians);

@@ -32,6 +32,7 @@ class Bench {
     std::deque<Sequence> all;
   };
   Sequences line_up(const std::vector<Lineup>& lineups, bool times_steps) const;
+  Times measure(Sequence& sequence);
 
   const Toolkit& toolkit_;
   const Plan& plan_;
@@ -46,7 +47,8 @@ class Bench {
   Addresses addresses_;
   Kernel marker_;
   FaultWord fault_ = nullptr;
-  double length_ = 0;  // Of the last run whose steps were timed.
+  double cool_length_ = 0;  // How often a run may start, if the GPU is to keep its clock.
+  double length_ = 0;       // Of the last run whose steps were timed.
 };
 
 }  // namespace kiln::cuda
