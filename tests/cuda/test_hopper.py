@@ -14,6 +14,8 @@ CASES = {
     "teams": (lambda: matmul("bf16", 1, 8600, 24, 72, 1), "teams"),
     "twins": (lambda: matmul("f16", 2, 259, 136, 712, 0, "residual"), "128x128 pair twins"),
     "twins, many tiles": (lambda: matmul("bf16", 1, 17300, 72, 136, 1), "96 teams twins"),
+    "twins, deep": (lambda: matmul("f16", 2, 259, 136, 832, 1), "128x64 pair twins depth 2"),
+    "twins, ragged": (lambda: matmul("bf16", 1, 131, 104, 488, 0), "128x96 pair twins depth 2"),
     "im2col": (lambda: conv("f32", [2, 9, 7, 40], [24, 3, 3, 40], stride=2, padding=1), "wgmma"),
     "halo": (lambda: conv("f16", [1, 19, 21, 64], [40, 3, 3, 64], padding=1), "halo"),
     "int8": (lambda: eight_bit("i8", [1, 67, 272], [1, 72, 272], "f16"), "wgmma"),

@@ -23,12 +23,15 @@ constexpr int kXBytes = DEPTH * TILE_M * 128,
 constexpr int kWBytes = kValueBytes + (SPARSE ? DEPTH * TILE_N * 8 : 0);
 constexpr int kStageBytes = kXBytes + (KEPT_STEPS ? 0 : kWBytes), kKeptBytes = KEPT_STEPS * kWBytes;
 
-static_assert(TWINS == 1 || (DEPTH * SPLIT == 1 && !KEPT_STEPS && !CONVOLVES));
+static_assert(TWINS == 1 || (SPLIT == 1 && !KEPT_STEPS && !CONVOLVES));
 
 constexpr bool kIsLarge = TILE_M * TILE_N >= 8192;
 // Large tiles are bound by arithmetic, and keep pulling weights into L2 this many stages early.
 // Small ones pull in all that they can at the start.
-constexpr int kAhead = (kIsLarge ? 12 : 48) * SPREAD / DEPTH;
+constexpr int kAhead = (kIsLarge ? 6 : 48) * SPREAD / DEPTH;
+// Copies run in order, so a large tile's first x would wait behind more stages of weights than
+// this.
+constexpr int kMostEarly = kIsLarge ? larger((80 << 10) / kWBytes, 1) : kMaxStages;
 constexpr bool kLooksAhead = kIsLarge && CONSTANT_WEIGHTS && !KEPT_STEPS;
 constexpr int kOtherStages = KEPT_STEPS > 0;
 
@@ -55,7 +58,18 @@ struct Place {
     column = (ROWS_FIRST ? tile / down(a) : tile % across(a)) * TILE_N;
   }
   Index row_of(int i) const { return row + i; }
-  bool is_on_top() const { return row < TILE_M * TWINS; }
+
+  // This many tiles of the same columns run at once, and take turns to pull their weights into L2.
+  static int pullers(const Args& a) {
+    if (!kIsLarge) return 1;
+    return ROWS_FIRST ? down(a)
+                      : smaller(down(a), larger(gridDim.x / SPLIT / TWINS / across(a), 1u));
+  }
+  // In stages. One that is not among them never gets there.
+  int first_turn(int pullers) const {
+    const int own = row / (TILE_M * TWINS);
+    return own < pullers ? own : 1 << 30;
+  }
 };
 
 // Walks along the depth of a tile's operands.
@@ -77,11 +91,15 @@ struct Cursor {
   }
 
   // Calls copy(i, coordinates) for the boxes of a stage. A slice is as deep as `Spread` of x.
-  template <int Spread, class Copy>
+  // Twins' parts of a slice lie side by side, so each slice is then a box.
+  template <int Spread, int Twins = 1, class Copy>
   void each_box(int step, int row, int batch, Copy copy) const {
     constexpr int kElements = Spread > 1 ? 128 : kSlice;
     const u32 slice = u32(first_slice + step * DEPTH) / Spread;
-    if constexpr (!RAGGED) return copy(0, int4{0, row, int(slice), batch});
+    if constexpr (!RAGGED) {
+      EACH(Twins > 1 ? DEPTH : 1) copy(l, int4{0, row, int(slice + l), batch});
+      return;
+    }
     EACH(DEPTH / Spread) {
       const u32 tap = CONVOLVES ? (slice + l) / kSlicesPerTap : 0;
       copy(l, int4{int(slice + l - tap * kSlicesPerTap) * kElements, row, int(tap), batch});
@@ -96,8 +114,8 @@ struct Cursor {
 
   void prefetch_weights(int step) const {
     if constexpr (SPARSE) return prefetch_box(a.maps[1], kept_values(step));
-    each_box<SPREAD>(step, place.column + first_fetched(), W_BATCHED ? place.batch : 0,
-                     [&](int, int4 at) { prefetch_box(a.maps[1], at); });
+    each_box<SPREAD, TWINS>(step, place.column + first_fetched(), W_BATCHED ? place.batch : 0,
+                            [&](int, int4 at) { prefetch_box(a.maps[1], at); });
   }
   void load_weights(int step, u32 to, u32 barrier) const {
     if constexpr (SPARSE) {
@@ -106,7 +124,7 @@ struct Cursor {
                       {0, first_slice + step * DEPTH, place.column / 16, 0});
     }
     const int column = place.column + first_fetched();
-    each_box<SPREAD>(step, column, W_BATCHED ? place.batch : 0, [&](int i, int4 at) {
+    each_box<SPREAD, TWINS>(step, column, W_BATCHED ? place.batch : 0, [&](int i, int4 at) {
       const u32 own = to + (i * TILE_N + first_fetched()) * 128;
       TWINS > 1 ? load_box_for_twins(own, barrier, a.maps[1], at)
                 : load_box(own, barrier, a.maps[1], at);
@@ -128,12 +146,13 @@ struct Cursor {
 };
 
 inline void produce(const Args& a, Shared shared) {
-  const int stages = a.control.stages, count = steps(a);
+  const int stages = a.control.stages, count = steps(a), pullers = Place::pullers(a);
   u32 tile = blockIdx.x / SPLIT;
   Cursor first(a, tile);
   if (TWINS > 1) cluster_wait();
   // Weights do not depend on the previous kernel: fill the stages, and pull the rest into L2.
-  const int early = CONSTANT_WEIGHTS && !KEPT_STEPS ? smaller(stages, count) : 0;
+  const int early =
+      CONSTANT_WEIGHTS && !KEPT_STEPS ? smaller(smaller(stages, kMostEarly), count) : 0;
   if (KEPT_STEPS) barrier_expect(shared.full(stages), kKeptBytes);
 #pragma unroll 1
   for (int step = 0; step < KEPT_STEPS; step++)
@@ -143,11 +162,13 @@ inline void produce(const Args& a, Shared shared) {
     barrier_expect(shared.full(step), kStageBytes);
     first.load_weights(step, shared.w(step), shared.full(step));
   }
-  if (early && first.place.is_on_top()) {
+  auto pull_first = [&] {
+    const int end = smaller(count, early + kAhead);
 #pragma unroll 1
-    for (int step = early; step < smaller(count, early + kAhead); step++)
+    for (int step = early + first.place.first_turn(pullers); step < end; step += pullers)
       first.prefetch_weights(step);
-  }
+  };
+  if (early && !kIsLarge) pull_first();
 
   shared.wait_as_producer(a);
   Ring ring{0, 1};
@@ -155,15 +176,18 @@ inline void produce(const Args& a, Shared shared) {
 #pragma unroll 1
   for (; step < early; step++, ring.advance(stages))
     first.load_x(step, shared.x(step), shared.full(step));
+  if (early && kIsLarge) pull_first();
   for (; tile < Place::count(a); tile += gridDim.x / SPLIT, step = 0) {
     Cursor cursor(a, tile);
+    int turn = step + cursor.place.first_turn(pullers);
 #pragma unroll 1
     for (; step < count; step++, ring.advance(stages)) {
       barrier_wait(shared.empty(ring.stage), ring.phase);
       barrier_expect(shared.full(ring.stage), kStageBytes);
       if (!KEPT_STEPS) cursor.load_weights(step, shared.w(ring.stage), shared.full(ring.stage));
       cursor.load_x(step, shared.x(ring.stage), shared.full(ring.stage));
-      if (!kLooksAhead || count <= kAhead || !cursor.place.is_on_top()) continue;
+      if (!kLooksAhead || count <= kAhead || step != turn) continue;
+      turn += pullers;
       if (step + kAhead < count) {
         cursor.prefetch_weights(step + kAhead);
       } else if (const u32 next = tile + gridDim.x / SPLIT; ROWS_FIRST && next < Place::count(a)) {

@@ -187,7 +187,7 @@ class WgmmaTactic : public Tactic {
       launch.maps.push_back(values.tiled(sizes, {v_.columns, v_.depth / 2, 1}));
       launch.maps.push_back(positions.tiled(sizes, {v_.depth, v_.columns / 16, 1}));
     } else {
-      const int own = p.ragged ? 1 : v_.depth / v_.spread;
+      const int own = p.ragged || v_.twins > 1 ? 1 : v_.depth / v_.spread;
       launch.maps.push_back(
           p.matrix(p.w, p.columns, sizes).tiled(sizes, {v_.columns / v_.twins, own, 1}));
     }

@@ -15,6 +15,7 @@ std::vector<WgmmaBlock> dense_shapes() {
     shape.twins = 2;
     if (shape.rows * shape.columns >= 12288 && shape.columns >= 96) shapes.push_back(shape);
   }
+  for (int n : {64, 96}) shapes.push_back({{128, n, false, 2, 1, 1, 2}, 2});
   for (int split : {1, 2, 3, 4, 6, 8}) {
     for (int depth : {1, 2, 3, 4}) {
       for (int n : {8, 16, 24, 32, 48, 64, 96, 128})
