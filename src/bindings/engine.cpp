@@ -166,7 +166,7 @@ class PythonEngine {
     arguments.reserve(inputs.size());
     for (const Port& port : signature.inputs)
       arguments.push_back(device_.accept(inputs[arguments.size()], port, "input", sizes));
-    signature.refuse_overlaps([&](int k) { return arguments[k].span; });
+    signature.refuse_overlaps([&](int64_t k) { return arguments[k].span; });
     const Addresses addresses = mapped(arguments, [](const Argument& x) { return x.address; });
 
     nb::object outputs = nb::steal(PyTuple_New(std::ssize(signature.outputs)));

@@ -118,18 +118,17 @@ void Signature::check(const Sizes& sizes, const std::vector<Requirement>& others
   }
 }
 
-void Signature::refuse_overlaps(const std::function<Span(int)>& span_of) const {
+void Signature::refuse_overlaps(const std::function<Span(int64_t)>& span_of) const {
   if (std::ranges::none_of(inputs, &Port::is_written)) return;
-  std::vector<int> order(inputs.size());
-  std::iota(order.begin(), order.end(), 0);
+  Ints order = sequence(0, std::ssize(inputs));
   const std::vector<Span> spans = mapped(order, std::cref(span_of));
-  std::erase_if(order, [&](int k) { return spans[k].first == spans[k].second; });
-  std::ranges::sort(order, {}, [&](int k) { return spans[k].first; });
-  auto end_of = [&](int k) { return k < 0 ? nullptr : spans[k].second; };
-  int furthest = -1, furthest_written = -1;  // Of those that start earlier.
-  for (int k : order) {
+  std::erase_if(order, [&](int64_t k) { return spans[k].first == spans[k].second; });
+  std::ranges::sort(order, {}, [&](int64_t k) { return spans[k].first; });
+  auto end_of = [&](int64_t k) { return k < 0 ? nullptr : spans[k].second; };
+  int64_t furthest = -1, furthest_written = -1;  // Of those that start earlier.
+  for (int64_t k : order) {
     const bool is_written = inputs[k].is_written;
-    const int other = is_written ? furthest : furthest_written;
+    const int64_t other = is_written ? furthest : furthest_written;
     if (end_of(other) > spans[k].first)
       fail<InputError>(
           "the model writes to input '{}', which shares memory with input '{}'. The "

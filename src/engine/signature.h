@@ -27,9 +27,9 @@ struct Signature {
   // Checks the requirements whose symbols are known.
   void check(const Sizes& sizes) const { check(sizes, requirements); }
   void check(const Sizes& sizes, const std::vector<Requirement>& others) const;
-  // Throws InputError if an input that is written shares memory with another.
   using Span = std::pair<const std::byte*, const std::byte*>;
-  void refuse_overlaps(const std::function<Span(int)>& span_of) const;
+  // Throws InputError if an input that is written shares memory with another.
+  void refuse_overlaps(const std::function<Span(int64_t)>& span_of) const;
 
   std::vector<Port> inputs, weights, outputs;
   std::vector<Requirement> requirements;

@@ -81,7 +81,7 @@ std::vector<Tensor> Context::State::run(const std::vector<Tensor>& inputs,
     sizes.insert(sizes.end(), x.shape.begin(), x.shape.end());
     if (port.size) std::memcpy(&sizes.emplace_back(), x.data, sizeof(int64_t));
   }
-  signature.refuse_overlaps([&](int k) {
+  signature.refuse_overlaps([&](int64_t k) {
     const auto* first = static_cast<Address>(given[k]->data);
     return Signature::Span(first, first + given[k]->bytes());
   });

@@ -29,8 +29,7 @@ constexpr bool kIsLarge = TILE_M * TILE_N >= 8192;
 // Large tiles are bound by arithmetic, and keep pulling weights into L2 this many stages early.
 // Small ones pull in all that they can at the start.
 constexpr int kAhead = (kIsLarge ? 6 : 48) * SPREAD / DEPTH;
-// Copies run in order, so a large tile's first x would wait behind more stages of weights than
-// this.
+// The most stages of weights that are fetched before the first x, which has to wait behind them.
 constexpr int kMostEarly = kIsLarge ? larger((80 << 10) / kWBytes, 1) : kMaxStages;
 constexpr bool kLooksAhead = kIsLarge && CONSTANT_WEIGHTS && !KEPT_STEPS;
 constexpr int kOtherStages = KEPT_STEPS > 0;
@@ -150,7 +149,7 @@ inline void produce(const Args& a, Shared shared) {
   u32 tile = blockIdx.x / SPLIT;
   Cursor first(a, tile);
   if (TWINS > 1) cluster_wait();
-  // Weights do not depend on the previous kernel: fill the stages, and pull the rest into L2.
+  // Weights do not depend on the previous kernel: fill the first stages, and pull more into L2.
   const int early =
       CONSTANT_WEIGHTS && !KEPT_STEPS ? smaller(smaller(stages, kMostEarly), count) : 0;
   if (KEPT_STEPS) barrier_expect(shared.full(stages), kKeptBytes);
