@@ -198,9 +198,9 @@ void Lowering::conform(Arg& result, std::span<const Meta>& expected) const {
   if (expected.empty() || expected[0].is_complex != (z != nullptr))
     fail<Unsupported>("PyTorch gives another kind of result here");
   if (z && &z->real.storage() != &z->imag.storage()) {
-    const Value decider = z->real.storage().sharing_decided_by;
-    *z = make_complex(z->real.read(), z->imag.read());
-    z->real.storage().sharing_decided_by = decider;
+    const Tensor real = z->real;
+    *z = make_complex(real.read(), z->imag.read());
+    for (Tensor* part : {&z->real, &z->imag}) part->succeed(real);
   }
   conform(z ? z->real : *result.get<Tensor>(), expected[0]);
   if (z) conform(z->imag, expected[0]);

@@ -21,22 +21,6 @@ bool Meta::is_dense_in(const Ints& order) const {
   return true;
 }
 
-bool Meta::can_view_as(const Ints& new_sizes) const {
-  if (contains(sizes, 0)) return true;
-  // Wherever the strides break a run, the new sizes need a boundary too.
-  Ints boundaries{1};
-  for (size_t k = new_sizes.size(); k-- > 0;)
-    boundaries.push_back(boundaries.back() * new_sizes[k]);
-  int64_t inside = 1, next_stride = 0;
-  for (size_t k = sizes.size(); k-- > 0;) {
-    if (sizes[k] == 1) continue;
-    if (strides[k] != next_stride && !contains(boundaries, inside)) return false;
-    inside *= sizes[k];
-    next_stride = strides[k] * sizes[k];
-  }
-  return true;
-}
-
 Tensor::Tensor(Val value)
     : storage_(std::make_shared<Storage>(Storage{value})),
       shape_(value.shape()),
@@ -47,10 +31,7 @@ bool Tensor::is_whole() const {
 }
 
 Val Tensor::read() const {
-  if (storage_->kin && storage_->kin->writes != storage_->writes_with_kin)
-    for (Expr margin : storage_->kin->margins)
-      storage_->value.builder().require_le(
-          0, margin, "the model writes to a reshaped copy, which at this size would be a view");
+  if (storage_->sharing) storage_->sharing->note_read(side_);
   return is_whole() ? storage_->value : storage_->value.view(shape_, index_);
 }
 
@@ -60,7 +41,7 @@ void Tensor::write(Val value) const {
   value = value.cast(dtype()).broadcast(shape_);
   if (is_empty(shape_)) return;
   s.is_written = true;
-  if (s.kin) ++s.kin->writes, ++s.writes_with_kin;
+  if (s.sharing) s.sharing->note_write(side_);
   if (s.sharing_decided_by) rely_on_strides(s.sharing_decided_by);
 
   const Shape whole = s.value.shape();
@@ -119,17 +100,44 @@ Tensor Tensor::paired_with(const Tensor& other) const {
   return result;
 }
 
-Tensor Tensor::shared_if(bool is_shared, const Shape& margins) const {
-  Tensor result = is_shared ? *this : Tensor(read());
-  if (!is_shared && !margins.empty()) {
-    if (!storage_->kin) storage_->kin = std::make_shared<Kin>();
-    Kin& kin = *(result.storage_->kin = storage_->kin);
-    kin.margins = joined(kin.margins, margins);
-    result.storage_->writes_with_kin = kin.writes;
-  }
-  if (Value input = storage_->input)
-    storage_->sharing_decided_by = result.storage_->sharing_decided_by = input;
+Tensor Tensor::view_or_copy(const Tensor& view, bool was_view, const Distance& distance) const {
+  Storage& s = *storage_;
+  Tensor result = was_view ? view : Tensor(view.read());
+  if (s.input) s.sharing_decided_by = result.storage_->sharing_decided_by = s.input;
+  auto is_static = [](const Shape& shape) { return numel(shape).constant().has_value(); };
+  if (is_empty(shape_) || (is_static(s.value.shape()) && is_static(shape_))) return result;
+  if (!s.sharing) s.sharing = std::make_shared<Sharing>();
+  result.storage_->sharing = s.sharing;
+  result.side_ = s.sharing->branch(side_, requirement(was_view, distance));
   return result;
+}
+
+// It is seldom called, and must not hold the storage that holds it.
+std::function<void()> Tensor::requirement(bool was_view, const Distance& distance) const {
+  return [=, whole = storage_->value, meta = storage_->meta, shape = shape_, index = index_,
+          unit = meta_.is_complex ? 2 : 1] {
+    Ints order = meta.order();
+    const bool is_dense = meta.is_dense_in(order);
+    if (meta.is_complex) order.push_back(std::ssize(order));
+    if (!is_dense || std::ssize(order) != whole.rank())
+      fail<Unsupported>("a write depends on strides that are not known");
+    const Expr offset = dot(index, dense_strides(whole.shape(), order));
+    const Index origin(shape.size());
+    const Shape strides = mapped(sequence(0, std::ssize(shape)), [&](int64_t k) {
+      return (at(offset, shape, replaced(origin, k, 1)) - at(offset, shape, origin)) / unit;
+    });
+    const Expr far = distance(shape, strides);
+    whole.builder().require_le(
+        0, max(was_view ? -far : far - 1, -numel(shape)),
+        was_view ? "the model writes to a reshaped view, which at this size would be a copy"
+                 : "the model writes to a reshaped copy, which at this size would be a view");
+  };
+}
+
+void Tensor::succeed(const Tensor& other) {
+  storage_->sharing_decided_by = other.storage_->sharing_decided_by;
+  storage_->sharing = other.storage_->sharing;
+  side_ = other.side_;
 }
 
 Shape Tensor::storage_strides() const {

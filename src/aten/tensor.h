@@ -2,6 +2,7 @@
 // value that it holds at that moment, so the graph needs no notion of aliasing.
 #pragma once
 
+#include "aten/sharing.h"
 #include "aten/val.h"
 
 namespace kiln::aten {
@@ -19,14 +20,6 @@ struct Meta {
   // Its axes in memory, outermost first.
   Ints order() const;
   bool is_dense_in(const Ints& order) const;
-  // Whether eager can give it these sizes without a copy.
-  bool can_view_as(const Ints& new_sizes) const;
-};
-
-// Storages that are copies of one another as traced, but are one where some sizes are 1.
-struct Kin {
-  Shape margins;  // All at least 0 where they are apart.
-  int64_t writes = 0;
 };
 
 struct Storage {
@@ -38,8 +31,8 @@ struct Storage {
   Value sharing_decided_by = nullptr;
   // Eager shares it with another storage here, so a write could not reach all that it should.
   bool has_twin = false;
-  std::shared_ptr<Kin> kin;
-  int64_t writes_with_kin = 0;  // Those of the kin's writes that `value` has taken in.
+  // Common to the storages that may be one at other sizes than the traced ones.
+  std::shared_ptr<Sharing> sharing;
 };
 
 class Tensor {
@@ -59,9 +52,12 @@ class Tensor {
   Tensor select(int64_t axis, Expr position) const;
   // This tensor and another view of its storage, side by side along a new last axis.
   Tensor paired_with(const Tensor& other) const;
-  // Itself or a copy, for an op at which eager's strides make that choice.
-  // A copy is one only where `margins` are at least 0.
-  Tensor shared_if(bool is_shared, const Shape& margins) const;
+  // The result of an op at which eager's strides choose between `view`, of this tensor, and a copy
+  // of that. `distance` is one of those in sharing.h.
+  using Distance = std::function<Expr(const Shape& shape, const Shape& strides)>;
+  Tensor view_or_copy(const Tensor& view, bool was_view, const Distance& distance) const;
+  // Makes this copy of `other` depend on the same choices between views and copies.
+  void succeed(const Tensor& other);
   // Where element 0 lies in the storage, and each axis's step, if the storage is dense.
   Affine layout() const;
   // A window on the whole storage, given as eager gives it.
@@ -77,12 +73,14 @@ class Tensor {
 
  private:
   Shape storage_strides() const;
+  std::function<void()> requirement(bool was_view, const Distance& distance) const;
   void rely_on_strides(Value input) const;
 
   std::shared_ptr<Storage> storage_;
   Shape shape_;
   Index index_;  // Into the storage's value.
   Meta meta_;
+  int side_ = Sharing::kRoot;
 };
 
 }  // namespace kiln::aten

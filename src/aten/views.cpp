@@ -16,40 +16,18 @@ Shape inferred(const Call& c, Shape shape, Expr total) {
   return shape;
 }
 
-// For an op that gives `result`, a view of x, if eager's strides allow that, and else a copy.
-// `allows` may also hold where some symbols are 1, which tracing never sees.
-Tensor share(const Call& c, const Tensor& x, const Tensor& result,
-             const std::function<bool(const Meta&, const Ints& new_sizes)>& allows) {
-  const Meta& traced = x.meta();
-  if (allows(traced, c.expected.at(0).sizes)) return result.shared_if(true, {});
-  Shape symbols = numel(x.shape()).leaves(), margins;
-  if (!c.context.traced.knows(numel(x.shape()) + numel(result.shape()))) symbols.clear();
-  std::erase_if(symbols, [](Expr symbol) { return !symbol.range().contains(1); });
-  constexpr size_t kMostSymbols = 6;
-  for (uint32_t chosen = 1; chosen < 1U << std::min(symbols.size(), kMostSymbols); ++chosen) {
-    Substitution ones;
-    Expr margin = -1;
-    for (size_t k = 0; k < symbols.size(); ++k) {
-      if ((chosen >> k) % 2 == 0) continue;
-      ones.emplace_back(symbols[k], 1);
-      margin = margin + max(symbols[k] - 1, 1 - symbols[k]);
-    }
-    auto sizes = [&](const Shape& shape) {
-      return mapped(shape, [&](Expr size) { return c.context.traced(substitute(size, ones)); });
-    };
-    Meta small = traced;
-    small.sizes = sizes(x.shape());
-    if (traced.is_dense_in(traced.order()))
-      small.strides = sizes(dense_strides(x.shape(), traced.order()));
-    if (allows(small, sizes(result.shape()))) margins.push_back(margin);
-  }
-  return result.shared_if(false, margins);
-}
+Shape as_shape(const Ints& values) { return {values.begin(), values.end()}; }
 
 Tensor view_or_copy(const Call& c, const Shape& shape) {
   const Tensor& x = c[0].tensor();
   if (shape == x.shape()) return x;
-  return share(c, x, x.reshape(shape), &Meta::can_view_as);
+  const Meta& traced = x.meta();
+  const bool was_view = contains(traced.sizes, 0) ||
+                        distance_from_view(as_shape(traced.sizes), as_shape(traced.strides),
+                                           as_shape(c.expected.at(0).sizes)) == 0;
+  return x.view_or_copy(x.reshape(shape), was_view, [=](const Shape& old, const Shape& strides) {
+    return distance_from_view(old, strides, shape);
+  });
 }
 
 Tensor without_axes(const Tensor& x, const Ints& axes) {
@@ -179,7 +157,10 @@ Arg convert(const Call& c) {
   if (x.dtype() != c.dtype() || c["copy"].flag()) return c.as(c[0], c.dtype());
   const Ints order = order_of_format(c["memory_format"], x.rank());
   if (order.empty()) return x;
-  return share(c, x, x, [&](const Meta& meta, const Ints&) { return meta.is_dense_in(order); });
+  return x.view_or_copy(x, x.meta().is_dense_in(order),
+                        [=](const Shape& shape, const Shape& strides) {
+                          return distance_from_dense(shape, strides, order);
+                        });
 }
 
 }  // namespace

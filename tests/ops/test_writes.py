@@ -34,6 +34,47 @@ def test_a_copy_that_is_a_view_at_size_one_is_refused_only_if_that_shows(device)
     check(lambda x: write_to_copy(x)[0], torch.randn(3, 4), torch.randn(1, 4), device=device)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda y: y[::2].contiguous(),
+        lambda y: y[1:, :2].contiguous(),
+        lambda y: y[:, :3].contiguous(),
+        lambda y: y[:, ::2].flatten(),
+        lambda y: y[1:].T.contiguous(),
+        lambda y: y.reshape(-1),
+    ],
+)
+def test_a_write_is_refused_exactly_where_eager_shares_otherwise(derive, dtype, device):
+    def write(x):
+        y = x * 2
+        return derive(y).add_(1), y
+
+    def shares(x):
+        return derive(x).untyped_storage() is x.untyped_storage()
+
+    traced, other = torch.randn(5, 6, dtype=dtype), torch.randn(7, 8, dtype=dtype)
+    module = check(write, traced, other, device=device)
+    for shape in itertools.product(range(2, 5), range(3, 7)):
+        x = torch.randn(shape, dtype=dtype, device=device)
+        if shares(x) == shares(traced):
+            assert_same(module(x), write(x))
+        else:
+            would_be = "a view" if shares(x) else "a copy"
+            with pytest.raises(torch_kiln.InputError, match=f"would be {would_be}"):
+                module(x)
+
+
+def test_a_write_is_not_refused_for_a_copy_that_it_does_not_reach(device):
+    def write(x):
+        y = x * 2
+        total = y.T.contiguous().sum(0)
+        return y.reshape(-1).add_(1), y, total
+
+    check(write, torch.randn(3, 4), torch.randn(1, 4), device=device)
+
+
 def test_a_cache_is_the_modules_own_buffer(device):
     def append(row, cache, length):
         cache.index_copy_(0, length, row)
