@@ -11,8 +11,9 @@ from . import _jit, dynamo, ts
 from ._backend import backend
 from ._compiler import compile_program
 from ._device import resolve_device
-from ._export import export_module, gather_inputs
+from ._export import gather_inputs
 from ._settings import parse_settings
+from ._tracing import export_module
 
 
 def compile(

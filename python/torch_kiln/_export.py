@@ -1,32 +1,25 @@
-"""The frontend for modules and exported programs."""
+"""The frontend for exported programs."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.exc import UserError
-from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from ._capture import Capture, Flattener, uses_vmap
 from ._core import Unsupported
-from ._examples import whole_recurrent_layers
-from ._guards import noting_questions, recover_guards
+from ._guards import recover_guards
 from ._input import Input
-from ._python_state import noting_changes, refuse_python_state
 from ._quantizing.foreign import with_plain_weights, without_null_zero_points
 from ._settings import CompilationSettings
 from ._signature import Signature
 from ._sizes import Range
-from ._stand_ins import keeping_sizes_symbolic, replace_stand_ins
-from ._tiny_sizes import LEAST_SIZES, exclude_tiny_sizes
+from ._tiny_sizes import LEAST_SIZES
 from .logging import _logger
 
 # An input's name, its description, one of its axes, and that axis's size in the graph.
@@ -44,98 +37,6 @@ def gather_inputs(
     if not isinstance(args, list | tuple):
         args = () if args is None else (args,)
     return tuple(args), dict(kwarg_inputs or {})
-
-
-def export_module(
-    module: torch.nn.Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    *,
-    strict: bool | None = False,
-    default_dtype: torch.dtype = torch.float32,
-    eager: torch.nn.Module | None = None,
-) -> ExportedProgram:
-    """Exports `module` for inputs that are tensors or `Input`s, nested in any way.
-
-    With a `strict` of None, Dynamo traces it if plain tracing would fix a size that is to vary.
-    `eager` is the model that `module` stands for while it is traced, if it does.
-    """
-    tensors = [*module.parameters(), *module.buffers()]
-    device = next((tensor.device for tensor in tensors if tensor.dim()), None)
-    leaves, structure = pytree.tree_flatten((args, kwargs))
-    if device is None:
-        device = next((x.device for x in leaves if isinstance(x, torch.Tensor) and x.dim()), None)
-
-    dynamic = ShapesCollection()
-    examples = []
-    for leaf in leaves:
-        example = leaf
-        if isinstance(leaf, torch.Tensor):
-            # A copy, because export takes a tensor that is passed twice for one input.
-            example = leaf.detach().to(device, copy=True)
-        elif isinstance(leaf, Input):
-            low, opt, high = leaf._bounds()
-            varying = [axis for axis in range(len(opt)) if low[axis] != high[axis]]
-            # Export fixes any size that is 0 or 1 in the example.
-            shape = tuple(max(n, 2) if axis in varying else n for axis, n in enumerate(opt))
-            example = leaf._random(shape, default_dtype).to(device)
-            dynamic[example] = {
-                axis: Dim.DYNAMIC(min=low[axis], max=max(high[axis], 3)) for axis in varying
-            }
-        examples.append(example)
-    given = structure.unflatten(examples)
-    is_dynamic = any(isinstance(x, Input) and isinstance(x.shape, dict) for x in leaves)
-    # Outside inference mode, export fails on parameters that were made in it.
-    is_inference = torch.is_inference_mode_enabled() or any(x.is_inference() for x in tensors)
-    with torch.inference_mode(is_inference), torch.no_grad(), whole_recurrent_layers():
-        shapes = dynamic.dynamic_shapes(module, *given) if is_dynamic else None
-        program, asked = _trace(module, given, shapes, strict)
-
-        def make_inputs(shapes: list[Any]) -> Any:
-            return structure.unflatten(
-                leaf._random(shape, default_dtype).to(device)
-                if isinstance(leaf, Input)
-                else example
-                for leaf, example, shape in zip(leaves, examples, shapes, strict=True)
-            )
-
-        if is_dynamic:
-            least = [leaf._bounds()[0] if isinstance(leaf, Input) else () for leaf in leaves]
-            exclude_tiny_sizes(
-                program, module if eager is None else eager, asked, least, make_inputs
-            )
-    return program
-
-
-def _trace(
-    module: torch.nn.Module, given: Any, shapes: Any, strict: bool | None
-) -> tuple[ExportedProgram, Sequence[Any] | None]:
-    """The program, and the conditions that the model decided, if they are known."""
-    export = functools.partial(torch.export.export, module, *given, dynamic_shapes=shapes)
-    if strict:
-        with noting_questions():
-            return export(strict=True), None
-
-    def with_dynamo() -> Any:
-        """Only Dynamo follows a size through `len`, `int` and `math`, and takes `x[:tensor]`."""
-        with contextlib.suppress(Exception):
-            return _trace(module, given, shapes, strict=True) if strict is None else None
-
-    try:
-        with (
-            noting_questions() as asked,
-            noting_changes(module) as changed,
-            keeping_sizes_symbolic(),
-        ):
-            program = export(strict=False)
-    except (UserError, GuardOnDataDependentSymNode):
-        if not (found := with_dynamo()):
-            raise
-    else:
-        replace_stand_ins(program.graph_module)
-        found = (asked.has_fixed and with_dynamo()) or (program, asked.conditions)
-    refuse_python_state(module, changed, *given)
-    return found  # type: ignore[no-any-return]
 
 
 def capture_program(

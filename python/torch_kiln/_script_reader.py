@@ -18,10 +18,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from ._core import InputError, Unsupported
-from ._export import export_module
 from ._input import Input
 from ._script_graph import Script
 from ._script_interpreter import Interpreter
+from ._tracing import export_module
 
 
 def export_script(

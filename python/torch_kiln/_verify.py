@@ -17,11 +17,12 @@ from torch.utils import _pytree as pytree
 from ._capture import Capture, graph_module
 from ._comparing import call_apart, difference, tolerance_for
 from ._compiler import assemble
-from ._export import capture_program, export_module, gather_inputs
+from ._export import capture_program, gather_inputs
 from ._module import CompiledModule, cloned, compiled_module_of
 from ._partition import calls_of
 from ._script_reader import export_script
 from ._settings import CompilationSettings, allows_tf32, engine_options
+from ._tracing import export_module
 from ._walk import _origin
 from .logging import errors
 

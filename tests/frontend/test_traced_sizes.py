@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.exc import UserError
 from torch.export import Dim
 
 import torch_kiln
@@ -176,6 +177,29 @@ def test_a_derived_size_may_be_zero_or_one(device):
         return y
 
     check(Function(shifted), device, [(2, 7, 3), (2, 2, 3), (2, 1, 3)])
+
+
+def under_a_table(x):
+    n, table = x.size(-1), torch.arange(2 * 12 * 12.0, device=x.device).view(2, 12, 12)
+    return x + table[:, :n, :n], table[:, :n].reshape(-1, 12) * x.sum()
+
+
+@pytest.mark.parametrize("form", [Function, scripted])
+def test_the_typical_size_may_be_that_at_which_a_slice_is_whole(form, device, caplog):
+    check(form(under_a_table), device, [(1, 12), (1, 1), (1, 7), (1, 11)])
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_such_a_model_may_take_only_multiples(device):
+    in_threes = lambda x: under_a_table(x.view(-1, 3).flip(1).flatten())
+    check(Function(in_threes), device, [(12,), (6,), (9,)])
+
+
+@pytest.mark.parametrize("is_typical", [lambda n: n == 12, lambda n: n > 11])
+def test_a_smaller_size_does_not_stand_in_if_it_takes_another_branch(is_typical, device):
+    model = Function(lambda x: x + 1 if is_typical(x.size(0)) else x - 1)
+    with pytest.raises((UserError, ValueError), match=r"constant \(12\)|static shape of 12"):
+        torch_kiln.compile(model, inputs=[spanning([(12,), (3,)])], device=device)
 
 
 def assert_refuses_other(compiled, function, device, traced, other):

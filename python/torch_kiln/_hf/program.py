@@ -15,10 +15,11 @@ from .._capture import Capture
 from .._compiler import assemble
 from .._core import Unsupported
 from .._engine import loaded
-from .._export import capture_program, export_module
+from .._export import capture_program
 from .._partition import has_effect, op_name
 from .._quantizing import quantized
 from .._settings import CompilationSettings
+from .._tracing import export_module
 from .inventory import Inventory
 from .results import Rebuild, take_apart
 

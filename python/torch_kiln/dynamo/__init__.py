@@ -15,12 +15,13 @@ from .._engine_bytes import (
     cross_compile_for_windows,
     load_cross_compiled_exported_program,
 )
-from .._export import export_module, gather_inputs
+from .._export import gather_inputs
 from .._module import CompiledModule
 from .._refit import refit_module_weights
 from .._saving import export
 from .._script_writer import to_script
 from .._settings import CompilationSettings, parse_settings
+from .._tracing import export_module
 from . import conversion, lowering, runtime, utils
 
 __all__ = [
