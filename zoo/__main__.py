@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,24 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
+def results_of(
+    names: Sequence[str], measure: Callable[[str], Any], at_once: int
+) -> Iterator[tuple[str, Any]]:
+    """Measures models side by side, and then alone those that the others left no memory."""
+    # Eager needs tens of gigabytes for whole video frames, so those have the GPU to themselves.
+    frames = [name for name in names if name.startswith("frames/")]
+    crowded = []
+    with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
+        for group in frames, [name for name in names if name not in frames]:
+            futures = {pool.submit(measure, name): name for name in group}
+            for future in concurrent.futures.as_completed(futures):
+                if "out of memory" in future.result().get("failure", ""):
+                    crowded.append(futures[future])
+                else:
+                    yield futures[future], future.result()
+    yield from ((name, measure(name)) for name in crowded)
+
+
 def run(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([f"{__package__}.preload"])
@@ -57,27 +75,19 @@ def run(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
             process.join()
             return {"failure": f"the process ended with status {process.exitcode}"}
 
-    def results(pool: concurrent.futures.Executor) -> Iterator[tuple[str, Any]]:
-        # Eager needs tens of gigabytes for whole video frames, so those have the GPU to themselves.
-        frames = [name for name in options.names if name.startswith("frames/")]
-        for names in frames, [name for name in options.names if name not in frames]:
-            futures = {pool.submit(measure, name): name for name in names}
-            yield from ((futures[x], x.result()) for x in concurrent.futures.as_completed(futures))
-
     report: dict[str, Any] = {"torch": torch.__version__, "level": options.level, "device": ""}
     done, start = {}, time.perf_counter()
     # A model that waits to be timed holds memory on the GPU, but no core.
-    with concurrent.futures.ThreadPoolExecutor(5 * options.jobs // 2) as pool:
-        for name, result in results(pool):
-            done[name] = result
-            print(
-                f"[{time.perf_counter() - start:3.0f} s] {name}: {table.summary(result)[:600]}",
-                flush=True,
-            )
-            report["device"] = result.pop("device", report["device"])
-            report["models"] = {each: done[each] for each in sorted(done)}
-            if options.json:
-                options.json.write_text(json.dumps(report, indent=1))
+    for name, result in results_of(options.names, measure, 5 * options.jobs // 2):
+        done[name] = result
+        print(
+            f"[{time.perf_counter() - start:3.0f} s] {name}: {table.summary(result)[:600]}",
+            flush=True,
+        )
+        report["device"] = result.pop("device", report["device"])
+        report["models"] = {each: done[each] for each in sorted(done)}
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=1))
     return report
 
 

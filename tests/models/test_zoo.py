@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from zoo import table, worker
+from zoo.__main__ import results_of
 from zoo.check import Mismatch, Subject
 
 
@@ -44,3 +45,11 @@ def test_the_table():
     text = table.render(dict(device="GPU", torch="2", level=0, models=models))
     assert "| a | batch 1-**2**-3 | float16 | 1.0e-03 | 2.0e-03 | 3.00 | 1.00 | 3.0 |" in text
     assert "| b | fails |" in text
+
+
+def test_a_model_that_others_leave_no_memory_is_measured_again_alone():
+    full, wrong = {"failure": "OutOfMemoryError: CUDA out of memory."}, {"failure": "it differs"}
+    outcomes = {"crowded": [full, {"error": 0}], "huge": [full, full], "wrong": [wrong]}
+    found = dict(results_of(list(outcomes), lambda name: outcomes[name].pop(0), 3))
+    assert found == {"crowded": {"error": 0}, "huge": full, "wrong": wrong}
+    assert not any(outcomes.values())
