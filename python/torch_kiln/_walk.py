@@ -243,6 +243,8 @@ class Walker:
         is_number = isinstance(example, (*_NUMBERS, int, float))
         if not is_number or node.kwargs or not _core.Lowering.has_rule(name):
             raise _core.Unsupported(f"{_name_of(node.target)} has no lowering")
+        if node.target is operator.le and _is_bound_beyond_sizes(*node.args):
+            return True
         hint = traced_value(example) if isinstance(example, (int, torch.SymInt)) else None
         return self._lowering.call(name, [""] * len(args) + ["hint"], [*args, hint], (), [])
 
@@ -302,6 +304,12 @@ class Walker:
 
 def _symbols_of(example: Any) -> Any:
     return example.node.expr.free_symbols if isinstance(example, _NUMBERS) else set()
+
+
+def _is_bound_beyond_sizes(size: Any, bound: Any) -> bool:
+    """Export bounds a multiple of a size from data by that multiple of the largest int64."""
+    is_size = isinstance(size, fx.Node) and isinstance(size.meta.get("val"), torch.SymInt)
+    return is_size and isinstance(bound, int) and bound > torch.iinfo(torch.int64).max
 
 
 def _leaves(example: Any) -> Sequence[Any]:

@@ -139,3 +139,12 @@ def test_a_module_compiles_where_plain_export_fails(function, device):
         Function(function), inputs=[x], device=device, require_full_compilation=True
     )
     assert_same([module(x), module(x - 1)], [function(x), function(x - 1)])
+
+
+def test_a_bound_on_a_size_may_exceed_64_bits(device):
+    def mask_twice(x):
+        kept = x[x > -1]
+        doubled = torch.cat([kept, kept])
+        return doubled[doubled > 0]
+
+    check(mask_twice, torch.randn(7), torch.randn(12), device=device)
