@@ -58,7 +58,7 @@ struct Scaling {
     if (!factor || (factor.known() && (factor.real() <= 1 || factor.real() >= 2))) return usual;
     return where(eq(usual.like_size(change), 0), 1, usual);
   }
-  Expr change() const { return max(to - from, from - to); }
+  Expr change() const { return distance(to, from); }
   Val steps(const Call& c, DType type, int64_t rank) const {
     return iota(c.builder(), to).cast(type).placed(axis, rank);
   }

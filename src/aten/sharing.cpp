@@ -1,11 +1,6 @@
 #include "aten/sharing.h"
 
 namespace kiln::aten {
-namespace {
-
-Expr distance(Expr a, Expr b) { return max(a - b, b - a); }
-
-}  // namespace
 
 Expr distance_from_dense(const Shape& shape, const Shape& strides, const Ints& order) {
   const Shape dense = dense_strides(shape, order);

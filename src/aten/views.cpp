@@ -48,7 +48,7 @@ Tensor squeeze(const Call& c) {
       c.builder().require_equal(size, 1, reason);
       dropped.push_back(axis);
     } else {
-      c.builder().require_le(1, max(size - 1, 1 - size), reason);
+      c.builder().require_le(1, distance(size, 1), reason);
     }
   }
   return without_axes(x, dropped);

@@ -85,6 +85,7 @@ Expr operator/(Expr a, Expr b);
 Expr operator%(Expr a, Expr b);
 Expr min(Expr a, Expr b);
 Expr max(Expr a, Expr b);
+inline Expr distance(Expr a, Expr b) { return max(a - b, b - a); }
 inline Expr ceil_div(Expr a, Expr b) { return (a + b - 1) / b; }
 inline std::string format_as(Expr e) { return e.text(); }
 
