@@ -33,7 +33,7 @@ def _best_peer(result: Result, key: str) -> float:
 
 def is_accurate(result: Result) -> bool:
     limit = _ERROR_LIMIT * _figure(result, "eager", "error")
-    ours = {"kiln", "portable"} & {"kiln", *result["runners"]}
+    ours = {"kiln", "backend", "portable"} & {"kiln", *result["runners"]}
     return all(_figure(result, each, "error") <= limit for each in ours)
 
 
@@ -73,6 +73,7 @@ def _speedups(result: Result) -> dict[str, float]:
     return {
         "GPU speedup": _best_peer(result, "gpu") / _figure(result, "kiln", "gpu"),
         "Call speedup": _best_peer(result, "call") / _figure(result, "kiln", "call"),
+        "Backend speedup": _best_peer(result, "call") / _figure(result, "backend", "call"),
     }
 
 
@@ -89,6 +90,8 @@ def _row(result: Result) -> dict[str, str]:
         "Best peer call": _time(_best_peer(result, "call")),
         "Kiln call": _time(_figure(result, "kiln", "call")),
         "Call speedup": _ratio(speedups["Call speedup"]),
+        "Backend call": _time(_figure(result, "backend", "call")),
+        "Backend speedup": _ratio(speedups["Backend speedup"]),
         "Error, Kiln / eager": _accuracy(result),
         "Portable call": _time(_figure(result, "portable", "call")),
     }

@@ -59,6 +59,8 @@ class Worker:
             for name, target in targets.items() if program else ():
                 with self.attempt(name):
                     self.build(program, target)
+            with self.attempt("backend"):
+                self.backend()(*self.args)
             # The kernels stay. What was timed beside other work does not.
             shutil.rmtree(self.cache / "tactics", ignore_errors=True)
             for name in () if options.kiln_only else _INDUCTORS:
@@ -80,6 +82,8 @@ class Worker:
             for name, target in targets.items() if program else ():
                 with self.attempt(name) as record:
                     self.kiln(record, self.build(program, target), name == "kiln")
+            with self.attempt("backend") as record:
+                self.kiln_as_backend(record)
 
     def in_float64(self) -> torch.Tensor:
         args = (each.double() if each.is_floating_point() else each for each in self.args)
@@ -116,6 +120,27 @@ class Worker:
             require_full_compilation=True,
             _engine_options=target | ({"tactics": options.tactics} if options.tactics else {}),
         )
+
+    def backend(self) -> Callable[..., Any]:
+        """Kiln under torch.compile, with nothing frozen. It forgets the peers' compiled code."""
+        from torch._inductor import config
+
+        config.freezing = False  # Dynamo reads this too.
+        torch.compiler.reset()
+        options = self.options
+        settings = {
+            "device": options.device,
+            "optimization_level": options.level,
+            "engine_cache_dir": self.cache,
+            "require_full_compilation": True,
+        }
+        return torch.compile(self.model, backend="kiln", dynamic=False, options=settings)
+
+    def kiln_as_backend(self, record: dict[str, Any]) -> None:
+        compiled = self.backend()
+        record["error"] = self.error_of(compiled)
+        self.time(record, compiled)
+        record["error"] = max(self.error_of(compiled), record["error"], key=_nan_last)
 
     def kiln(self, record: dict[str, Any], compiled: torch.fx.GraphModule, in_full: bool) -> None:
         engine = compiled._run_on_acc_0.engine

@@ -92,6 +92,8 @@ KILN_API void kiln_context_free(kiln_context* context);
 KILN_API kiln_status kiln_run(kiln_context* context, const kiln_tensor* inputs, size_t input_count,
                               kiln_tensor* outputs, size_t output_count);
 KILN_API kiln_status kiln_wait(kiln_context* context);
+/* A checked call waits for its end, and an index out of range fails that call alone. */
+KILN_API kiln_status kiln_set_checked(kiln_context* context, int is_checked);
 /* Waits, and writes the elements to host memory in row-major order. */
 KILN_API kiln_status kiln_read(kiln_context* context, const kiln_tensor* tensor, void* to,
                                size_t capacity);

@@ -112,6 +112,10 @@ class KILN_API Context {
   std::vector<Tensor> run(const std::vector<Tensor>& inputs, const OutputAllocator& allocate = {});
   // Waits for the calls so far. Throws InputError if one met an index out of range.
   void wait();
+  // On a GPU, an index out of range is a device-side assert, as in PyTorch: nothing can read the
+  // call's results, and every later CUDA call of the process fails. A checked call instead waits
+  // for its own end and throws InputError, and the context stays usable.
+  void set_checked(bool is_checked);
 
   Tensor to_device(const Tensor& tensor);
   // Waits, and gives a row-major tensor.

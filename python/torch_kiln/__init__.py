@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from . import _core, _registration, distributed, logging, ptq, runtime
 from . import _launch as _launch  # Saved programs may call its op.
 from ._alias import alias_torch_tensorrt
-from ._borrowing import refresh_weights
+from ._changes import refresh_weights
 from ._core import Error, InputError, InternalError, PlatformError, Unsupported
 from ._device import Device
 from ._enums import DeviceType, EngineCapability, dtype, memory_format

@@ -145,6 +145,7 @@ class Assembler:
         """An engine, and the values that each call passes to it."""
         tf32_matmul, tf32_conv = allows_tf32(self.settings)
         keeps_strides = self.capture.is_fragment or not self.is_whole
+        is_live = self.capture.is_fragment and not self.settings.freeze_weights
         part = self._extract(nodes, inputs, outputs)
         with leaving_reproducer(lambda: lowering_script(part)):
             lowered = lower(
@@ -156,6 +157,7 @@ class Assembler:
                 tf32_conv=tf32_conv,
                 max_depth=self.settings.autocast_max_depth_of_reduction,
                 eager_strides=keeps_strides,
+                weights_in_place=is_live,
                 checks_for=checks_for,
             )
         passed = [inputs[position] for position in lowered.inputs]
@@ -173,6 +175,7 @@ class Assembler:
         if self.capture.profiles:
             options["profiles"] = self.capture.profiles
         if self.capture.is_fragment:
+            options["live_weights"] = is_live
             engine = BorrowingEngine(lowered.graph, kinds, self.device, options, cache)
             return engine, passed + weights
         takes = [node.meta["val"] for node in passed]
@@ -234,7 +237,8 @@ class Assembler:
                 self.attributes[name] = tensor.to(device)
             else:
                 name = f"_frozen_{node.name}"
-                self.attributes[name] = self._snapshot(node, device)
+                is_shared = self.capture.is_fragment and tensor.device == device
+                self.attributes[name] = tensor if is_shared else self._snapshot(node, device)
             self.places[self._name(node.name)].append(name)
             self._values[node] = self.graph.create_node("get_attr", name)
         return self._values[node]

@@ -56,6 +56,11 @@ def backend(
             "torch.compile cannot calibrate, since its graphs take other inputs than the model. "
             "Use torch_kiln.compile, or a scheme such as quantize='int8_weights'"
         )
+    if settings.quantize and not settings.freeze_weights:
+        _warn_once(
+            "Under torch.compile each call quantizes the weights again, which is slow. If they do "
+            "not change, pass freeze_weights=True."
+        )
     is_wrapped = any(map(is_traceable_wrapper_subclass, example_inputs))
     if is_wrapped or settings.use_distributed_mode_trace:
         return _unwrapping(gm, example_inputs, settings)
@@ -135,7 +140,7 @@ def _compile(gm: fx.GraphModule, examples: Sequence[Any], settings: CompilationS
     if not built.is_whole:
         run = _without_autocast(run)
     if any(differentiable):
-        run = with_gradients(run, gm.forward, differentiable, capture.device.type)
+        run = with_gradients(run, gm.forward, differentiable, capture.device.type, had_grad)
     return run if leaves_grad == had_grad else _leaving_grad_mode(run, leaves_grad)
 
 
@@ -215,10 +220,16 @@ def _capture(
         for node, source, example in zip(inputs, sources, examples, strict=True)
         if isinstance(example, torch.nn.Parameter)
         or _IS_WEIGHT in source.meta
-        or source.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+        or _is_buffer(source)
     )
     capture = Capture(flattener.finish(results), {}, flattener.owned, borrowed, is_fragment=True)
     return capture, pinned
+
+
+def _is_buffer(placeholder: fx.Node) -> bool:
+    """Dynamo finds a module's buffer as `module._buffers[name]`."""
+    holder = getattr(getattr(placeholder, "_dynamo_source", None), "base", None)
+    return getattr(holder, "member", None) == "_buffers"
 
 
 def _with_shared_memory(graph: fx.Graph, results: Sequence[Any]) -> tuple[list[Any], list[fx.Node]]:

@@ -1,32 +1,24 @@
-"""Engines that read a model's weights where they are, as `torch.compile` requires."""
+"""Engines that use a model's own weights, as `torch.compile` requires."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from . import _core
+from . import _changes, _core
 from ._caching import Cache
 from ._engine import announcing_writes, build_engine, loaded
 
-_alive: weakref.WeakSet[BorrowingEngine] = weakref.WeakSet()
-
-
-def _record_fused_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    for group in optimizer.param_groups:
-        if group.get("fused"):
-            torch.autograd.graph.increment_version(group["params"])
-
-
-register_optimizer_step_post_hook(_record_fused_step)
-
 
 class BorrowingEngine(torch.nn.Module):
-    """Takes its inputs and then its weights, and prepares the weights again when they change."""
+    """Takes its inputs and then its weights.
+
+    With the option `live_weights`, each call reads the weights where they lie. Without it they are
+    frozen: it prepares them once, and again after `refresh_weights` or a change that PyTorch has
+    recorded.
+    """
 
     def __init__(
         self,
@@ -40,28 +32,27 @@ class BorrowingEngine(torch.nn.Module):
         self.engine = build_engine(graph, device, options, cache)
         self.run = announcing_writes(self.engine, kinds)
         self.input_count = len(kinds)
-        self.is_stale = True
-        _alive.add(self)
+        self.is_live: bool = options["live_weights"]
+        self._loaded_at: int | None = None  # The count of refreshes.
+
+    def load(self, weights: Sequence[torch.Tensor]) -> None:
+        """The first load also tunes the kernels."""
+        refreshes = _changes.refreshes
+        self.engine.load(weights, borrow=True)
+        loaded(self.engine)
+        self._loaded_at = refreshes
 
     def forward(self, *operands: Any) -> Any:
-        weights = list(operands[self.input_count :])
-        if self.is_stale:
-            self.engine.load(weights, borrow=True)
-            loaded(self.engine)
-            self.is_stale = False
-        self.engine.refresh(weights)
-        outputs = self.run(*operands[: self.input_count])
+        if self.is_live:
+            if self._loaded_at is None:
+                self.load(operands[self.input_count :])
+            outputs = self.run(*operands)
+        else:
+            weights = operands[self.input_count :]
+            if self._loaded_at != _changes.refreshes:
+                self.load(weights)
+            self.engine.refresh(weights)
+            outputs = self.run(*operands[: self.input_count])
         return outputs[0] if len(outputs) == 1 else outputs
 
     __call__ = forward
-
-
-def refresh_weights() -> None:
-    """Makes every engine built by `torch.compile` read its weights again at its next call.
-
-    Engines notice most changes by themselves. This is for those that PyTorch does not record:
-    writes through `.data` or to tensors made in inference mode, and a batch norm's to its
-    statistics.
-    """
-    for engine in _alive:
-        engine.is_stale = True

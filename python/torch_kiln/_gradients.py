@@ -22,8 +22,12 @@ def with_gradients(
     eager: Callable[..., Any],
     differentiable: Sequence[bool],
     device_type: str,
+    has_grad: bool,
 ) -> Callable[..., Any]:
-    """`fast` and `eager` compute the same flat outputs, of which some are `differentiable`."""
+    """`fast` and `eager` compute the same flat outputs, of which some are `differentiable`.
+
+    `has_grad` is the grad mode in which they are called. A region inside may enable gradients.
+    """
     autocast = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
 
     class KilnEngine(torch.autograd.Function):
@@ -46,6 +50,7 @@ def with_gradients(
                 # Views keep an input that was computed from another out of that one's gradient.
                 for k in wanted:
                     inputs[k] = inputs[k].view_as(inputs[k])
+                torch.set_grad_enabled(has_grad)
                 outputs = eager(*inputs)
             found = torch.autograd.grad(
                 [y for y, has in zip(outputs, differentiable, strict=True) if has],
@@ -56,7 +61,7 @@ def with_gradients(
             )
             return tuple(map(dict(zip(wanted, found, strict=True)).get, range(len(inputs))))
 
-    return KilnEngine.apply
+    return KilnEngine.apply if has_grad else torch.enable_grad()(KilnEngine.apply)
 
 
 def _can_save(value: Any) -> bool:

@@ -76,7 +76,7 @@ def _lower_what_is_supported(
         if isinstance(example, (list, tuple)):
             return [stand_in(f"{name}_{k}", item) for k, item in enumerate(example)]
         try:
-            return _declare(lowering, sizes, name, example, is_weight=False)
+            return _declare_input(lowering, sizes, name, example)
         except _core.Unsupported as error:
             return error
 
@@ -102,6 +102,7 @@ def lower(
     tf32_conv: bool,
     max_depth: int | None = None,
     eager_strides: bool,
+    weights_in_place: bool = False,
     checks_for: fx.GraphModule | None = None,
 ) -> Lowered:
     """Lowers the whole graph, or raises `_core.Unsupported`.
@@ -112,6 +113,8 @@ def lower(
         ranges: (min, max or None, hint) by symbol name, in place of the shape environment's.
         max_depth: Products whose sums have more terms are not lowered to 16 bits.
         eager_strides: Whether outputs have their axes in eager's order, or are contiguous.
+        weights_in_place: Whether weights come with their axes in the order that they have in the
+            model, or are contiguous.
         checks_for: A graph with the same inputs, whose assumptions each call is to check too.
     """
     placeholders = gm.graph.find_nodes(op="placeholder")
@@ -131,9 +134,12 @@ def lower(
         )
         sizes = Sizes(examples, ranges or {})
         walker = Walker(lowering, sizes)
+        titles = [names.get(node.name, node.name) for node in placeholders]
         arguments = [
-            _declare(lowering, sizes, names.get(node.name, node.name), example, is_weight)
-            for node, example, is_weight in zip(placeholders, examples, constant, strict=True)
+            lowering.weight(title, describe(example), weights_in_place)
+            if is_weight
+            else _declare_input(lowering, sizes, title, example)
+            for title, example, is_weight in zip(titles, examples, constant, strict=True)
         ]
         for symbol, value in sizes.traced:
             lowering.trace_at(symbol, value)
@@ -165,13 +171,8 @@ def _saturates_e4m3() -> bool:
         return torch.tensor(1000.0, device="cpu").to(torch.float8_e4m3fn).item() == 448
 
 
-def _declare(
-    lowering: _core.Lowering, sizes: Sizes, name: str, example: Any, is_weight: bool
-) -> Any:
-    """Adds an input or a weight like `example`."""
+def _declare_input(lowering: _core.Lowering, sizes: Sizes, name: str, example: Any) -> Any:
     if isinstance(example, torch.Tensor):
-        if is_weight:
-            return lowering.weight(name, describe(example))
         meta = describe(example)
         return lowering.input(name, meta, [sizes.of_input(size) for size in example.shape])
     if isinstance(example, (int, torch.SymInt)) and not isinstance(example, bool):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import enum
 import itertools
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from ._changes import stamp_of
 from ._compiler import compile_program
 from ._core import InputError
 from ._module import CompiledModule, cloned
@@ -50,7 +53,7 @@ class MutableTorchTensorRTModule:
     refit_state: RefitState
     _settings: dict[str, Any]
     _ranges: Any
-    # The names, shapes and dtypes of the weights that were compiled; and the identity of each.
+    # The names, shapes and dtypes of the weights that were compiled, and a stamp of their values.
     _layout: list[Any]
     _stamps: list[Any]
     # The attributes that may have steered the tracing, each with its owner and its value then.
@@ -93,27 +96,34 @@ class MutableTorchTensorRTModule:
             for owner, name, value in self._switches
         )
         if self.gm is not None and flag is not RefitFlag.NEEDS_RECOMPILE and is_same:
-            if flag is not RefitFlag.LIVE or _stamps(weights) != self._stamps:
+            stamps = self._stamps_of(weights)
+            if flag is RefitFlag.NEEDS_REFIT or stamps != self._stamps:
                 known = self.gm._interface.weights
                 refit(self.gm, {name: x for name, x in weights.items() if name in known})
-                self.refit_state.set_state(RefitFlag.LIVE)
-            try:
-                result = self.gm(*args, **kwargs)
-            except InputError:
-                pass
-            else:
-                self._stamps = _stamps(weights)
-                return result
+                self._stamps = stamps
+            self.refit_state.set_state(RefitFlag.LIVE)
+            with contextlib.suppress(InputError):
+                return self.gm(*args, **kwargs)
         self.gm, self._layout = self._compile(args, kwargs), layout
         self._switches = _switches(model)
         if self._budget is not None:
             weight_streaming(self.gm).device_budget = self._budget
         self.refit_state.set_state(RefitFlag.LIVE)
-        result = self.gm(*args, **kwargs)
-        self._stamps = _stamps(weights)
-        return result
+        self._stamps = self._stamps_of(weights)
+        return self.gm(*args, **kwargs)
 
     __call__ = forward
+
+    def _stamps_of(self, weights: Mapping[str, torch.Tensor]) -> list[Any]:
+        """State that the engines write in the model's own tensor needs no watching."""
+        assert self.gm is not None
+        interface = self.gm._interface
+        copied = [
+            weights[name]
+            for name, places in interface.weights.items()
+            if name in weights and places and not _is_shared(self.gm, places[0], weights[name])
+        ]
+        return stamp_of(copied, interface.settings)
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CompiledModule:
         settings = parse_settings(self._settings)
@@ -129,7 +139,8 @@ class MutableTorchTensorRTModule:
         return compile_program(program, (), {}, settings)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        self._doubt(RefitFlag.NEEDS_REFIT)
+        if self.refit_state.get_state() is RefitFlag.LIVE:
+            self.refit_state.set_state(RefitFlag.NEEDS_REFIT)
         return self.original_model.load_state_dict(*args, **kwargs)
 
     def to(self, *args: Any, **kwargs: Any) -> MutableTorchTensorRTModule:
@@ -148,10 +159,6 @@ class MutableTorchTensorRTModule:
         vars(module).update(torch.load(path, weights_only=False))
         return module
 
-    def _doubt(self, flag: RefitFlag) -> None:
-        if self.refit_state.get_state() is RefitFlag.LIVE:
-            self.refit_state.set_state(flag)
-
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.original_model)
@@ -163,11 +170,7 @@ class MutableTorchTensorRTModule:
         vars(self).update(state)
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self.original_model, name)
-        # Whoever holds one of these can write through `.data`, which leaves no record.
-        if callable(value) or isinstance(value, torch.Tensor) or name.startswith("_"):
-            self._doubt(RefitFlag.UNKNOWN)
-        return value
+        return getattr(self.original_model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self):
@@ -178,8 +181,9 @@ class MutableTorchTensorRTModule:
                 self.refit_state.set_state(RefitFlag.NEEDS_RECOMPILE)
 
 
-def _stamps(weights: Mapping[str, torch.Tensor]) -> list[Any]:
-    return [(x.data_ptr(), x.is_inference() or x._version) for x in weights.values()]
+def _is_shared(module: CompiledModule, place: str, tensor: torch.Tensor) -> bool:
+    is_copy = place.startswith(("_run_on_acc", "_frozen"))
+    return not is_copy and operator.attrgetter(place)(module).data_ptr() == tensor.data_ptr()
 
 
 def _switches(model: torch.nn.Module) -> list[tuple[dict[str, Any], str, Any]]:

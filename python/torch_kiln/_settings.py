@@ -70,6 +70,7 @@ class CompilationSettings:
     offload_module_to_cpu: bool = False
     enable_weight_streaming: bool = False
     strip_engine_weights: bool = False
+    freeze_weights: bool = False
     dryrun: bool | str | os.PathLike[str] = False
     debug: bool = False
     output_format: str | None = None

@@ -25,6 +25,7 @@ from ._settings import CompilationSettings, allows_tf32, engine_options
 from ._tracing import export_module
 from ._walk import _origin
 from .logging import errors
+from .runtime import checked_calls
 
 _CAUSES = {
     "overflow": "A value there exceeds float16. Use bfloat16, or float32.",
@@ -78,9 +79,8 @@ def verify(
     module = compiled_module_of(compiled)
     args, kwargs = gather_inputs(inputs, None, kwarg_inputs)
     eager = model.module() if isinstance(model, ExportedProgram) else model
-    actual, expected = (call_apart(each, args, kwargs) for each in (module, eager))
-    for engine in module.engines():
-        engine.engine.check()
+    with checked_calls():
+        actual, expected = (call_apart(each, args, kwargs) for each in (module, eager))
     if tolerance is None:
         tolerance = _tolerance(module, [expected, list(eager.parameters())])
     error = difference(actual, expected)

@@ -1,4 +1,4 @@
-"""Torch-TensorRT's run-time switches.
+"""Switches for calls: `checked_calls`, and those of Torch-TensorRT.
 
 An engine is always one CUDA graph, sizes its outputs at each call, runs on its own device and
 serves all its profiles. So the switches for these leave it as it is.
@@ -12,6 +12,8 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from . import _core
+
 if TYPE_CHECKING:
     from ._engine_bytes import TorchTensorRTModule
     from ._engine_bytes import TorchTensorRTModule as PythonTorchTensorRTModule
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "PythonTorchTensorRTModule",
     "TorchTensorRTModule",
+    "checked_calls",
     "enable_cudagraphs",
     "enable_output_allocator",
     "enable_pre_allocated_outputs",
@@ -41,6 +44,20 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     home = "._streaming" if name == "weight_streaming" else "._engine_bytes"
     return getattr(importlib.import_module(home, __package__), name.removeprefix("Python"))
+
+
+@contextlib.contextmanager
+def checked_calls() -> Iterator[None]:
+    """Has each of this thread's calls of an engine wait for its own end.
+
+    An index out of range then raises `InputError` from the call that met it, and the GPU stays
+    usable. Otherwise it is a device-side assert, as in eager.
+    """
+    before = _core.check_calls(True)
+    try:
+        yield
+    finally:
+        _core.check_calls(before)
 
 
 def set_cudagraphs_mode(mode: bool) -> None:

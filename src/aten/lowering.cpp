@@ -127,10 +127,12 @@ Arg Lowering::input(const std::string& name, const Meta& meta, const Shape& shap
   return declared(tensor, meta);
 }
 
-Arg Lowering::weight(const std::string& name, const Meta& meta) {
+Arg Lowering::weight(const std::string& name, const Meta& meta, bool as_it_lies) {
   Builder& b = context_.builder;
   const Meta stored = as_pairs(meta);
-  Tensor tensor(Val(b, b.weight(name, meta.dtype, {stored.sizes.begin(), stored.sizes.end()})));
+  const Shape shape(stored.sizes.begin(), stored.sizes.end());
+  const Ints order = as_it_lies ? order_unless_row_major(stored) : Ints{};
+  Tensor tensor(Val(b, b.weight(name, meta.dtype, shape, order)));
   if (meta.is_complex) b.graph().complex.push_back(tensor.read().node());
   tensor.set_meta(stored);
   return declared(tensor, meta);

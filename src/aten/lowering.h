@@ -16,7 +16,8 @@ class Lowering {
 
   // To an engine a complex tensor is a real one with a last axis of size 2.
   Arg input(const std::string& name, const Meta& meta, const Shape& shape);
-  Arg weight(const std::string& name, const Meta& meta);
+  // A weight is given in row-major order, or else `as_it_lies` in the model.
+  Arg weight(const std::string& name, const Meta& meta, bool as_it_lies);
   Arg size_input(const std::string& name, Expr size);
 
   void set_origin(Origin origin);

@@ -8,6 +8,7 @@ namespace kiln::bindings {
 void bind_graph(nanobind::module_& m);
 void bind_lowering(nanobind::module_& m);
 void bind_files(nanobind::module_& m);
+void bind_checksums(nanobind::module_& m);
 void bind_engine(nanobind::module_& m);
 void bind_passes(nanobind::module_& m);
 void bind_process_groups();

@@ -6,6 +6,7 @@
 
 #include "bindings/bindings.h"
 #include "bindings/building.h"
+#include "bindings/live_weights.h"
 #include "engine/file.h"
 #include "engine/sharing.h"
 
@@ -17,6 +18,8 @@ using Profiles = decltype(BuildOptions::profiles);
 
 nb::handle dict() { return reinterpret_cast<PyObject*>(&PyDict_Type); }
 
+thread_local bool checks_calls = false;
+
 class PythonEngine {
  public:
   PythonEngine(const Graph& graph, const std::string& target, int device, int optimization_level,
@@ -24,13 +27,15 @@ class PythonEngine {
                bool cache_writes, const std::optional<std::string>& precision, bool oracle,
                const std::optional<std::string>& arch, const std::optional<Strings>& tactics,
                const Strings& library_dirs, bool host_memory, bool streams_weights,
-               const std::shared_ptr<EngineFile>& code, const Profiles& profiles)
+               const std::shared_ptr<EngineFile>& code, const Profiles& profiles, bool live_weights)
       : device_(target == "cuda" && !host_memory ? std::optional(device) : std::nullopt) {
     if (target != "cuda" && target != "host")
       fail<InputError>("target is '{}', but must be 'cuda' or 'host'", target);
     const int threads = nb::cast<int>(nb::module_::import_("torch").attr("get_num_threads")());
     BuildOptions options{precision_named(precision), oracle, std::min(threads, hardware_threads())};
     options.profiles = profiles;
+    options.live_weights = live_weights;
+    options.has_caching_allocator = true;
     if (target == "cuda")
       options.cuda = {.device = device,
                       .optimization_level = optimization_level,
@@ -42,7 +47,8 @@ class PythonEngine {
       options.cuda->code = std::make_shared<const std::vector<cuda::Code>>(code->manifest.code);
     const Building building;
     engine_.emplace(graph, device_.allocator(), options);
-    if (streams_weights) budget = engine_->automatic_budget();
+    if (live_weights) live_.emplace(engine_->signature().weights);
+    if (streams_weights && !live_weights) budget = engine_->automatic_budget();
   }
 
   void load(const nb::sequence& weights, bool borrow, const nb::object& overwrite) {
@@ -85,7 +91,7 @@ class PythonEngine {
         if (nb::isinstance<EngineFile>(weight)) continue;
         if (arguments[k].is_copy && !overwrite.is_none())
           arguments[k].tensor.attr("copy_")(accept(k).tensor);
-        kept = {address_of(weight), version_of(weight)};
+        kept = {address_of(weight), version_of(weight), arguments[k].is_copy || budget};
         // Holding the memory also keeps a new tensor from taking its address unnoticed.
         if (borrow)
           kept.held = {weight.attr("detach")(), is_read[k] ? arguments[k].tensor : nb::object()};
@@ -101,7 +107,7 @@ class PythonEngine {
       if (loaded_) loaded_ = joined(std::move(*loaded_), loaded);
       throw;
     }
-    loaded_ = std::move(loaded);
+    loaded_ = live_ ? std::vector<Loaded>() : std::move(loaded);
   }
 
   bool refresh(const nb::sequence& weights) {
@@ -156,7 +162,8 @@ class PythonEngine {
 
   nb::object run(const nb::args& inputs, std::vector<StepTime>* profile) {
     const Signature& signature = engine_->signature();
-    if (inputs.size() != signature.inputs.size())
+    const size_t live_count = live_ ? signature.weights.size() : 0;
+    if (inputs.size() != signature.inputs.size() + live_count)
       fail<InputError>(
           "{} inputs came, but the engine takes {}: {}", inputs.size(), signature.inputs.size(),
           fmt::join(mapped(signature.inputs, [](const Port& p) { return p.name; }), ", "));
@@ -168,6 +175,9 @@ class PythonEngine {
       arguments.push_back(device_.accept(inputs[arguments.size()], port, "input", sizes));
     signature.refuse_overlaps([&](int64_t k) { return arguments[k].span; });
     const Addresses addresses = mapped(arguments, [](const Argument& x) { return x.address; });
+
+    const LiveWeights::Found weights =
+        live_ ? live_->find(device_, inputs, arguments.size()) : LiveWeights::Found();
 
     nb::object outputs = nb::steal(PyTuple_New(std::ssize(signature.outputs)));
     auto make_output = [&](int k, const Ints& shape, const Ints& strides) {
@@ -184,7 +194,9 @@ class PythonEngine {
                     device_.current_stream(),
                     std::ref(make_output),
                     profile,
-                    signature.takes_seed ? device_.draw_seed() : 0};
+                    signature.takes_seed ? device_.draw_seed() : 0,
+                    weights.addresses,
+                    checks_calls};
     {
       const nb::gil_scoped_release unlocked;
       engine_->run(call);
@@ -208,6 +220,24 @@ class PythonEngine {
     return result;
   }
 
+  // The positions of the weights that a load copies or computes from.
+  Ints prepared() const {
+    std::set<int64_t> positions;
+    for (const Step& step : engine_->plan().prepare)
+      for (const Access& slot : step.slots)
+        if (const Buffer& x = engine_->plan().buffers[slot.buffer]; x.storage == Storage::weight)
+          positions.insert(x.position);
+    for (size_t k = 0; loaded_ && k < loaded_->size(); k++)
+      if ((*loaded_)[k].is_copy) positions.insert(static_cast<int64_t>(k));
+    return {positions.begin(), positions.end()};
+  }
+
+  void wait() {
+    Stream stream = device_.current_stream();
+    const nb::gil_scoped_release unlocked;
+    engine_->wait(stream);
+  }
+
   Engine& engine() { return *engine_; }
 
   std::optional<int64_t> budget;  // Set if it streams its weights, which may then be on the CPU.
@@ -216,6 +246,7 @@ class PythonEngine {
   struct Loaded {
     Address address = nullptr;
     int64_t version = 0;
+    bool is_copy = false;
     std::vector<nb::object> held;
   };
 
@@ -255,6 +286,7 @@ class PythonEngine {
   bool has_owner_ = false;
   nb::object pool_;
   std::map<int, std::string> keys_;  // In the pool, by buffer.
+  std::optional<LiveWeights> live_;
   std::optional<Engine> engine_;
 };
 
@@ -288,14 +320,15 @@ void bind_engine(nb::module_& m) {
           nb::init<const Graph&, const std::string&, int, int, const std::optional<std::string>&,
                    int64_t, bool, bool, const std::optional<std::string>&, bool,
                    const std::optional<std::string>&, const std::optional<Strings>&, const Strings&,
-                   bool, bool, const std::shared_ptr<EngineFile>&, const Profiles&>(),
+                   bool, bool, const std::shared_ptr<EngineFile>&, const Profiles&, bool>(),
           "graph"_a, nb::kw_only(), "target"_a = "host", "device"_a = 0, "optimization_level"_a = 3,
           "cache_dir"_a = nb::none(), "cache_bytes"_a = CacheOptions().max_bytes,
           "cache_reads"_a = true, "cache_writes"_a = true, "precision"_a = nb::none(),
           "oracle"_a = false, "arch"_a = nb::none(), "tactics"_a = nb::none(),
           "library_dirs"_a = Strings(), "host_memory"_a = false, "streams_weights"_a = false,
-          "code"_a = nb::none(), "profiles"_a = Profiles(),
-          "With `host_memory` the cuda target takes CPU tensors, as an emulated driver needs.")
+          "code"_a = nb::none(), "profiles"_a = Profiles(), "live_weights"_a = false,
+          "With `host_memory` the cuda target takes CPU tensors, as an emulated driver needs. With "
+          "`live_weights` each call brings the weights after its inputs, and one load is enough.")
       .def(
           "load", &PythonEngine::load, "weights"_a, "borrow"_a = false, "overwrite"_a = nb::none(),
           "`overwrite` is called when nothing but a wrong weight can fail, and no call is running.")
@@ -325,11 +358,14 @@ void bind_engine(nb::module_& m) {
       .def("__call__",
            [](PythonEngine& e, const nb::args& inputs) { return e.run(inputs, nullptr); })
       .def("profile", &PythonEngine::profile)
-      .def(
-          "check", [](PythonEngine& e) { e.engine().check(); },
-          nb::call_guard<nb::gil_scoped_release>())
+      .def("check", &PythonEngine::wait, "Waits for the calls on the current stream.")
+      .def("prepared", &PythonEngine::prepared,
+           "The weights of which the last load made something, so that calls miss writes to them.")
       .def("describe", [](PythonEngine& e) { return e.engine().describe(); })
       .def("listing", [](PythonEngine& e) { return e.engine().listing(); });
+  m.def(
+      "check_calls", [](bool checks) { return std::exchange(checks_calls, checks); },
+      "Sets whether this thread's calls are checked, and gives what held before.");
   m.def("compile_for", &compile_for, "graph"_a, "arch"_a, "library_dirs"_a, nb::kw_only(),
         "precision"_a = nb::none(), "tactics"_a = nb::none(), "candidates"_a = 1,
         "cache_dir"_a = nb::none(),

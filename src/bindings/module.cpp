@@ -26,5 +26,6 @@ NB_MODULE(_core, m) {
   bindings::bind_passes(m);
   bindings::bind_files(m);
   bindings::bind_engine(m);
+  bindings::bind_checksums(m);
   bindings::bind_process_groups();
 }

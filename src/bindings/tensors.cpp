@@ -119,6 +119,23 @@ Allocator Device::allocator() const {
   };
 }
 
+bool lies_at(nb::handle given, Address address, DType dtype, const Ints& shape,
+             const Ints& strides) {
+  const Torch& t = torch();
+  View view;
+  if (!PyObject_TypeCheck(given.ptr(), reinterpret_cast<PyTypeObject*>(t.tensor.ptr())) ||
+      t.exchange->view_of(given.ptr(), &view) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  if (static_cast<Address>(view.data) + view.byte_offset != address ||
+      view.dtype != code_of(dtype) || view.ndim != std::ssize(shape))
+    return false;
+  for (size_t k = 0; k < shape.size(); k++)
+    if (view.shape[k] != shape[k] || (shape[k] > 1 && view.strides[k] != strides[k])) return false;
+  return true;
+}
+
 Argument Device::accept(nb::handle given, const Port& port, const char* role, Ints& sizes) const {
   const Torch& t = torch();
   auto refuse = [&](const std::string& came, const std::string& accepted) {

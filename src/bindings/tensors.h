@@ -47,6 +47,9 @@ class Device {
 };
 
 Address address_of(nb::handle tensor);
+// Whether this is a tensor that lies at `address` with this dtype, shape and strides.
+bool lies_at(nb::handle given, Address address, DType dtype, const Ints& shape,
+             const Ints& strides);
 nb::object as_complex(nb::handle pairs);
 // Changes when PyTorch records a write.
 int64_t version_of(nb::handle tensor);

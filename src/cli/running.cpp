@@ -207,8 +207,8 @@ int run(std::span<const std::string> words) {
     inputs.push_back(*x);
   }
   runtime::Context context = context_for(engine, arguments);
+  context.set_checked(true);
   const auto outputs = mapped(context.run(inputs), [&](auto& y) { return context.to_host(y); });
-  context.wait();
 
   NamedTensors all;
   for (size_t k = 0; k < ports.size(); k++) {

@@ -1,6 +1,6 @@
 #include "cuda/backend.h"
 
-#include "cuda/sequence.h"
+#include "cuda/launcher.h"
 #include "cuda/tuner.h"
 
 namespace kiln::cuda {
@@ -51,109 +51,6 @@ std::vector<Kind*> all_kinds(Catalog& catalog) {
   return kinds;
 }
 
-bool is_being_captured(CUstream stream) {
-  if (!stream) return false;  // The legacy default stream cannot be captured.
-  CUstreamCaptureStatus status{};
-  KILN_CU(cuStreamIsCapturing, stream, &status);
-  return status != CU_STREAM_CAPTURE_STATUS_NONE;
-}
-
-// A library's plan must be destroyed on the GPU that it was made on. So a destructor enters the
-// first member, which outlives the others.
-class LastScope {
- public:
-  void enter(const Device& device) noexcept {
-    try {
-      scope_.emplace(device);
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): at exit, or in a forked child.
-    }
-  }
-
- private:
-  std::optional<Device::Scope> scope_;
-};
-
-class CudaLauncher : public Launcher {
- public:
-  CudaLauncher(const Toolkit& toolkit, Catalog& catalog, const std::vector<Step>& steps,
-               Stage stage, Sizes sizes, FaultWord fault, bool overlaps,
-               std::shared_ptr<SpareRecordings> spare)
-      : toolkit_(toolkit),
-        spare_(std::move(spare)),
-        catalog_(catalog),
-        steps_(steps),
-        stage_(stage),
-        sizes_(std::move(sizes)),
-        fault_(fault),
-        overlaps_(overlaps),
-        sequence_(*toolkit.device, overlaps) {
-    fill(sequence_);
-  }
-  ~CudaLauncher() override {
-    last_scope_.enter(*toolkit_.device);
-    sequence_.retire(*spare_);
-  }
-
-  int64_t scratch_bytes() const override {
-    return sequence_.scratch_bytes() + round_up(8L * (stage_.end - stage_.begin + 1), 256);
-  }
-
-  // A shape that comes only once is not worth capturing a graph, nor one kernel patching it.
-  void launch(const Addresses& buffers, Address scratch, Stream given) override {
-    const Device::Scope scope(*toolkit_.device);
-    auto* stream = static_cast<CUstream>(given);
-    const bool is_first = !std::exchange(has_run_, true);
-    const bool is_direct = (sequence_.place(buffers, scratch) && sequence_.launch_count() == 1) ||
-                           (is_first && (is_being_captured(stream) || !sequence_.adopt(*spare_)));
-    is_direct ? sequence_.enqueue(stream) : sequence_.replay(stream);
-  }
-
-  std::vector<double> profile(const Addresses& buffers, Address scratch, Stream stream) override {
-    const Device::Scope scope(*toolkit_.device);
-    if (!timed_) {
-      marker_ = make_marker(toolkit_);
-      fill(timed_.emplace(*toolkit_.device, overlaps_));
-      timed_->time_steps(marker_);
-    }
-    timed_->place(buffers, scratch);
-    const std::vector<double> measured = timed_->measure(static_cast<CUstream>(stream));
-    std::vector<double> times;
-    for (int i = stage_.begin, k = 0; i < stage_.end; i++)
-      times.push_back(runs(i) ? measured[k++] : 0);
-    return times;
-  }
-
- private:
-  bool runs(int i) const { return steps_[i].op != Op::read && sizes_(steps_[i].work()) > 0; }
-
-  void fill(Sequence& sequence) {
-    std::map<const Kind*, std::optional<Pattern>> patterns;  // Empty if it has no work.
-    for (int i = stage_.begin; i < stage_.end; i++) {
-      if (steps_[i].op == Op::read) continue;
-      const Kind& kind = catalog_.kind_of(i);
-      const auto [entry, is_new] = patterns.try_emplace(&kind);
-      std::optional<Pattern>& pattern = entry->second;
-      if (is_new && runs(i)) pattern.emplace(kind.task, catalog_.select(i, sizes_), sizes_);
-      if (pattern)
-        sequence.add(steps_[i], *pattern,
-                     {.fault = fault_, .number = static_cast<uint32_t>(i + 1)});
-    }
-  }
-
-  LastScope last_scope_;
-  const Toolkit& toolkit_;
-  std::shared_ptr<SpareRecordings> spare_;
-  Catalog& catalog_;
-  const std::vector<Step>& steps_;
-  Stage stage_;
-  Sizes sizes_;
-  FaultWord fault_;
-  bool overlaps_, has_run_ = false;
-  Sequence sequence_;
-  Kernel marker_;
-  std::optional<Sequence> timed_;
-};
-
 class CudaBackend : public Backend {
  public:
   CudaBackend(const Options& options, Device& device)
@@ -169,6 +66,7 @@ class CudaBackend : public Backend {
     prepare_.emplace(toolkit_, plan.prepare, plan.buffers, false);
     run_.emplace(toolkit_, plan.run, plan.buffers, true);
     prepare_->choose_by_estimate(all_kinds(*prepare_), {});
+    assertion_ = Assertion::of(toolkit_, plan.run);
     const Code* saved = saved_code(options_, toolkit_.architecture);
     for (const Sizes& sizes : samples_) {
       if (saved) restore(*run_, sizes, *saved);
@@ -185,12 +83,16 @@ class CudaBackend : public Backend {
   }
 
   std::unique_ptr<Launcher> bind(const std::vector<Step>& steps, Stage stage, const Sizes& sizes,
-                                 FaultWord fault) override {
+                                 Faults faults) override {
     const Device::Scope scope(device_);
     const bool runs = &steps == &plan_->run;
-    return std::make_unique<CudaLauncher>(
-        toolkit_, runs ? *run_ : *prepare_, steps, stage, sizes, fault,
-        runs && toolkit_.architecture.has_dependent_launch(), spare_);
+    const LaunchKit kit{toolkit_,
+                        steps,
+                        runs ? *run_ : *prepare_,
+                        runs && toolkit_.architecture.has_dependent_launch(),
+                        assertion_ ? &*assertion_ : nullptr,
+                        spare_};
+    return make_launcher(kit, stage, sizes, faults);
   }
 
   std::string tactic_name(int step, const Sizes& sizes) const override {
@@ -239,6 +141,7 @@ class CudaBackend : public Backend {
   Code code() const {
     Code code;
     for (Catalog* catalog : {&*prepare_, &*run_}) record(*catalog, toolkit_, code);
+    if (assertion_) record(assertion_->kernel(), toolkit_, code);
     return code;
   }
 
@@ -261,7 +164,7 @@ class CudaBackend : public Backend {
     return {toolkit_, *plan_, *run_, DiskCache(options_.cache), options_.optimization_level};
   }
 
-  LastScope last_scope_;
+  Device::LastScope last_scope_;
   Options options_;
   Device& device_;
   Toolkit toolkit_;
@@ -269,6 +172,7 @@ class CudaBackend : public Backend {
   std::vector<Sizes> samples_;
   std::shared_ptr<SpareRecordings> spare_ = std::make_shared<SpareRecordings>();
   mutable std::optional<Catalog> prepare_, run_;
+  std::optional<Assertion> assertion_;
 };
 
 }  // namespace
@@ -294,6 +198,8 @@ Code code_for(const Plan& plan, const std::vector<Sizes>& samples, const Options
   for (const Sizes& sizes : samples) run.choose_by_estimate(all_kinds(run), sizes);
   Code code;
   for (Catalog* catalog : {&prepare, &run}) record(*catalog, toolkit, code);
+  if (const auto assertion = Assertion::of(toolkit, plan.run))
+    record(assertion->kernel(), toolkit, code);
   return code;
 }
 

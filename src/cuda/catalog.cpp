@@ -66,6 +66,14 @@ bool Toolkit::prefers(const Tactic& tactic) const {
       preferred, [&](const std::string& name) { return tactic.name.starts_with(name); });
 }
 
+void Toolkit::load(Kernel& kernel, const std::string& image) const {
+  if (device) {
+    kernel.function = device->function(image, kernel.shared_limit, kernel.prefers_l1);
+  } else {
+    kernel.image = image;
+  }
+}
+
 bool has_same_sizes(const Kind& kind, const Sizes& a, const Sizes& b) {
   return std::ranges::all_of(kind.symbols, [&](Expr s) { return a(s) == b(s); });
 }
@@ -85,9 +93,13 @@ Catalog::Catalog(const Toolkit& toolkit, std::span<const Step> steps,
                        fmt::join(families, ", "));
   }
   std::unordered_map<std::string, Kind*> by_key;
+  std::vector<bool> is_prepared(buffers.size());  // By the first steps of a call.
   for (const Step& step : steps) {
-    const auto roles =
-        mapped(step.slots, [&](Access a) { return role_of(buffers[a.buffer], has_constants); });
+    const auto roles = mapped(step.slots, [&](Access a) {
+      if (step.prepares && a.writes) is_prepared[a.buffer] = true;
+      if (!step.prepares && is_prepared[a.buffer]) return Task::kConstant;
+      return role_of(buffers[a.buffer], has_constants);
+    });
     const Task task{step, roles, toolkit.architecture, toolkit.library_dirs};
     Kind* kind = nullptr;
     if (step.op != Op::read) {
@@ -170,12 +182,7 @@ std::vector<const Built*> Catalog::build(std::span<const Order> orders) {
     if (result[i] && !is_planned(toolkit_, *result[i], kind->task, *sizes)) result[i] = nullptr;
     if (!fresh[i]) continue;
     Built built = *fresh[i];
-    for (Kernel& kernel : built.kernels) {
-      const std::string& image = images.at(kernel.source);
-      if (toolkit_.device)
-        kernel.function = toolkit_.device->function(image, kernel.shared_limit, kernel.prefers_l1);
-      if (!toolkit_.device) kernel.image = image;
-    }
+    for (Kernel& kernel : built.kernels) toolkit_.load(kernel, images.at(kernel.source));
     if (is_planned(toolkit_, built, kind->task, *sizes))
       result[i] = &kind->built.emplace_back(std::move(built));
   }

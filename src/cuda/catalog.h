@@ -41,6 +41,8 @@ struct Toolkit {
   mutable Progress progress;
 
   bool prefers(const Tactic& tactic) const;
+  // Gives the kernel its function, or keeps the image in it if there is no device.
+  void load(Kernel& kernel, const std::string& image) const;
 };
 
 class Catalog {

@@ -13,6 +13,11 @@ std::string key_of(const Kind& kind, const Sizes& sizes) {
 
 }  // namespace
 
+void record(const Kernel& kernel, const Toolkit& toolkit, Code& code) {
+  code.kernels[toolkit.jit.key_of(kernel.source)] =
+      toolkit.device ? toolkit.device->image_of(kernel.function) : kernel.image;
+}
+
 void record(Catalog& catalog, const Toolkit& toolkit, Code& code) {
   for (const Kind& kind : catalog.kinds()) {
     for (const Kind::Choice& choice : kind.choices) {
@@ -24,8 +29,7 @@ void record(Catalog& catalog, const Toolkit& toolkit, Code& code) {
         const std::string file = hex_digest(kernel.source) + ".cu";
         code.notes["kernels/" + file] = kernel.source;
         code.notes["tactics.txt"] += fmt::format("  kernels/{}\n", file);
-        code.kernels[toolkit.jit.key_of(kernel.source)] =
-            toolkit.device ? toolkit.device->image_of(kernel.function) : kernel.image;
+        record(kernel, toolkit, code);
       }
     }
   }

@@ -17,10 +17,12 @@ struct Code {
 };
 
 class Catalog;
+struct Kernel;
 struct Toolkit;
 
 // Adds the catalog's choices and their kernels to `code`.
 void record(Catalog& catalog, const Toolkit& toolkit, Code& code);
+void record(const Kernel& kernel, const Toolkit& toolkit, Code& code);
 // Makes again the choices that `code` has for these sizes.
 void restore(Catalog& catalog, const Sizes& sizes, const Code& code);
 

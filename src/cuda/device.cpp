@@ -1,6 +1,17 @@
 #include "cuda/device.h"
 
 namespace kiln::cuda {
+namespace {
+
+// Host memory that kernels reach at the same address.
+void* mapped_memory(size_t bytes) {
+  const OutsideCapture outside;
+  void* start = nullptr;
+  KILN_CU(cuMemHostAlloc, &start, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
+  return start;
+}
+
+}  // namespace
 
 Device& Device::get(int ordinal) {
   static std::mutex mutex;
@@ -47,27 +58,37 @@ Device::Scope::~Scope() {
   if (pushed_) driver().cuCtxPopCurrent(&popped);
 }
 
+void Device::LastScope::enter(const Device& device) noexcept {
+  try {
+    scope_.emplace(device);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): at exit, or in a forked child.
+  }
+}
+
 CUfunction Device::function(const std::string& image, int shared_bytes, bool prefers_l1) {
   const std::scoped_lock lock(mutex_);
-  CUfunction& known = functions_[image + (prefers_l1 ? "1" : "0")];
-  if (known) return known;
+  Function& known = functions_[image + (prefers_l1 ? "1" : "0")];
+  if (shared_bytes <= known.shared_bytes) return known.handle;
   const OutsideCapture outside;
-  CUmodule module = nullptr;
-  CUfunction function = nullptr;
-  KILN_CU(cuModuleLoadData, &module, image.c_str());
-  KILN_CU(cuModuleGetFunction, &function, module, "kernel");
-  KILN_CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-          shared_bytes);
+  if (!known.handle) {
+    CUmodule module = nullptr;
+    KILN_CU(cuModuleLoadData, &module, image.c_str());
+    KILN_CU(cuModuleGetFunction, &known.handle, module, "kernel");
+  }
   // Kernels can share a multiprocessor only if they divide its memory alike.
   if (!prefers_l1)
-    KILN_CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100);
-  return known = function;
+    KILN_CU(cuFuncSetAttribute, known.handle, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+            100);
+  KILN_CU(cuFuncSetAttribute, known.handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+          shared_bytes);
+  known.shared_bytes = shared_bytes;
+  return known.handle;
 }
 
 std::string Device::image_of(CUfunction function) {
   const std::scoped_lock lock(mutex_);
   for (const auto& [key, known] : functions_)
-    if (known == function) return key.substr(0, key.size() - 1);
+    if (known.handle == function) return key.substr(0, key.size() - 1);
   fail<InternalError>("a kernel was never loaded");
 }
 
@@ -75,13 +96,20 @@ FaultWord Device::new_fault_word() {
   constexpr size_t kWords = 1024;
   const std::scoped_lock lock(mutex_);
   if (free_words_.empty()) {
-    const OutsideCapture outside;
-    void* page = nullptr;
-    KILN_CU(cuMemHostAlloc, &page, kWords * sizeof(uint32_t), CU_MEMHOSTALLOC_DEVICEMAP);
-    free_words_ = {static_cast<uint32_t*>(page), kWords};
+    free_words_ = {static_cast<uint32_t*>(mapped_memory(kWords * sizeof(uint32_t))), kWords};
     std::ranges::fill(free_words_, 0);
   }
   return std::exchange(free_words_, free_words_.subspan(1)).data();
+}
+
+Address Device::lasting_copy(const std::string& bytes) {
+  const std::scoped_lock lock(mutex_);
+  auto known = lasting_.find(bytes);
+  if (known == lasting_.end()) {
+    auto* copy = static_cast<char*>(mapped_memory(bytes.size()));
+    known = lasting_.emplace(copy, std::ranges::copy(bytes, copy).out).first;
+  }
+  return reinterpret_cast<Address>(const_cast<char*>(known->data()));
 }
 
 CUgraph Device::capture(const std::function<void(CUstream)>& enqueue) {

@@ -25,23 +25,41 @@ class Device {
     bool pushed_ = false;
   };
 
+  // A library's plan must be destroyed on the GPU that it was made on. So a destructor enters this
+  // as its first member, which outlives the others.
+  class LastScope {
+   public:
+    void enter(const Device& device) noexcept;
+
+   private:
+    std::optional<Scope> scope_;
+  };
+
   // The function "kernel" of a cubin or of PTX. Modules are never unloaded, because a caller's own
   // CUDA graph may launch them after the engine is gone. Equal images are loaded once.
   CUfunction function(const std::string& image, int shared_bytes, bool prefers_l1);
   std::string image_of(CUfunction function);
   // For the same reason, these words are never reused.
   FaultWord new_fault_word();
+  // Nor is this freed. It lies in host memory that kernels can read. Equal bytes are kept once.
+  Address lasting_copy(const std::string& bytes);
   // Records what `enqueue` puts on the stream that it is given.
   CUgraph capture(const std::function<void(CUstream)>& enqueue);
 
  private:
+  struct Function {
+    CUfunction handle = nullptr;
+    int shared_bytes = -1;  // The most that its launches may take.
+  };
+
   explicit Device(int ordinal);
 
   std::string name_;
   Architecture architecture_;
   CUcontext context_ = nullptr;
   std::mutex mutex_, capturing_;
-  std::unordered_map<std::string, CUfunction> functions_;
+  std::unordered_map<std::string, Function> functions_;
+  std::unordered_set<std::string_view> lasting_;
   std::span<uint32_t> free_words_;
   CUstream capture_stream_ = nullptr;
 };

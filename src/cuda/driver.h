@@ -22,6 +22,7 @@ struct Driver {
   KILN_IMPORT(cuCtxPopCurrent);
   KILN_IMPORT(cuMemGetInfo);
   KILN_IMPORT(cuMemHostAlloc);
+  KILN_IMPORT(cuMemcpyAsync);
   KILN_IMPORT(cuMemcpyDtoDAsync);
   KILN_IMPORT(cuMemcpyDtoHAsync);
   KILN_IMPORT(cuMemsetD8Async);

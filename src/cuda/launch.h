@@ -32,7 +32,7 @@ struct Control {
   FaultWord fault = nullptr;
   Address ahead = nullptr;  // See look_ahead.h.
   int32_t bytes_ahead = 0;  // For each block.
-  uint32_t number = 0;      // What to write there.
+  uint32_t fault_code = 0;  // Of the step's first site.
   Release release = kAtEntry;
   int32_t stages = 0;
   bool worst_case = false;  // Skip no work for the data's sake: the tuner's data is made up.

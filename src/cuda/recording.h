@@ -6,8 +6,9 @@
 namespace kiln::cuda {
 
 struct Recording {
-  // For each launch, its kernel and the size of its clusters: what patching must not change.
-  using Outline = std::vector<std::pair<CUfunction, int>>;
+  // What patching cannot change of each launch: its kernel, the size of its clusters, and whether
+  // it overlaps the one before.
+  using Outline = std::vector<std::tuple<CUfunction, int, bool>>;
 
   Recording() = default;
   ~Recording();

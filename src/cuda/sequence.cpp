@@ -32,11 +32,21 @@ void Sequence::add(const Step& step, const Pattern& pattern, Control control) {
     if (control.worst_case && launch.vendor && (is_user_kernel(step) || is_collective(step)))
       launch.vendor = [](const Addresses&, CUstream) {};
     launch.control.fault = control.fault;
-    launch.control.number = control.number;
+    launch.control.fault_code = control.fault_code;
     launch.control.worst_case = control.worst_case;
-    launches_.push_back({std::move(launch), steps_.size()});
+    launches_.push_back({std::move(launch), steps_.size(), overlaps_});
   }
-  if (launches_.size() == first + 1 && pattern.scratch_bytes == 0) overtake_if_possible(step);
+  ensure(launches_.size() > first, "a step launches nothing");
+  // Kernels read their constants before they wait, so those must be complete when any starts.
+  if (!last_step_ || (last_step_->prepares && !step.prepares)) launches_[first].overlaps = false;
+  // Steps with no work are left out, and one of those may have begun the wave.
+  const bool is_in_wave =
+      last_step_ && std::all_of(last_step_ + 1, &step + 1, std::mem_fn(&Step::overtakes));
+  const bool overtakes = is_in_wave && launches_.size() == first + 1 &&
+                         pattern.scratch_bytes == 0 && overtake_if_possible();
+  last_wave_can_fault_ = !step.indexing.empty() || (overtakes && last_wave_can_fault_);
+  can_fault_ |= last_wave_can_fault_;
+  has_collective_ |= is_collective(step);
   last_step_ = &step;
   steps_.push_back({mapped(step.slots, std::mem_fn(&Access::buffer)),
                     Addresses(step.slots.size() + 1), first, launches_.size(), pattern.moves,
@@ -44,25 +54,32 @@ void Sequence::add(const Step& step, const Pattern& pattern, Control control) {
   step_scratch_ = std::max(step_scratch_, pattern.scratch_bytes);
 }
 
-void Sequence::overtake_if_possible(const Step& step) {
-  if (!overlaps_ || launches_.size() < 2) return;
-  Launch &launch = launches_.back().launch, &before = launches_[launches_.size() - 2].launch;
-  // Steps with no work are left out, and one of those may have begun the wave.
-  if (launch.vendor || before.vendor ||
-      !std::all_of(last_step_ + 1, &step + 1, std::mem_fn(&Step::overtakes)))
-    return;
-  launch.control.overtakes = true;
+bool Sequence::overtake_if_possible() {
+  Entry& entry = launches_.back();
+  if (!entry.overlaps) return false;
+  Launch& before = launches_[launches_.size() - 2].launch;
+  if (entry.launch.vendor || before.vendor) return false;
   if (!before.control.overtakes && before.control.release == kAtEntry)
     before.control.release = kAfterWait;
+  return entry.launch.control.overtakes = true;
+}
+
+void Sequence::assert_no_fault(const Assertion& assertion, FaultWord word) {
+  if (!can_fault_) return;
+  launches_.push_back({assertion.launch(word), steps_.size() - 1, overlaps_});
+  // Beside the last steps, it adds nothing to the length of a call.
+  if (!last_wave_can_fault_) overtake_if_possible();
+  launches_.back().launch.place({assertion.messages()});
 }
 
 void Sequence::time_steps(const Kernel& marker) {
   std::vector<Entry> timed{{Launch(marker, {}, 1), 0}};
+  if (!launches_.empty()) launches_[0].overlaps = overlaps_;
   for (size_t k = 0; Placement& step : steps_) {
     const size_t first = timed.size();
     std::move(launches_.data() + step.first, launches_.data() + step.end,
               std::back_inserter(timed));
-    if (timed.back().launch.vendor) timed.push_back({Launch(marker, {}, 1), k});
+    if (timed.back().launch.vendor) timed.push_back({Launch(marker, {}, 1), k, overlaps_});
     std::tie(step.first, step.end) = std::pair(first, timed.size());
     k++;
   }
@@ -84,9 +101,10 @@ bool Sequence::place(const Addresses& buffers, Address scratch) {
   }
   if (is_new && overlaps_) {
     std::vector<Link> chain;
-    for (auto& [launch, step, is_stale] : launches_) {
-      const auto [slot, offset, bytes] = launch.streamed;
-      chain.push_back({launch, bytes ? buffers[steps_[step].buffers[slot]] + offset : nullptr});
+    for (Entry& entry : launches_) {
+      const auto [slot, offset, bytes] = entry.launch.streamed;
+      const std::vector<int>& own = steps_[entry.step].buffers;
+      chain.push_back({entry.launch, bytes ? buffers[own[slot]] + offset : nullptr});
     }
     plan_look_ahead(chain);
   }
@@ -120,7 +138,7 @@ struct Ranges {
 
 void Sequence::enqueue(Entry& entry, CUstream stream) {
   const Ranges ranges(steps_[entry.step].origin);
-  entry.launch.enqueue(stream, overlaps_ && &entry != launches_.data());
+  entry.launch.enqueue(stream, entry.overlaps);
 }
 
 void Sequence::enqueue(CUstream stream) {
@@ -130,7 +148,8 @@ void Sequence::enqueue(CUstream stream) {
 Recording::Outline Sequence::outline() const {
   return mapped(launches_, [](const Entry& entry) {
     const Launch& launch = entry.launch;
-    return std::pair(launch.kernel ? launch.kernel->function : nullptr, launch.cluster);
+    return std::tuple(launch.kernel ? launch.kernel->function : nullptr, launch.cluster,
+                      entry.overlaps);
   });
 }
 
@@ -166,7 +185,7 @@ void Sequence::capture() {
     KILN_CU(cuGraphCreate, &made->graph, 0);
     for (CUgraphNode last = nullptr; Entry& entry : launches_) {
       const Ranges ranges(steps_[entry.step].origin);
-      last = made->nodes.emplace_back(entry.launch.append_to(made->graph, last, overlaps_));
+      last = made->nodes.emplace_back(entry.launch.append_to(made->graph, last, entry.overlaps));
       entry.is_stale = false;
     }
   }
@@ -176,7 +195,7 @@ void Sequence::capture() {
 }
 
 void Sequence::replay(CUstream stream) {
-  if (launches_.empty()) return;
+  if (launches_.empty() || has_collective_) return enqueue(stream);
   if (!recording_) capture();
   for (size_t k = 0; k < launches_.size(); k++) {
     if (launches_[k].is_stale)

@@ -84,7 +84,7 @@ Preparation::Preparation(const Plan& plan, const Weights& weights, const Constan
   }
   int64_t scratch_bytes = 0;
   for (const Chunk& chunk : chunks_) {
-    launchers_.push_back(backend.bind(plan.prepare, chunk.steps, {}, fault));
+    launchers_.push_back(backend.bind(plan.prepare, chunk.steps, {}, {fault}));
     scratch_bytes = std::max(scratch_bytes, launchers_.back()->scratch_bytes());
     area_bytes_ = std::max(area_bytes_, chunk.bytes);
   }

@@ -5,8 +5,11 @@
 namespace kiln {
 namespace {
 
-constexpr size_t kMaxBindings = 64,
-                 kMaxLaterBindings = 16;  // Of the first stage, and of each other.
+// Of the first stage, and of each other. With live weights, all layers of a model may share one
+// engine.
+constexpr size_t kMaxBindings = 64, kMaxLiveBindings = 256, kMaxLaterBindings = 16;
+// A caching allocator gives a loop of calls a few addresses in turn.
+constexpr size_t kMaxPlaces = 4;
 
 // With repeats, so it can exceed the slot's buffer.
 double bytes_accessed(const Step& step, int slot, const Sizes& sizes) {
@@ -42,10 +45,16 @@ void Context::enter(Binding& b, const Step& step) const {
   engine_.signature_.check(b.sizes);
 }
 
-Context::Binding Context::bind(const Ints& key, size_t stage, const Binding* previous) const {
+void Context::set_key(const Call& call, bool is_checked) {
+  key_.assign(call.sizes.begin(), call.sizes.end());
+  key_.push_back(is_checked_ = is_checked);
+  for (Address weight : call.weights) key_.push_back(reinterpret_cast<intptr_t>(weight));
+}
+
+Context::Binding Context::bind(const Call& call, size_t stage, const Binding* previous) const {
   const Plan& plan = engine_.plan_;
   const Signature& signature = engine_.signature_;
-  Binding b{key, previous ? previous->sizes : signature.solve(key),
+  Binding b{key_, previous ? previous->sizes : signature.solve(call.sizes),
             previous ? previous->arena : Arena(plan.run, plan.buffers)};
   const Stage steps = engine_.stages_[stage];
   if (previous) {
@@ -53,13 +62,16 @@ Context::Binding Context::bind(const Ints& key, size_t stage, const Binding* pre
     enter(b, plan.run[steps.begin - 1]);
   }
   b.arena.place(steps, b.sizes);
-  b.launcher = engine_.bind(steps, b.sizes, fault_);
+  b.faults = {is_checked_ ? checked_fault_ : fatal_fault_, !is_checked_};
+  b.placed.push_back({nullptr, engine_.bind(steps, b.sizes, b.faults)});
   b.addresses = engine_.constants_.addresses;
 
   std::vector<int> buffer_of_output(signature.outputs.size(), kNone);
   for (int k = 0; const Buffer& buffer : plan.buffers) {
     if (buffer.storage == Storage::input) b.inputs.emplace_back(k, buffer.position);
     if (buffer.storage == Storage::output) buffer_of_output[buffer.position] = k;
+    if (buffer.storage == Storage::weight && !call.weights.empty())
+      b.addresses[k] = call.weights[buffer.position];
     k++;
   }
   for (int k = 0; k < signature.outputs.size(); k++) {
@@ -77,25 +89,37 @@ Context::Binding Context::bind(const Ints& key, size_t stage, const Binding* pre
   return b;
 }
 
-std::shared_ptr<Context::Binding> Context::find(size_t stage, const Binding* previous) {
+std::shared_ptr<Context::Binding> Context::find(const Call& call, size_t stage,
+                                                const Binding* previous) {
   Bindings& known = bindings_[stage];
   if (auto found = std::ranges::find(known, key_, &Binding::key); found != known.end()) {
     known.splice(known.begin(), known, found);
   } else {
-    known.push_front(std::make_shared<Binding>(bind(key_, stage, previous)));
-    if (known.size() > (stage == 0 ? kMaxBindings : kMaxLaterBindings)) known.pop_back();
+    known.push_front(std::make_shared<Binding>(bind(call, stage, previous)));
+    const size_t of_first = call.weights.empty() ? kMaxBindings : kMaxLiveBindings;
+    if (known.size() > (stage == 0 ? of_first : kMaxLaterBindings)) known.pop_back();
   }
   return known.front();
 }
 
+void Context::place(Binding& b, Stage stage, Address base) const {
+  std::list<Placed>& placed = b.placed;
+  if (placed.front().base == base) return;
+  if (auto found = std::ranges::find(placed, base, &Placed::base); found != placed.end()) {
+    placed.splice(placed.begin(), placed, found);
+  } else if (placed.front().base) {
+    placed.push_front({base, engine_.bind(stage, b.sizes, b.faults)});
+    if (placed.size() > kMaxPlaces) placed.pop_back();
+  } else {
+    placed.front().base = base;
+  }
+  for (int k = 0; k < b.addresses.size(); k++)
+    if (b.arena.offset(k) != kNone) b.addresses[k] = base + b.arena.offset(k);
+}
+
 void Context::launch(Binding& b, Stage stage, Address base, const Call& call, Outputs& outputs) {
   const Plan& plan = engine_.plan_;
-  if (b.base != base) {
-    if (b.base) b.launcher = engine_.bind(stage, b.sizes, fault_);
-    for (int k = 0; k < plan.buffers.size(); k++)
-      if (b.arena.offset(k) != kNone) b.addresses[k] = base + b.arena.offset(k);
-    b.base = base;
-  }
+  place(b, stage, base);
   for (const Result& result : b.results) {
     // A size that a loop reads becomes known on every trip.
     auto is_it = [&](const auto& made) { return std::get<0>(made) == result.position; };
@@ -108,9 +132,9 @@ void Context::launch(Binding& b, Stage stage, Address base, const Call& call, Ou
   for (auto [buffer, position] : b.inputs)
     b.addresses[buffer] = position == kSeed ? seed_.get() : call.inputs[position];
   Address scratch = base + b.arena.bytes();
-  if (!call.profile) return b.launcher->launch(b.addresses, scratch, call.stream);
+  if (!call.profile) return b.launcher().launch(b.addresses, scratch, call.stream);
 
-  for (int i = stage.begin; double time : b.launcher->profile(b.addresses, scratch, call.stream)) {
+  for (int i = stage.begin; double time : b.launcher().profile(b.addresses, scratch, call.stream)) {
     const Step& step = plan.run[i];
     StepTime& entry =
         call.profile->emplace_back(step.title(), engine_.backend_->tactic_name(i++, b.sizes), time,
@@ -143,7 +167,7 @@ void Context::set_seed(const Call& call) {
   engine_.backend_->set(seed_.get(), bits ^ bits >> 31, call.stream);
 }
 
-void Context::run_stages(const Call& call) {
+void Context::run_stages(const Call& call, Scratch::Lease& scratch) {
   struct OpenLoop {
     const Step& head;
     std::shared_ptr<Binding> before;  // Each trip, and what follows the last, goes on from this.
@@ -151,12 +175,16 @@ void Context::run_stages(const Call& call) {
   };
   std::vector<OpenLoop> loops;
   Outputs outputs;
+  const std::shared_ptr<Binding> first = find(call, 0, nullptr);
+  // Later stages are apt to need what they did the last time, and growing would move the memory.
+  scratch.reserve(std::max(first->bytes(), std::exchange(first->peak_bytes, 0)), 0);
   std::shared_ptr<Binding> b;
   for (size_t s = 0;;) {
     const Stage& stage = engine_.stages_[s];
     const int64_t live_bytes = b ? b->arena.bytes() : 0;
-    b = find(s, b.get());
-    launch(*b, stage, scratch_->reserve(b->bytes(), live_bytes, engine_.allocate_), call, outputs);
+    b = b ? find(call, s, b.get()) : first;
+    first->peak_bytes = std::max(first->peak_bytes, b->bytes());
+    launch(*b, stage, scratch.reserve(b->bytes(), live_bytes), call, outputs);
     if (++s == engine_.stages_.size()) return;
 
     const Step& step = engine_.plan_.run[stage.end - 1];
@@ -177,27 +205,60 @@ void Context::run_stages(const Call& call) {
   }
 }
 
-void Context::run(const Call& call) {
-  const std::scoped_lock lock(scratch_->mutex);
-  check();
-  key_.assign(call.sizes.begin(), call.sizes.end());
+void Context::run_captured(const Call& call) {
   const std::vector<Stage>& stages = engine_.stages_;
-  if (engine_.backend_->is_capturing(call.stream)) {
-    if (stages.size() > 1)
-      fail<Unsupported>("this engine cannot be captured in a CUDA graph: {} needs the host",
-                        engine_.plan_.run[stages[0].end - 1].title());
-    if (engine_.signature_.takes_seed)
-      fail<Unsupported>(
-          "this engine cannot be captured in a CUDA graph: each replay would draw the same random "
-          "numbers");
-    // The caller's graph outlives this call, so it gets memory of its own.
-    Binding b = bind(key_, 0, nullptr);
-    const Memory arena = engine_.allocate_(b.bytes());
-    Outputs outputs;
-    return launch(b, stages[0], arena.get(), call, outputs);
+  if (stages.size() > 1)
+    fail<Unsupported>("this engine cannot be captured in a CUDA graph: {} needs the host",
+                      engine_.plan_.run[stages[0].end - 1].title());
+  if (engine_.signature_.takes_seed)
+    fail<Unsupported>(
+        "this engine cannot be captured in a CUDA graph: each replay would draw the same random "
+        "numbers");
+  set_key(call, false);  // A replay has nobody to wait for it.
+  // The caller's graph outlives this call, so it gets memory of its own.
+  Binding b = bind(call, 0, nullptr);
+  const Memory arena = engine_.allocate_(b.bytes());
+  Outputs outputs;
+  launch(b, stages[0], arena.get(), call, outputs);
+}
+
+// The word stays set, since the launch that is to fail for it may not have read it yet.
+void Context::refuse_after_fatal_fault() const {
+  if (const uint32_t code = *fatal_fault_)
+    fail<InputError>(
+        "{}, in a call that was not checked. The GPU runs nothing more for this process, as after "
+        "such a fault in PyTorch.\n  To recover from a bad index, ask for checked calls.",
+        fault_messages(engine_.plan_.run).at(code));
+}
+
+void Context::wait(Stream stream) const {
+  try {
+    engine_.backend_->wait(stream);
+  } catch (const PlatformError&) {
+    refuse_after_fatal_fault();
+    throw;
   }
+}
+
+void Context::run(const Call& call) {
+  Scratch::Lease scratch(*scratch_, engine_.allocate_, engine_.has_caching_allocator_);
+  refuse_after_fatal_fault();
+  if (engine_.backend_->is_capturing(call.stream)) return run_captured(call);
+  set_key(call, call.is_checked || call.profile || engine_.is_on_host_);
   if (engine_.signature_.takes_seed) set_seed(call);
-  run_stages(call);
+  auto check = [&] {
+    if (!is_checked_) return;
+    wait(call.stream);
+    report_fault(checked_fault_, engine_.plan_.run);
+  };
+  try {
+    run_stages(call, scratch);
+  } catch (...) {
+    // A bad index is the first cause of whatever a later stage made of its result.
+    refuse_after_fatal_fault();
+    check();
+    throw;
+  }
   check();
 }
 

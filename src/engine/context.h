@@ -4,19 +4,21 @@
 #include <list>
 
 #include "engine/engine.h"
+#include "engine/scratch.h"
 
 namespace kiln {
 
 class Context {
  public:
-  Context(Engine& engine, Stream stream)
+  Context(Engine& engine, StreamKey key)
       : engine_(engine),
-        fault_(engine.backend_->new_fault_word()),
+        checked_fault_(engine.backend_->new_fault_word()),
+        fatal_fault_(engine.backend_->new_fault_word()),
         bindings_(engine.stages_.size()),
-        scratch_(Scratch::of(engine.machine_, stream)) {}
+        scratch_(Scratch::of(engine.machine_, key)) {}
 
   void run(const Call& call);
-  void check() const { engine_.report_fault(fault_, engine_.plan_.run); }
+  void wait(Stream stream) const;
   // Forgets all that depends on the addresses of weights.
   void reset() { std::ranges::fill(bindings_, Bindings()); }
 
@@ -25,35 +27,49 @@ class Context {
     int position = 0, buffer = kNone;
     Ints shape, strides;
   };
+  // A launcher serves one address of the scratch memory.
+  struct Placed {
+    Address base = nullptr;
+    std::unique_ptr<Launcher> launcher;
+  };
   // A stage at fixed sizes.
   struct Binding {
-    Ints key;  // The inputs' sizes, and then the scalars read so far.
+    // The inputs' sizes, whether the call is checked, the addresses of live weights, and then the
+    // scalars read so far.
+    Ints key;
     Sizes sizes;
     Arena arena;
     std::vector<const Step*> entered;  // The host steps that began the bodies on the way here.
-    std::unique_ptr<Launcher> launcher;
+    Faults faults;
+    std::list<Placed> placed;                 // The most recently used first.
     std::vector<Result> results;              // The outputs that this stage makes.
     std::vector<std::pair<int, int>> inputs;  // Buffer and position.
-    Addresses addresses;
-    Address base = nullptr;  // Of the arena, when `addresses` was filled.
+    Addresses addresses;                      // For the first of `placed`.
+    int64_t peak_bytes = 0;                   // Over all stages of the last call that began here.
 
-    int64_t bytes() const { return arena.bytes() + launcher->scratch_bytes(); }
+    Launcher& launcher() const { return *placed.front().launcher; }
+    int64_t bytes() const { return arena.bytes() + launcher().scratch_bytes(); }
   };
 
   using Bindings = std::list<std::shared_ptr<Binding>>;        // The most recently used first.
   using Outputs = std::vector<std::tuple<int, int, Address>>;  // Position, buffer and address.
 
-  Binding bind(const Ints& key, size_t stage, const Binding* previous) const;
+  void set_key(const Call& call, bool is_checked);
+  Binding bind(const Call& call, size_t stage, const Binding* previous) const;
   void enter(Binding& binding, const Step& host_step) const;
-  std::shared_ptr<Binding> find(size_t stage, const Binding* previous);
-  void run_stages(const Call& call);
+  std::shared_ptr<Binding> find(const Call& call, size_t stage, const Binding* previous);
+  void place(Binding& binding, Stage stage, Address base) const;
+  void run_captured(const Call& call);
+  void run_stages(const Call& call, Scratch::Lease& scratch);
+  void refuse_after_fatal_fault() const;
   void set_seed(const Call& call);
   void launch(Binding& binding, Stage stage, Address base, const Call& call, Outputs& outputs);
   int64_t scalar(const Binding& binding, const Step& step, Stream stream) const;
 
   Engine& engine_;
-  FaultWord fault_;
-  Ints key_;
+  FaultWord checked_fault_, fatal_fault_;
+  Ints key_;  // These two are of the call under way.
+  bool is_checked_ = false;
   std::vector<Bindings> bindings_;  // By stage.
   std::shared_ptr<Scratch> scratch_;
   Memory seed_;

@@ -29,9 +29,11 @@ class Lane {
 }  // namespace
 
 Plan optimize_and_plan(const Graph& graph, PassOptions passes, const BuildOptions& options) {
-  if (options.oracle) return make_plan(graph, {.fuse = false});
+  const PlanOptions planning{.fuse = !options.oracle, .live_weights = options.live_weights};
+  if (options.oracle) return make_plan(graph, planning);
   passes.lower_precision = options.lower_precision;
-  return make_plan(optimize(graph, passes));
+  passes.live_weights = options.live_weights;
+  return make_plan(optimize(graph, passes), planning);
 }
 
 cuda::Code build_code(const Graph& graph, const BuildOptions& options) {
@@ -43,6 +45,7 @@ cuda::Code build_code(const Graph& graph, const BuildOptions& options) {
 Engine::Engine(const Graph& graph, Allocator allocator, const BuildOptions& options)
     : signature_(graph),
       is_on_host_(!options.cuda),
+      has_caching_allocator_(options.has_caching_allocator),
       backend_(is_on_host_ ? host::make_backend(options.threads)
                            : cuda::make_backend(*options.cuda)),
       machine_(is_on_host_ ? Machine::host() : Machine::gpu(options.cuda->device, {})),
@@ -54,15 +57,19 @@ Engine::Engine(const Graph& graph, Allocator allocator, const BuildOptions& opti
 
 Engine::~Engine() {
   // The weights' memory returns to the stream that it came from. Others may still be reading it.
-  for (const auto& [stream, context] : contexts_)
-    if (stream != load_stream_ || constants_.is_streamed()) wait_quietly(stream);
+  for (const auto& [key, context] : contexts_)
+    if (key.stream != load_stream_ || key.thread || constants_.is_streamed()) wait_quietly(key);
   contexts_.clear();
   backend_.reset();
 }
 
-void Engine::wait_quietly(Stream stream) noexcept {
+void Engine::wait_for(StreamKey key) {
+  key.thread ? machine_.wait_for_all_streams() : backend_->wait(key.stream);
+}
+
+void Engine::wait_quietly(StreamKey key) noexcept {
   try {
-    backend_->wait(stream);
+    wait_for(key);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a device that failed runs nothing.
   }
 }
@@ -82,7 +89,7 @@ void Engine::load(const Weights& weights, Stream stream, const std::function<voi
   Constants next(plan_, weights, constants_, machine_, allocate_);
   {
     Preparation preparation(plan_, weights, next, *backend_, load_fault_, allocate_);
-    for (const auto& [other, context] : contexts_) backend_->wait(other);
+    for (const auto& [other, context] : contexts_) wait_for(other);
     if (overwrite) overwrite();
     preparation.run(machine_, stream);
   }
@@ -108,8 +115,8 @@ void Engine::tune(Stream stream) {
   backend_->tune(addresses, allocate_, stream);
 }
 
-std::unique_ptr<Launcher> Engine::bind(Stage stage, const Sizes& sizes, FaultWord fault) const {
-  auto plain = [&](Stage part) { return backend_->bind(plan_.run, part, sizes, fault); };
+std::unique_ptr<Launcher> Engine::bind(Stage stage, const Sizes& sizes, Faults faults) const {
+  auto plain = [&](Stage part) { return backend_->bind(plan_.run, part, sizes, faults); };
   if (!constants_.is_streamed()) return plain(stage);
   return make_streaming_launcher(machine_, chunks_of(plan_, plan_.run, stage, constants_.homes),
                                  plain);
@@ -136,10 +143,11 @@ std::string Engine::rebuild_note() const {
 }
 
 Context& Engine::context_for(Stream stream) {
+  const StreamKey key = StreamKey::of(machine_, stream);
   const std::scoped_lock lock(pool_);
-  auto found = contexts_.find(stream);
+  auto found = contexts_.find(key);
   if (found == contexts_.end())
-    found = contexts_.emplace(stream, std::make_unique<Context>(*this, stream)).first;
+    found = contexts_.emplace(key, std::make_unique<Context>(*this, key)).first;
   return *found->second;
 }
 
@@ -152,37 +160,17 @@ void Engine::run(const Call& call) {
   context_for(lane.stream()).run(call);
 }
 
-void Engine::check(std::optional<Stream> only) {
+void Engine::wait(Stream stream) {
   if (is_on_host_) return;  // The call itself has thrown.
   const std::shared_lock lock(loading_);
-  if (only) backend_->wait(*only);
-  const std::scoped_lock pool(pool_);
-  for (const auto& [stream, context] : contexts_) {
-    if (!only) backend_->wait(stream);
-    if (!only || stream == only) context->check();
-  }
+  context_for(stream).wait(stream);
 }
 
 void Engine::forget(Stream stream) noexcept {
   if (is_on_host_) return;
-  wait_quietly(stream);
+  wait_quietly({stream, machine_.is_per_thread(stream)});
   const auto lock = stop_calls();
-  contexts_.erase(stream);
-}
-
-void Engine::report_fault(FaultWord fault, const std::vector<Step>& steps) const {
-  const uint32_t number = *fault;
-  if (number == 0) return;
-  *fault = 0;
-  const Step& step = steps.at(number - 1);
-  const Origin* origin = step.indexing ? step.indexing.get() : step.origin.get();
-  const Origin known = origin ? *origin : Origin{"an indexing op"};
-  if (known.op == kAssumption)
-    fail<InputError>("the weights{}{} lack what the engine was built for: {}",
-                     known.module.empty() ? "" : " of ", known.module, known.source);
-  fail<InputError>("an index was out of range in {}{}{}{}{}, in this call or an earlier one",
-                   known.op, known.module.empty() ? "" : " in ", known.module,
-                   known.source.empty() ? "" : " at ", known.source);
+  std::erase_if(contexts_, [&](const auto& entry) { return entry.first.stream == stream; });
 }
 
 std::string Engine::describe() const {

@@ -8,6 +8,7 @@
 #include "engine/constants.h"
 #include "engine/packings.h"
 #include "engine/signature.h"
+#include "engine/streams.h"
 
 namespace kiln {
 
@@ -15,7 +16,9 @@ struct BuildOptions {
   std::optional<DType> lower_precision;
   bool oracle = false;  // Runs the graph as it is given: no passes and no fusion.
   int threads = 1;
-  std::optional<cuda::Options> cuda;                     // Without these, the target is host.
+  bool live_weights = false;           // Each call brings the weights, and prepares them.
+  bool has_caching_allocator = false;  // As in Scratch::Lease.
+  std::optional<cuda::Options> cuda;   // Without these, the target is host.
   std::vector<std::map<std::string, int64_t>> profiles;  // More sizes to tune for, by symbol.
 };
 
@@ -38,7 +41,11 @@ struct Call {
   // Makes the tensor for an output. For an int, `shape` holds its value alone.
   std::function<Address(int output, const Ints& shape, const Ints& strides)> make_output;
   std::vector<StepTime>* profile = nullptr;
-  uint64_t seed = 0;  // Equal seeds give equal random numbers.
+  uint64_t seed = 0;                      // Equal seeds give equal random numbers.
+  std::span<const Address> weights = {};  // If they are live.
+  // The call waits for its end, and throws InputError if it met an index out of range. On a GPU,
+  // any other call that meets one ends in a device-side assert.
+  bool is_checked = false;
 };
 
 class Context;
@@ -50,13 +57,13 @@ class Engine {
 
   const Signature& signature() const { return signature_; }
 
-  // Takes new weights. First it gets all the memory that it needs and waits for the calls under
-  // way. If that succeeds it calls `overwrite`, which may change the weights that it has borrowed.
+  // Takes new weights. Live ones are only tuned with, and one load is enough. First it gets all the
+  // memory that it needs and waits for the calls under way. If that succeeds it calls `overwrite`,
+  // which may change the weights that it has borrowed.
   void load(const Weights& weights, Stream stream, const std::function<void()>& overwrite = {});
   void run(const Call& call);
-  // Waits for the calls on one stream or on all. Throws InputError if one met an index out of
-  // range.
-  void check(std::optional<Stream> only = {});
+  // Waits for the calls on this stream. Throws InputError if one met an index out of range.
+  void wait(Stream stream);
   // Must be called before a stream that it has run on is destroyed.
   void forget(Stream stream) noexcept;
   bool is_capturing(Stream stream) const { return backend_->is_capturing(stream); }
@@ -78,14 +85,14 @@ class Engine {
  private:
   friend class Context;
   Context& context_for(Stream stream);
-  void report_fault(FaultWord fault, const std::vector<Step>& steps) const;
-  std::unique_ptr<Launcher> bind(Stage stage, const Sizes& sizes, FaultWord fault) const;
+  std::unique_ptr<Launcher> bind(Stage stage, const Sizes& sizes, Faults faults) const;
   std::unique_lock<std::shared_mutex> stop_calls();
   void tune(Stream stream);
-  void wait_quietly(Stream stream) noexcept;
+  void wait_for(StreamKey key);
+  void wait_quietly(StreamKey key) noexcept;
 
   Signature signature_;
-  bool is_on_host_;
+  bool is_on_host_, has_caching_allocator_;
   std::unique_ptr<Backend> backend_;
   Machine& machine_;
   Plan plan_;
@@ -100,7 +107,7 @@ class Engine {
   Constants constants_;
 
   std::mutex pool_;
-  std::map<Stream, std::unique_ptr<Context>> contexts_;
+  std::map<StreamKey, std::unique_ptr<Context>> contexts_;
 };
 
 }  // namespace kiln

@@ -50,14 +50,20 @@ class Gpu final : public Machine {
   void copy(void* to, const void* from, int64_t bytes, Stream stream) override {
     if (bytes == 0) return;
     const cuda::Device::Scope scope(device_);
-    cuda::check(cuMemcpyAsync(cuda::on_device(to), cuda::on_device(from), bytes, raw(stream)),
-                "cuMemcpyAsync");
+    KILN_CU(cuMemcpyAsync, cuda::on_device(to), cuda::on_device(from), bytes, raw(stream));
   }
 
   void wait(Stream stream) override {
     const Entered entered(device_);
     KILN_CU(cuStreamSynchronize, raw(stream));
   }
+
+  void wait_for_all_streams() override {
+    const Entered entered(device_);
+    cuda::check(cuCtxSynchronize(), "cuCtxSynchronize");
+  }
+
+  bool is_per_thread(Stream stream) const override { return stream == CU_STREAM_PER_THREAD; }
 
   Stream side_of(Stream stream) override {
     const std::scoped_lock lock(mutex_);
@@ -97,10 +103,10 @@ class Gpu final : public Machine {
 
   cuda::Device& device_;
   const Library& library = cuda::driver().library;
+  KILN_IMPORT(cuCtxSynchronize);
   KILN_IMPORT(cuMemAlloc);
   KILN_IMPORT(cuMemFree);
   KILN_IMPORT(cuMemFreeHost);
-  KILN_IMPORT(cuMemcpyAsync);
   KILN_IMPORT(cuEventCreate);
   KILN_IMPORT(cuEventDestroy);
   KILN_IMPORT(cuEventRecord);
@@ -133,29 +139,6 @@ void Machine::fetch(Address to, const Source& from, int64_t bytes, Stream stream
     from.file->release(
         {reinterpret_cast<const char*>(from.address + at), static_cast<size_t>(count)});
   }
-}
-
-std::shared_ptr<Scratch> Scratch::of(Machine& machine, Stream stream) {
-  static std::mutex mutex;
-  static auto& all = *new std::map<std::pair<Machine*, Stream>, std::weak_ptr<Scratch>>;
-  const std::scoped_lock lock(mutex);
-  std::erase_if(all, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<Scratch>& known = all[{&machine, stream}];
-  std::shared_ptr<Scratch> scratch = known.lock();
-  if (!scratch) known = scratch = std::shared_ptr<Scratch>(new Scratch(machine, stream));
-  return scratch;
-}
-
-Address Scratch::reserve(int64_t bytes, int64_t live_bytes, const Allocator& allocate) {
-  if (bytes <= bytes_) return memory_.get();
-  // Sizes that creep up must not move it on every call.
-  bytes = std::max(bytes, std::exchange(bytes_, 0) / 4 * 5);
-  if (live_bytes == 0) memory_.reset();
-  Memory larger = allocate(bytes);
-  machine_.copy(larger.get(), memory_.get(), live_bytes, stream_);
-  memory_ = std::move(larger);
-  bytes_ = bytes;
-  return memory_.get();
 }
 
 }  // namespace kiln

@@ -29,6 +29,9 @@ class Machine {
   // Leaves no part of a file resident.
   void fetch(Address to, const Source& from, int64_t bytes, Stream stream);
   virtual void wait(Stream) {}
+  virtual void wait_for_all_streams() {}
+  // Whether the handle names another stream in each thread, as cudaStreamPerThread does.
+  virtual bool is_per_thread(Stream) const { return false; }
 
   // A second stream that belongs to `stream`.
   virtual Stream side_of(Stream stream) { return stream; }
@@ -37,26 +40,6 @@ class Machine {
 
  protected:
   ~Machine() = default;
-};
-
-// The temporary memory of all engines that run on one stream. Each call holds the mutex.
-class Scratch {
- public:
-  // It is freed with the last engine that has used it.
-  static std::shared_ptr<Scratch> of(Machine& machine, Stream stream);
-
-  // Grows if it must, and then keeps the first `live_bytes`.
-  Address reserve(int64_t bytes, int64_t live_bytes, const Allocator& allocate);
-
-  std::mutex mutex;
-
- private:
-  Scratch(Machine& machine, Stream stream) : machine_(machine), stream_(stream) {}
-
-  Machine& machine_;
-  Stream stream_;
-  Memory memory_;
-  int64_t bytes_ = 0;
 };
 
 }  // namespace kiln

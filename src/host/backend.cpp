@@ -11,6 +11,13 @@
 namespace kiln::host {
 namespace {
 
+void run_copies(Job job, const Loop& loop) {
+  for (int copy = 0; copy < loop.copies; copy++) {
+    run_loop(job, loop);
+    job.slots.erase(job.slots.begin(), job.slots.begin() + loop.slots_per_copy);
+  }
+}
+
 class HostLauncher : public Launcher {
  public:
   HostLauncher(const Plan& plan, const std::vector<Step>& steps, Stage stage, Sizes sizes,
@@ -53,9 +60,9 @@ class HostLauncher : public Launcher {
     const Step& step = steps_[i];
     if (poisons_) poison(i, buffers);
     const Job job{step, sizes_, mapped(step.slots, [&](Access a) { return buffers[a.buffer]; }),
-                  [&] { *fault_ = i + 1; }, threads_};
+                  [&](int site) { *fault_ = fault_code(i, site); }, threads_};
     if (step.op == Op::map) {
-      for (const Loop& loop : step.loops) run_loop(job, loop);
+      for (const Loop& loop : step.loops) run_copies(job, loop);
     } else if (step.op == Op::attention) {
       run_attention(job);
     } else if (step.op == Op::scan) {
@@ -107,8 +114,8 @@ class HostBackend : public Backend {
     plan_ = &plan;
   }
   std::unique_ptr<Launcher> bind(const std::vector<Step>& steps, Stage stage, const Sizes& sizes,
-                                 FaultWord fault) override {
-    return std::make_unique<HostLauncher>(*plan_, steps, stage, sizes, fault, threads_);
+                                 Faults faults) override {
+    return std::make_unique<HostLauncher>(*plan_, steps, stage, sizes, faults.word, threads_);
   }
   std::string tactic_name(int, const Sizes&) const override { return "host"; }
 

@@ -10,7 +10,7 @@ struct Job {
   const Step& step;
   const Sizes& sizes;
   Addresses slots;
-  std::function<void()> fault;
+  std::function<void(int site)> fault;
   int threads = 1;
 };
 

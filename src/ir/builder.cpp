@@ -172,8 +172,8 @@ Value Builder::size_input(const std::string& name, Expr size) {
   return add_node(make(Op::input, DType::i64, {}, {}, {.index = {size}, .name = name}));
 }
 
-Value Builder::weight(const std::string& name, DType dtype, const Shape& shape) {
-  return add_node(make(Op::weight, dtype, shape, {}, {.name = name}));
+Value Builder::weight(const std::string& name, DType dtype, const Shape& shape, const Ints& order) {
+  return add_node(make(Op::weight, dtype, shape, {}, {.axes = order, .name = name}));
 }
 
 Value Builder::constant(Scalar value, DType dtype, const Shape& shape) {

@@ -41,7 +41,7 @@ class Builder {
 
   Value input(const std::string& name, DType dtype, const Shape& shape, const Ints& order = {});
   Value size_input(const std::string& name, Expr size);
-  Value weight(const std::string& name, DType dtype, const Shape& shape);
+  Value weight(const std::string& name, DType dtype, const Shape& shape, const Ints& order = {});
   Value constant(Scalar value, DType dtype, const Shape& shape = {});
   // `e` is written over axes_of(shape).
   Value index(Expr e, const Shape& shape = {});

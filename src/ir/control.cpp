@@ -29,7 +29,7 @@ class Closure {
     if (made_[x->id]) return made_[x->id];
     const bool only_indexes = x->op == Op::view || x->op == Op::index || x->op == Op::constant;
     if (x->op != Op::weight && (only_indexes || from_weights_[x->id])) return copy(x);
-    Value inside = x->op == Op::weight ? b_.weight(x->name, x->dtype, x->shape)
+    Value inside = x->op == Op::weight ? b_.weight(x->name, x->dtype, x->shape, x->axes)
                                        : b_.input("", x->dtype, x->shape);
     outside_[inside] = x;
     return made_[x->id] = inside;

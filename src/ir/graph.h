@@ -10,7 +10,8 @@ enum class Op : uint8_t {
   // Given by each call. `name` names it, and `axes`, if set, orders its axes in memory, outermost
   // first. With `index` set it is a size that is passed as an int, and must equal index[0].
   input,
-  weight,    // Given once, under `name`. Passes cannot read it.
+  // Given under `name`, and with `axes` like an input. Passes cannot read it.
+  weight,
   constant,  // `value` everywhere.
   index,     // The value of index[0], which is written over the node's axes. Always i64.
   map,       // `fn` of operands that all have the node's shape. Never computes in 16-bit floats.

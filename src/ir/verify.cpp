@@ -46,6 +46,7 @@ class NodeChecker {
         return;
       case Op::weight:
         operands(0, 0);
+        expect(is_order(n_.axes, n_.rank()), "the order is no permutation");
         return expect(symbols_of(n_).empty(), "a weight's shape is static");
       case Op::constant:
         operands(0, 0);
@@ -329,8 +330,10 @@ class NodeChecker {
     operands(parameters.size(), parameters.size());
     for (size_t k = 0; k < in_.size(); ++k) {
       Value inside = parameters[k];
-      expect(has_type_of(in_[k], inside) && inside->axes.empty() && inside->index.empty() &&
-                 (inside->op == Op::input || in_[k]->op == Op::weight),
+      const bool lies_alike = inside->op == Op::input
+                                  ? inside->axes.empty()
+                                  : in_[k]->op == Op::weight && in_[k]->axes == inside->axes;
+      expect(has_type_of(in_[k], inside) && inside->index.empty() && lies_alike,
              "an operand does not fit its body");
     }
     for (const auto& body : n_.bodies)

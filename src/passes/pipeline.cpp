@@ -11,6 +11,7 @@ using namespace passes;
 struct Pass {
   std::string_view name;
   Graph (*run)(const Graph&, const PassOptions&);
+  bool copies_weights = false;  // Live weights go without it.
 };
 
 Graph optimize_bodies(const Graph& graph, const PassOptions& options) {
@@ -23,6 +24,8 @@ Graph optimize_bodies(const Graph& graph, const PassOptions& options) {
     return r.rebuild(node, r[old->in]);
   });
 }
+
+constexpr bool kCopiesWeights = true;
 
 constexpr Pass kPipeline[] = {
     {"optimize-bodies", optimize_bodies},
@@ -41,9 +44,9 @@ constexpr Pass kPipeline[] = {
     {"decompose-attention", decompose_attention},
     {"scale-filters", scale_filters},
     {"reshape-contractions", reshape_contractions},
-    {"interleave-gates", interleave_gates},
-    {"merge-siblings", merge_siblings},
-    {"pair-rotations", pair_rotations},
+    {"interleave-gates", interleave_gates, kCopiesWeights},
+    {"merge-siblings", merge_siblings, kCopiesWeights},
+    {"pair-rotations", pair_rotations, kCopiesWeights},
     {"pack-sparse", pack_sparse},
 
     {"split-reductions", split_reductions},
@@ -60,6 +63,7 @@ Graph optimize(const Graph& graph, const PassOptions& options) {
   const Graph* current = &graph;
   for (const Pass& pass : kPipeline) {
     if (pass.run == lower_precision && !options.lower_precision) continue;
+    if (pass.copies_weights && options.live_weights) continue;
     allow_interrupt();
     try {
       result = pass.run(*current, options);

@@ -15,6 +15,9 @@ struct PassOptions {
   bool multiplies_fp8 = true, multiplies_sparse = true;
   // The 16-bit type in which float32 contractions may take their operands.
   std::optional<DType> lower_precision;
+  // Whether the weights may change between any two calls. What is computed from them is then
+  // computed in each call, so a pass must not rearrange them only to save a launch.
+  bool live_weights = false;
   // How many multiprocessors the target has to keep busy; 1 on host.
   int64_t parallelism = 1;
   // If set, is shown the graph after each pass.

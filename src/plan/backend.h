@@ -2,6 +2,7 @@
 #pragma once
 
 #include "passes/pipeline.h"
+#include "plan/faults.h"
 #include "plan/memory.h"
 
 namespace kiln {
@@ -13,8 +14,13 @@ using Addresses = std::vector<Address>;  // By buffer.
 using Memory = std::shared_ptr<std::byte>;
 using Allocator = std::function<Memory(int64_t bytes)>;
 
-// Where a step that meets an index out of range writes its number plus one.
-using FaultWord = volatile uint32_t*;
+// What becomes of an index out of range.
+struct Faults {
+  FaultWord word = nullptr;
+  // Nobody is going to wait for the launch and read the word. So the launch itself fails, as one of
+  // PyTorch's does, and its results cannot be read.
+  bool are_fatal = false;
+};
 
 // One stage at fixed sizes. Between launches, only inputs and outputs may move.
 class Launcher {
@@ -36,7 +42,7 @@ class Backend {
   virtual void tune(const Addresses& /*buffers*/, const Allocator&, Stream) {}
   // `steps` is the plan's `prepare` or `run`.
   virtual std::unique_ptr<Launcher> bind(const std::vector<Step>& steps, Stage stage,
-                                         const Sizes& sizes, FaultWord fault) = 0;
+                                         const Sizes& sizes, Faults faults) = 0;
   // How a step of `run` is carried out at these sizes, for people.
   virtual std::string tactic_name(int step, const Sizes& sizes) const = 0;
 

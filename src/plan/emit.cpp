@@ -152,20 +152,22 @@ class Emitter {
   // Puts the positions that x takes from its operands into `index`. Returns whether all are valid.
   int read_positions(Value x, size_t first, const Index& element, int guard, Index& index) {
     int valid = guard;
-    if (!step_.indexing && !x->axes.empty()) step_.indexing = x->origin;
     for (size_t k = 0; k < x->axes.size(); k++) {
       const Expr extent = x->in[0]->shape[x->axes[k]];
       const int value = evaluate(x->in[first + k], element, guard);
-      const int fresh = kFirstPositionId + static_cast<int>(position_ids_.size());
-      const int id = position_ids_.try_emplace({value, guard, extent.hash()}, fresh).first->second;
-      const Expr variable = Expr::variable(id, max(extent, 1));
+      const auto [known, is_new] =
+          sites_.try_emplace({value, guard, extent.hash()}, static_cast<int>(sites_.size()));
+      if (is_new) step_.indexing.push_back(x->origin);
+      const int site = known->second;
+      const Expr variable = Expr::variable(kFirstPositionId + site, max(extent, 1));
       index[x->axes[k]] = variable;
       valid = both(valid, add({.kind = Instruction::position,
                                .dtype = DType::b8,
                                .in = {value},
                                .guard = guard,
                                .expr = variable,
-                               .extent = extent}));
+                               .extent = extent,
+                               .site = site}));
     }
     return valid;
   }
@@ -344,7 +346,7 @@ class Emitter {
   int store_domain_ = kNone;
   bool stores_anchor_ = false;
   std::unordered_map<Value, std::vector<Known>> known_;
-  std::map<std::tuple<int, int, uint64_t>, int> position_ids_;
+  std::map<std::tuple<int, int, uint64_t>, int> sites_;  // By position, guard and extent.
 };
 
 }  // namespace

@@ -160,13 +160,13 @@ int Layouts::add_buffer(Value x, Storage storage, int position) {
 }
 
 Ints Layouts::order_for(Value x) const {
-  if (x->op == Op::input || x->op == Op::copy) return x->axes;
+  if (x->op == Op::input || x->op == Op::weight || x->op == Op::copy) return x->axes;
   // These two lie as they are read next. For attention that is mostly with the heads side by side.
   const auto wanted =
       x->op == Op::attention || x->op == Op::concat ? address_in_copy(x) : std::nullopt;
   if (x->op == Op::attention)
     return joined(wanted ? sort_by_stride(*wanted, x->shape, {0, 2, 1}) : Ints{0, 2, 1}, {3});
-  if (x->op == Op::weight || is_anchor(x->op)) return {};
+  if (is_anchor(x->op)) return {};
   const Ints all = sequence(0, x->rank());
   const auto address = wanted ? wanted : main_address(x, axes_of(x->shape), true);
   return address ? sort_by_stride(*address, x->shape, all) : all;

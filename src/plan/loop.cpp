@@ -41,6 +41,7 @@ std::string Loop::text() const {
   auto dimension = [](const Dimension& d) { return fmt::format("{} < {}", d.variable, d.extent); };
   std::string out = fmt::format("for {}", fmt::join(mapped(outer, dimension), ", "));
   if (!inner.empty()) out += fmt::format("; {}", fmt::join(mapped(inner, dimension), ", "));
+  if (copies > 1) out += fmt::format("; {} copies of {} slots", copies, slots_per_copy);
   for (size_t i = 0; i < code.size(); i++) {
     const Instruction& x = code[i];
     out += fmt::format("\n  {} = {} {}", i, kKinds[x.kind], x.dtype);
@@ -50,6 +51,7 @@ std::string Loop::text() const {
     if (x.slot != kNone) out += fmt::format(" @{}", x.slot);
     if (x.expr != 0) out += fmt::format(" ({})", x.expr);
     if (x.kind == Instruction::position) out += fmt::format(" < {}", x.extent);
+    if (x.site) out += fmt::format(" site {}", x.site);
     if (x.guard != kNone) out += fmt::format(" if {}", x.guard);
     if (x.domain != kNone) out += fmt::format(" in {}", x.domain);
     if (x.over != kNone) out += fmt::format(" over {}", x.over);

@@ -41,6 +41,7 @@ struct Instruction {
   Scalar value;
   bool exact = false;
   int domain = kNone, over = kNone;
+  int site = 0;  // Of a position: which of its step's `indexing` ops it belongs to.
 
   bool operator==(const Instruction&) const = default;
 };
@@ -50,6 +51,8 @@ struct Loop {
   std::vector<Dimension> inner;
   std::vector<Instruction> code;
   bool gated = false;
+  // It runs this many times, each time on the next `slots_per_copy` slots of its step.
+  int copies = 1, slots_per_copy = 0;
 
   // The instructions that `code[i]` uses: operands, guard, and those that define its variables.
   std::vector<int> dependencies(int i) const;

@@ -35,7 +35,8 @@ Plan make_plan(const Graph& graph, const PlanOptions& options) {
   }
   if (options.fuse) absorb_prologues(plan.run, plan.buffers);
   if (options.fuse) form_waves(plan.run, plan.buffers.size());
-  splice_bodies(plan, options);
+  splice_bodies(plan, {.fuse = options.fuse});
+  if (options.live_weights) prepare_in_each_call(plan);
   return plan;
 }
 

@@ -59,10 +59,12 @@ struct Step : Attributes {
   std::vector<Loop> loops;
   std::vector<Access> slots;
   std::shared_ptr<const Origin> origin;
-  std::shared_ptr<const Origin> indexing;  // Of the first op in it that can fault.
+  std::vector<std::shared_ptr<const Origin>> indexing;  // Of the ops in it that can fault.
   // It may run beside the steps before it, back to the last that does not overtake. These form a
   // wave: none touches memory that another writes.
   bool overtakes = false;
+  // It prepares live weights. Such steps come first in `run`, and no other starts until they end.
+  bool prepares = false;
 
   enum class Flow : uint8_t {
     read,  // Waits for its operand, and gives the symbol index[0] that value.
@@ -79,6 +81,9 @@ struct Step : Attributes {
   // These apply to the steps that follow, as soon as their symbols are known.
   std::vector<Requirement> requirements;
   Substitution definitions;
+
+  // Takes in the one loop of an independent step, with its slots.
+  void append_loop_of(Step other);
 
   // Equal for steps that differ only in their buffers.
   std::string text() const;
@@ -108,7 +113,8 @@ struct Plan {
 };
 
 struct PlanOptions {
-  bool fuse = true;  // False gives each op a step of its own.
+  bool fuse = true;           // False gives each op a step of its own.
+  bool live_weights = false;  // As in PassOptions.
 };
 
 Plan make_plan(const Graph& graph, const PlanOptions& options = {});

@@ -142,11 +142,27 @@ void work_in_place(std::vector<Step>& steps, const std::vector<Buffer>& buffers)
 // Makes the norm before a matmul of a few rows its prologue.
 void absorb_prologues(std::vector<Step>& steps, std::span<const Buffer> buffers);
 
+// Which waves use each buffer, as steps are placed one after another. Steps that only write a
+// buffer fill different parts of it, as the parts of a concat do.
+class WaveOrder {
+ public:
+  explicit WaveOrder(size_t buffers) : after_reads_(buffers), after_writes_(buffers) {}
+  // The first wave after all those that a step with these slots must follow.
+  int first_free_wave(std::span<const Access> slots) const;
+  void note(std::span<const Access> slots, int wave);
+
+ private:
+  std::vector<int> after_reads_, after_writes_;
+};
+
 // Orders the steps so that independent ones run side by side.
 void form_waves(std::vector<Step>& steps, size_t buffers);
 
 // Replaces each loop and branch by the steps of its bodies. Its slots are its operands, and then
 // those of a branch's results that `axes` lists.
 void splice_bodies(Plan& plan, const PlanOptions& options);
+
+// Moves the steps of `prepare` that depend on weights to the front of `run`, many to a kernel.
+void prepare_in_each_call(Plan& plan);
 
 }  // namespace kiln::planning

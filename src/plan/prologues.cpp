@@ -9,7 +9,7 @@ constexpr int64_t kMaxRows = 16, kMaxDepth = 1 << 16;
 
 // Whether the step reduces each row, and then does nothing but store that row of x.
 bool makes_rows_of(const Step& step, const Step& matmul) {
-  if (step.op != Op::map || step.loops.size() != 1 || step.indexing) return false;
+  if (step.op != Op::map || step.loops.size() != 1 || !step.indexing.empty()) return false;
   const Loop& loop = step.loops[0];
   const Operand& x = matmul.operands[0];
   auto count = [&](Instruction::Kind kind) {

@@ -19,6 +19,16 @@ bool Operand::has_aligned_rows() const {
   return aligned(offset) && (shape.empty() || shape.back() == 1 || strides.back() == 1);
 }
 
+void Step::append_loop_of(Step other) {
+  for (Instruction& x : other.loops[0].code) {
+    if (x.slot != kNone) x.slot += static_cast<int>(slots.size());
+    if (x.kind == Instruction::position) x.site += static_cast<int>(indexing.size());
+  }
+  indexing = joined(std::move(indexing), other.indexing);
+  slots = joined(std::move(slots), other.slots);
+  loops.push_back(std::move(other.loops[0]));
+}
+
 std::string Step::text() const {
   std::string out;
   if (op != Op::map) {
@@ -41,22 +51,21 @@ std::string Step::text() const {
 }
 
 std::string Step::title() const {
-  auto extent = [](const Dimension& d) { return d.extent; };
+  auto describe = [](const Loop& loop) {
+    const Shape extents = mapped(joined(loop.outer, loop.inner), std::mem_fn(&Dimension::extent));
+    return fmt::format("{} {}", loop.copies > 1 ? fmt::format("{} loops", loop.copies) : "loop",
+                       fmt::join(extents, "x"));
+  };
   std::string what;
   if (op == Op::map) {
-    what = fmt::format("{}", fmt::join(mapped(loops,
-                                              [&](const Loop& loop) {
-                                                auto all = joined(loop.outer, loop.inner);
-                                                return fmt::format(
-                                                    "loop {}", fmt::join(mapped(all, extent), "x"));
-                                              }),
-                                       " + "));
+    what = fmt::format("{}", fmt::join(mapped(loops, describe), " + "));
   } else if (op == Op::read) {
     what = kind_of(*this);
   } else {
     what = fmt::format("{} {}", kind_of(*this), fmt::join(operands[0].shape, "x"));
     if (operands.size() > 2) what += fmt::format(" by {}", fmt::join(operands[1].shape, "x"));
   }
+  if (prepares) what = "prepare weights: " + what;
   if (!origin) return what;
   return fmt::format("{} ({}{}{})", what, origin->op, origin->module.empty() ? "" : " in ",
                      origin->module);

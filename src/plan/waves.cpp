@@ -39,11 +39,7 @@ bool join(std::vector<Step>& wave, Step& step) {
     if (!is_small_loop(step) || !is_small_loop(other) || other.loops.size() == kMaxLoops ||
         other.slots.size() + step.slots.size() > kMaxSlots)
       continue;
-    for (Instruction& x : step.loops[0].code)
-      if (x.slot != kNone) x.slot += static_cast<int>(other.slots.size());
-    if (!other.indexing) other.indexing = step.indexing;
-    other.slots = joined(other.slots, step.slots);
-    other.loops.push_back(std::move(step.loops[0]));
+    other.append_loop_of(std::move(step));
     return true;
   }
   if (wave.size() == kMaxSteps) return false;
@@ -53,28 +49,36 @@ bool join(std::vector<Step>& wave, Step& step) {
 
 }  // namespace
 
+int WaveOrder::first_free_wave(std::span<const Access> slots) const {
+  int wave = 0;
+  for (const auto& [buffer, reads, writes] : slots) {
+    if (reads) wave = std::max(wave, after_writes_[buffer]);
+    if (writes) wave = std::max(wave, after_reads_[buffer]);
+  }
+  return wave;
+}
+
+void WaveOrder::note(std::span<const Access> slots, int wave) {
+  for (const auto& [buffer, reads, writes] : slots) {
+    if (reads) after_reads_[buffer] = std::max(after_reads_[buffer], wave + 1);
+    if (writes) after_writes_[buffer] = std::max(after_writes_[buffer], wave + 1);
+  }
+}
+
 void form_waves(std::vector<Step>& steps, size_t buffers) {
   std::vector<std::vector<Step>> waves;
-  // By buffer, the first wave after all that read it, and after all that write it. Steps that only
-  // write a buffer fill different parts of it, as the parts of a concat do.
-  std::vector<int> after_reads(buffers), after_writes(buffers);
+  WaveOrder order(buffers);
   int after_fence = 0;
   for (Step& step : steps) {
     const std::vector<Access> slots = step.slots;
     const int end = static_cast<int>(waves.size());
     const bool is_fence = needs_host(step.op) || is_collective(step);
     int place = is_fence ? end : std::max(after_fence, end - reach_of(step));
-    for (const Access& slot : slots) {
-      if (slot.reads) place = std::max(place, after_writes[slot.buffer]);
-      if (slot.writes) place = std::max(place, after_reads[slot.buffer]);
-    }
+    place = std::max(place, order.first_free_wave(slots));
     while (place < end && !join(waves[place], step)) place++;
     if (place == end) waves.emplace_back().push_back(std::move(step));
     if (is_fence) after_fence = end + 1;
-    for (const auto& [buffer, reads, writes] : slots) {
-      if (reads) after_reads[buffer] = std::max(after_reads[buffer], place + 1);
-      if (writes) after_writes[buffer] = std::max(after_writes[buffer], place + 1);
-    }
+    order.note(slots, place);
   }
   steps.clear();
   for (std::vector<Step>& wave : waves) std::ranges::move(wave, std::back_inserter(steps));

@@ -163,6 +163,10 @@ kiln_status kiln_wait(kiln_context* context) {
   return guarded([&] { GIVEN(context)->context.wait(); });
 }
 
+kiln_status kiln_set_checked(kiln_context* context, int is_checked) {
+  return guarded([&] { GIVEN(context)->context.set_checked(is_checked != 0); });
+}
+
 kiln_status kiln_read(kiln_context* context, const kiln_tensor* tensor, void* to, size_t capacity) {
   return guarded([&] {
     const Tensor x = GIVEN(context)->context.to_host(tensor_of(*GIVEN(tensor)));

@@ -1,5 +1,6 @@
 #include <random>
 
+#include "engine/scratch.h"
 #include "runtime/state.h"
 
 namespace kiln::runtime {
@@ -10,21 +11,32 @@ struct Context::State {
 
   // Work on one stream runs in order, so a block is free as soon as no tensor owns it.
   Tensor empty(DType dtype, const Ints& shape, const Ints& strides) {
+    handover.before_use(e->machine, stream);
     Tensor x{dtype, shape, nullptr, on_gpu, strides};
     const int64_t bytes = x.bytes();
-    auto is_free = [](const Block& block) { return block.memory.use_count() == 1; };
-    const Block* best = nullptr;
-    for (const Block& block : blocks)
-      if (is_free(block) && block.bytes >= bytes && (!best || block.bytes < best->bytes))
+    Block* best = nullptr;
+    for (Block& block : blocks)
+      if (block.is_free() && block.bytes >= bytes && (!best || block.bytes < best->bytes))
         best = &block;
     if (!best || Engine::State::is_capturing) {
-      if (!Engine::State::is_capturing) std::erase_if(blocks, is_free);
+      if (!Engine::State::is_capturing) std::erase_if(blocks, std::mem_fn(&Block::is_free));
       const int64_t room = round_up(bytes + bytes / 8 + 1, 256);
       best = &blocks.emplace_back(Block{e->allocate(room), room});
     }
+    best->needed_bytes = std::max(best->needed_bytes, bytes);
     x.data = best->memory.get();
     x.owner = best->memory;
     return x;
+  }
+
+  // Once for each call. A block that a tensor still owns is freed with that.
+  void drop_oversized_blocks() {
+    for (Block& block : blocks)
+      if (block.demand.has_fallen(std::exchange(block.needed_bytes, 0), block.bytes)) {
+        e->machine.wait(stream);
+        block.memory.reset();
+      }
+    std::erase_if(blocks, [](const Block& block) { return !block.memory; });
   }
 
   // `x` itself, if the engine can read it where it is.
@@ -48,10 +60,15 @@ struct Context::State {
   struct Block {
     Memory memory;
     int64_t bytes;
+    int64_t needed_bytes = 0;  // Since the last call began.
+    Demand demand = {};
+
+    bool is_free() const { return memory.use_count() == 1; }
   };
   std::shared_ptr<Engine::State> e;
   Stream stream;
-  bool on_gpu;
+  bool on_gpu, is_checked = false;
+  Handover handover;
   std::map<int64_t, Tensor> buffers;  // The model's state, by its position among the inputs.
   std::vector<Block> blocks;
   std::mt19937_64 seeds{std::random_device()()};
@@ -88,6 +105,8 @@ std::vector<Tensor> Context::State::run(const std::vector<Tensor>& inputs,
 
   Engine::State::is_capturing = e->engine.is_capturing(stream);
   const std::shared_ptr<void> reset(nullptr, [](void*) { Engine::State::is_capturing = false; });
+  handover.before_use(e->machine, stream);
+  if (!Engine::State::is_capturing) drop_oversized_blocks();
   std::vector<Tensor> placed, outputs(signature.outputs.size());
   for (const kiln::Port& port : signature.inputs)
     placed.push_back(port.size ? Tensor() : reachable(*given[placed.size()], port.order));
@@ -109,7 +128,8 @@ std::vector<Tensor> Context::State::run(const std::vector<Tensor>& inputs,
   };
   const auto addresses =
       mapped(placed, [](const Tensor& x) { return static_cast<Address>(x.data); });
-  e->engine.run({sizes, addresses, stream, std::ref(make_output), profile, seeds()});
+  e->engine.run(
+      {sizes, addresses, stream, std::ref(make_output), profile, seeds(), {}, is_checked});
   for (size_t k = 0; const kiln::Port& port : signature.inputs) {
     if (port.is_written && placed[k].data != given[k]->data)
       write_back(*given[k], placed[k], port.order);
@@ -148,7 +168,12 @@ std::vector<Tensor> Context::run(const std::vector<Tensor>& inputs,
   return state_->run(inputs, allocate, nullptr);
 }
 
-void Context::wait() { state_->e->engine.check(state_->stream); }
+void Context::set_checked(bool is_checked) { state_->is_checked = is_checked; }
+
+void Context::wait() {
+  state_->handover.before_use(state_->e->machine, state_->stream);
+  state_->e->engine.wait(state_->stream);
+}
 
 Tensor Context::to_device(const Tensor& tensor) {
   validate(tensor, "the tensor");
@@ -171,6 +196,7 @@ Tensor Context::to_host(const Tensor& tensor) {
 
 void Context::reset_state() {
   Engine::State& e = *state_->e;
+  state_->handover.before_use(e.machine, state_->stream);
   const std::scoped_lock lock(e.mutex);
   for (size_t k = e.ports.weights.size(); int64_t position : e.file->manifest.state) {
     const Tensor& x = state_->buffers.at(position);

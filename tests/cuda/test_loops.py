@@ -6,6 +6,8 @@ import pytest
 import torch
 from ir_cases import DEVICE, DTYPES, HAS_GPU, Case, among, below, distinct, on_gpu, wide
 
+from torch_kiln.runtime import checked_calls
+
 __test__ = HAS_GPU
 pytestmark = on_gpu
 
@@ -139,9 +141,8 @@ def test_position_out_of_range_is_reported():
     g.output(g.node("gather", [table, rows], "f32", [2, 8], "index=[0, i1] axes=[0]"))
     engine, ones = g.engine(), torch.ones(5, 8, device=DEVICE)
     for bad in (5, -1, 2**32, -(2**63)):
-        with pytest.raises(Exception, match="out of range"):
+        with pytest.raises(Exception, match="out of range"), checked_calls():
             engine(ones, torch.tensor([0, bad], device=DEVICE))
-            engine.check()
     assert engine(ones, torch.tensor([0, 4], device=DEVICE))[0].eq(1).all()
 
 

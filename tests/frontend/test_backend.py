@@ -104,45 +104,6 @@ def test_instances_of_one_class(x, device, kiln):
         assert_same(compiled[k](x), models[k](x))
 
 
-def halve_data(model):
-    model[0].weight.data = model[0].weight.data / 2
-
-
-def write_unrecorded(model):
-    model[0].weight.data.mul_(2)
-    torch_kiln.refresh_weights()
-
-
-def step_fused(model):
-    for parameter in model.parameters():
-        parameter.grad = torch.ones_like(parameter)
-    torch.optim.Adam(model.parameters(), 0.1, fused=True).step()
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda m: m[0].weight.mul_(2),
-        lambda m: m[1].running_mean.add_(1),
-        lambda m: setattr(m[4], "bias", nn.Parameter(m[4].bias + 1)),
-        lambda m: m.load_state_dict(make_model(m[0].weight.device).state_dict()),
-        lambda m: m.load_state_dict(make_model(m[0].weight.device).state_dict(), assign=True),
-        halve_data,
-        write_unrecorded,
-        step_fused,
-    ],
-    ids=["in place", "buffer", "replaced", "loaded", "assigned", "data", "unrecorded", "fused"],
-)
-@torch.no_grad()
-def test_weights_that_change(change, model, x, engine_calls, kiln):
-    compiled = kiln(model)
-    before = compiled(x)
-    change(model)
-    assert_same(compiled(x), model(x))
-    assert not torch.allclose(before, model(x))
-    assert len(set(engine_calls)) == 1
-
-
 @pytest.mark.parametrize(
     "function",
     [
@@ -209,6 +170,21 @@ def test_training(model, x, warnings, kiln):
             optimizer.step()
     assert_same(model.state_dict(), twin.state_dict())
     assert len(warnings()) == 1
+
+
+@torch.no_grad()
+def test_a_region_that_enables_gradients(x, kiln):
+    def function(x):
+        before = x * 3
+        with torch.enable_grad():
+            return x.sin() + before
+
+    ours, theirs = x.clone().requires_grad_(), x.clone().requires_grad_()
+    results = kiln(function)(ours), function(theirs)
+    assert not torch.is_grad_enabled()
+    for each in results:
+        each.backward(x)
+    assert_same((results[0], ours.grad), (results[1], theirs.grad))
 
 
 def test_a_no_grad_region(model, x, kiln):

@@ -123,6 +123,11 @@ def check_cuda_kernels(device):
         assert_same((actual, ours), (in_pytorch(x, theirs), theirs))
     for call in (loaded, with_cuda_kernels):
         assert_same((call(x, ours), ours), (in_pytorch(x, theirs), theirs))
+    # A later launch of a kernel may ask for more shared memory than its first did.
+    for shared_bytes in 1024, 4096, 0, 60_000:
+        add_to = kernels.Kernel(SOURCE, "add_to")
+        add_to.launch(1, 8, [ours, x[0]], writes=[ours], shared_bytes=shared_bytes)
+        assert_same(ours, theirs.add_(x[0]))
 
 
 if torch.cuda.is_available():

@@ -1,4 +1,4 @@
-"""An accelerated model has one copy of its weights, and its engines follow them."""
+"""An accelerated model's parameters stay its own, and its engines follow every write to them."""
 
 import copy
 import gc
@@ -17,9 +17,8 @@ from hf.models import accelerated, assert_generates_alike, programs, prompts, ti
 
 def bytes_held(model):
     """By the model's parameters and by its engines' prepared weights."""
-    with torch._C.DisableTorchFunctionSubclass():
-        tensors = [*model.parameters(), *model._kiln[0]._pool.values()]
-        return sum({x.data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
+    tensors = [*model.parameters(), *model._kiln[0]._pool.values()]
+    return sum({x.data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
 
 
 @pytest.fixture
@@ -35,30 +34,29 @@ def warm(llamas):
         each.load_state_dict(before)
 
 
-def test_one_copy(warm):
-    model, fast, arguments = warm
-    size = sum(x.nbytes for x in model.parameters())
-    most = 1.001 * size
-    if any(key[0] == "extend" and key[3] for key, _ in fast._kiln[0].programs):
-        # Of several tokens only the last needs a query in the last layer, which is packed apart.
-        attention = model.model.layers[-1].self_attn
-        most += sum(x.weight.nbytes for x in (attention.q_proj, attention.k_proj, attention.v_proj))
-    assert bytes_held(fast) < most
-    assert (fast.dtype, fast.device) == (model.dtype, model.device)
-    assert fast.num_parameters() == model.num_parameters()
-    fast.to(model.device).eval().requires_grad_(True)
-    assert bytes_held(fast) < most
+def test_parameters_hold_their_values(warm):
+    model, fast, _ = warm
+    assert {type(x) for x in fast.parameters()} == {torch.nn.Parameter}
+    for ours, theirs in zip(fast.parameters(), model.parameters()):
+        assert torch.equal(torch.vmap(torch.clone)(ours), theirs)
+    assert bytes_held(fast) < 2 * sum(x.nbytes for x in model.parameters())
 
-    state = fast.state_dict()
-    assert all(torch.equal(state[name], x) for name, x in model.state_dict().items())
-    # What someone else refers to has to stay, and writes through it count.
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_only_generation_keeps_copies_and_only_with_room(has_room, device, monkeypatch):
+    monkeypatch.setattr("torch_kiln._hf.engines._has_room_for_copies", lambda _: has_room)
+    model = tiny("llama", device, num_hidden_layers=1)
+    fast, arguments = accelerated(model), prompts(model, [5])
+    size, logits = bytes_held(fast), lambda m: m(**arguments, use_cache=False).logits
+    logits(fast)
+    assert bytes_held(fast) == size
     fast.generate(**arguments, max_new_tokens=2)
-    assert bytes_held(fast) > most + size / 2
-    for each in state, model.state_dict():
-        each["model.layers.0.mlp.up_proj.weight"].neg_()
-    del state, each
+    assert (bytes_held(fast) > size) == has_room
+    for each in fast, model:
+        for tensor in *each.parameters(), *each.buffers():
+            tensor.data.mul_(0.75)
+    assert_same(logits(fast), logits(model))
     assert_generates_alike(fast, model, **arguments)
-    assert bytes_held(fast) < most
 
 
 @pytest.mark.parametrize(
@@ -91,12 +89,21 @@ def test_parameter_that_left_the_model_keeps_its_value(warm):
     assert torch.equal(old, model.model.layers[0].mlp.up_proj.weight)
 
 
-def test_unrecorded_write_needs_refresh_weights(warm):
+def test_write_through_an_old_alias(warm):
     model, fast, arguments = warm
     aliases = [each.model.layers[0].mlp.up_proj.weight.data for each in (model, fast)]
     fast.generate(**arguments, max_new_tokens=2)
     for each in aliases:
         each.neg_()
+    assert_generates_alike(fast, model, **arguments)
+
+
+def test_frozen_weights_follow_a_refresh(device):
+    model = tiny("llama", device, num_hidden_layers=1)
+    fast, arguments = accelerated(model, freeze_weights=True), prompts(model, [5])
+    fast.generate(**arguments, max_new_tokens=2)
+    for each in fast, model:
+        each.model.layers[0].mlp.up_proj.weight.data.neg_()
     torch_kiln.refresh_weights()
     assert_generates_alike(fast, model, **arguments)
 
@@ -154,6 +161,9 @@ def test_lora_is_a_refit(warm):
         wrapped.append(peft.get_peft_model(each, config).eval())
     try:
         adapted, _ = assert_generates_alike(*wrapped, **arguments)
+        for each in wrapped:
+            each.model.model.layers[0].mlp.down_proj.lora_B["default"].weight.data.neg_()
+        assert_generates_alike(*wrapped, **arguments)
         with wrapped[0].disable_adapter(), wrapped[1].disable_adapter():
             assert_same(assert_generates_alike(*wrapped, **arguments)[0].logits, before.logits)
     finally:
@@ -205,7 +215,7 @@ if torch.cuda.is_available():
         # The tracer leaves cycles, and PyTorch's own first matmul takes a workspace.
         gc.collect()
         torch._C._cuda_clearCublasWorkspaces()
-        assert torch.cuda.memory_allocated() - before < 1.1 * size
+        assert torch.cuda.memory_allocated() - before < 2 * size
         fast.cpu()
         gc.collect()
         assert torch.cuda.memory_allocated() - before < 0.1 * size

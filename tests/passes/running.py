@@ -2,6 +2,7 @@
 
 from torch_kiln import _core
 from torch_kiln._engine import library_dirs
+from torch_kiln.runtime import checked_calls
 
 
 class Running:
@@ -13,6 +14,6 @@ class Running:
         self.engine.load([w.to(device) for w in weights])
 
     def __call__(self, *inputs):
-        outputs = self.engine(*(x.to(self.device) for x in inputs))
-        self.engine.check()
+        with checked_calls():
+            outputs = self.engine(*(x.to(self.device) for x in inputs))
         return [x if isinstance(x, int) else x.cpu() for x in outputs]

@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -100,6 +101,65 @@ def test_running_out_of_memory_leaves_the_module_usable():
         with pytest.raises(torch.OutOfMemoryError):
             compiled(x)
     assert_same(compiled(x[:64]), model(x[:64]))
+
+
+def wide():
+    """A call with this many rows, each of which takes 16 KB of scratch."""
+    model = nn.Sequential(nn.Linear(8, 4096), nn.GELU(), nn.Linear(4096, 8)).cuda()
+    spec = Input(min_shape=(1, 8), opt_shape=(64, 8), max_shape=(1 << 20, 8))
+    compiled = torch_kiln.compile(model, inputs=[spec], optimization_level=0)
+
+    @torch.no_grad()
+    def call(rows):
+        x = torch.randn(rows, 8, device="cuda")
+        assert_same(compiled(x)[-4:], model(x[-4:]))
+
+    call(1)
+    return call
+
+
+@real
+def test_a_large_call_gives_its_scratch_back():
+    call, before = wide(), torch.cuda.memory_allocated()
+    for rows in 50_000, 50_000, 1, 50_000, 30_000:
+        call(rows)
+        assert torch.cuda.memory_allocated() - before < 1 << 20
+
+
+@real
+def test_threads_that_have_ended_keep_little_scratch():
+    def work():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            call(1000)
+
+    call, before = wide(), torch.cuda.memory_allocated()
+    for _ in range(40):
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+    torch._C._cuda_clearCublasWorkspaces()
+    assert torch.cuda.memory_allocated() - before <= 65 << 20
+
+
+@real
+@torch.no_grad()
+def test_per_thread_streams_do_not_share_scratch():
+    model = deep(1024, 8).cuda()
+    inputs = torch.randn(4, 256, 1024, device="cuda")
+    compiled = torch_kiln.compile(model, inputs=[inputs[0]], optimization_level=0)
+    expected, results = [model(x) for x in inputs], {}
+    torch.cuda.synchronize()
+
+    def work(k):
+        with torch.cuda.stream(torch.cuda.ExternalStream(2)):  # cudaStreamPerThread
+            results[k] = [compiled(inputs[k]) for _ in range(30)]
+            torch.cuda.current_stream().synchronize()
+
+    threads = [threading.Thread(target=work, args=(k,)) for k in range(len(inputs))]
+    for step in threading.Thread.start, threading.Thread.join:
+        list(map(step, threads))
+    for k, y in enumerate(expected):
+        assert_same(results[k], [y] * 30)
 
 
 @real

@@ -32,11 +32,10 @@ class Accelerated:
         return self._kiln[0]
 
     def _apply(self: Any, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            kinds = {(x.dtype, x.device) for x in (*self.parameters(), *self.buffers())}
+        kinds = {(x.dtype, x.device) for x in (*self.parameters(), *self.buffers())}
         probes = [torch.empty((2,) * 4, dtype=dtype, device=device) for dtype, device in kinds]
         pairs = [(x, x.data_ptr(), fn(x)) for x in probes]
-        # sentence-transformers calls `to` before each batch, which would take all weights back.
+        # sentence-transformers calls `to` before each batch, which would visit every layer.
         if all(new is old and new.data_ptr() == address for old, address, new in pairs):
             if getattr(fn, "__name__", "") == "convert":
                 return self

@@ -14,8 +14,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from .lending import Watched
-
 _BASES = ("Linear", "Conv1D", "Conv1d", "Conv2d", "Conv3d")
 
 
@@ -31,7 +29,7 @@ def is_foldable(layer: Any) -> bool:
     base = layer.base_layer
     return (
         type(base).__name__ in _BASES
-        and type(base.weight) in (nn.Parameter, Watched)
+        and type(base.weight) is nn.Parameter
         and getattr(base, "groups", 1) == 1
         and getattr(base, "padding_mode", "zeros") == "zeros"
         and all(step == 1 for step in getattr(base, "dilation", ()))

@@ -12,6 +12,7 @@ from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .._core import InputError
+from ..runtime import checked_calls
 from . import caches
 from .engines import Declined, Engines, run
 from .methods import longest_sequence, ranged
@@ -43,10 +44,11 @@ class Decoding(Cache):  # type: ignore[misc]
         # Others find their positions from the length of the keys, which here is the capacity.
         if not model._can_compile_fullgraph:
             raise Declined("transformers does not support a static cache for this model")
-        self._engines, self._inventory = engines, engines.inventory()
+        self._engines, self._inventory = engines, engines.inventory(generates=True)
         self._steps = Steps(model, model._kiln_class.forward)
         self._cache, self._most_tokens = cache, most_tokens or UNBOUNDED
-        self.limit = engines.max_cache_len or longest_sequence(model.config) or UNBOUNDED
+        self.positions = longest_sequence(model.config) or UNBOUNDED
+        self.limit = engines.max_cache_len or self.positions
         self.length, own, self._cross = caches.read(cache, self._steps.has_encoder)
         self._own = [x.unsqueeze(2) for x in own]  # [batch, heads, blocks, slots, depth]
         self._inherited, self._capacity = self.length, 0
@@ -94,14 +96,15 @@ class Decoding(Cache):  # type: ignore[misc]
             self._adopt(arguments, count)
             inputs = [*self._arguments.values(), self._filled, *self._own, *self._cross]
             if not self.has_begun:
-                self.prediction = Prediction(*run(self._extension(count > 1), *inputs))
+                program = self._extension(count > 1)
+                with checked_calls():
+                    self.prediction = Prediction(*run(program, *inputs))
             else:
                 self.prediction = Prediction(*self._decode(*inputs))
             self.length += count
         if not self.has_begun:
             # Whatever can decline does so now, before a token has been seen.
             self._prepare_decoding(arguments)
-            self._engines.check()
             self.has_begun = True
         assert self.prediction is not None
         return CausalLMOutputWithPast(logits=self.prediction.logits[:, None], **{caches.NAME: self})
@@ -166,8 +169,9 @@ class Decoding(Cache):  # type: ignore[misc]
             return lambda xs: self._steps.prefill(dict(zip(arguments, xs, strict=True))), inputs
 
         key = "prefill", _kinds(arguments)
-        program = self._engines.program(self._inventory, key, recipe)
-        logits, *cached = run(program, *arguments.values())
+        program = self._engines.program(self._inventory, key, recipe, generates=True)
+        with checked_calls():  # A bad token in the prompt costs this call alone.
+            logits, *cached = run(program, *arguments.values())
         own = len(cached) // (1 + self._steps.has_encoder)
         self._own, self._cross = [x.unsqueeze(2) for x in cached[:own]], cached[own:]
         self.length, self.prediction = count, Prediction(logits)
@@ -230,7 +234,7 @@ class Decoding(Cache):  # type: ignore[misc]
             return function, [*inputs, ranged(self._filled, {}), *own, *cross]
 
         key = "extend", _kinds(arguments), batch, has_length, self._own[0].dtype
-        return self._engines.program(self._inventory, key, recipe)
+        return self._engines.program(self._inventory, key, recipe, generates=True)
 
     def _described(self, name: str, tensor: torch.Tensor, batch: Range, length: Range) -> Any:
         if name == "encoder_outputs":

@@ -1,8 +1,13 @@
-"""All the engines of one model. They are built on first use, and follow the model as it changes."""
+"""All the engines of one model. They are built on first use, and follow the model as it changes.
+
+Engines read the weights where they lie, unless packed copies pay for the checksums that must then
+be taken: in `generate`, which runs many steps after one check, and when they are quantized.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -12,12 +17,12 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from .._changes import stamp_of
 from .._compiler import IncompleteCompilation
 from .._core import InputError, PlatformError
 from .._settings import CompilationSettings
 from ..logging import _logger, _warn_once
 from .inventory import Inventory
-from .lending import lend, release, take_back, watch
 from .program import Function, Program
 
 _MOST_PROGRAMS = 32
@@ -41,7 +46,6 @@ class Engines:
         self.model = weakref.ref(model, lambda _: self.drop())
         self._lock = threading.RLock()
         self._threads_in_pytorch: list[int] = []
-        self._lent: list[weakref.ref[torch.Tensor]] = []
         self._pool: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
         self._is_traced = False
         self.drop()
@@ -52,7 +56,7 @@ class Engines:
                 pass
 
     def drop(self) -> None:
-        """Frees the engines. A lent parameter keeps the packed form that it lies in."""
+        """Frees the engines."""
         self._inventory: Inventory | None = None
         # What the programs were traced from, and the LoRA scale that they are loaded with.
         self._structure: list[Any] = []
@@ -60,6 +64,9 @@ class Engines:
         # A string says why there is no such program.
         self.programs: dict[Hashable, Program | str] = {}
         self._pool.clear()
+        self._has_room: bool | None = None
+        # The weights that adapters are folded from, and those that frozen engines have copied.
+        self._folded = self._copied = _Watch([], self.settings)
 
     @property
     def is_bypassed(self) -> bool:
@@ -82,7 +89,8 @@ class Engines:
         finally:
             self._threads_in_pytorch.remove(threading.get_ident())
 
-    def inventory(self) -> Inventory:
+    def inventory(self, generates: bool = False) -> Inventory:
+        """Looks for changes to the model. Each call of a method begins with this."""
         with self._lock:
             if self._inventory is None or not self._inventory.is_current():
                 model = self.model()
@@ -91,15 +99,24 @@ class Engines:
                 self._is_traced = self._inventory.structure == self._structure
             if self._inventory.obstacle:
                 raise Declined(self._inventory.obstacle)
+            if self._loaded_scale is not None:
+                uses_copies = self._freezes(self._inventory, generates)
+                if self._folded.has_changed() or (uses_copies and self._copied.has_changed()):
+                    self._loaded_scale = None
             return self._inventory
 
     def program(
-        self, inventory: Inventory, key: Hashable, recipe: Recipe, lora_scale: float = 1.0
+        self,
+        inventory: Inventory,
+        key: Hashable,
+        recipe: Recipe,
+        lora_scale: float = 1.0,
+        generates: bool = False,
     ) -> Program:
         """The program for `key`, with the model's present weights. `recipe` says what to trace."""
         with self._lock:
             if inventory is not self._inventory:
-                inventory = self.inventory()
+                inventory = self.inventory(generates)
             if not self._is_traced:
                 self.drop()
                 self._inventory, self._structure = inventory, inventory.structure
@@ -111,34 +128,36 @@ class Engines:
                     raise Declined(
                         f"it already has engines for {_MOST_PROGRAMS} other kinds of arguments"
                     )
-                self.programs[key] = self._build(inventory, recipe)
+                self.programs[key] = self._build(
+                    inventory, recipe, self._freezes(inventory, generates)
+                )
             program = self.programs[key]
             if isinstance(program, str):
                 raise Declined(program)
             lora_scale = lora_scale if inventory.folded else 1.0
-            if program.is_stale or lora_scale != self._loaded_scale:
+            if not program.is_loaded or lora_scale != self._loaded_scale:
                 self._load(inventory, lora_scale)
             return program
 
-    def check(self) -> None:
-        """Waits for the engines, and raises if one of them met an index out of range."""
-        for program in self._built():
-            for engine in program.engines:
-                engine.check()
+    def _freezes(self, inventory: Inventory, generates: bool) -> bool:
+        if self.settings.freeze_weights or self.settings.quantize:
+            return True
+        if generates and self._has_room is None:
+            self._has_room = _has_room_for_copies(inventory)
+        return generates and bool(self._has_room)
 
     def _built(self) -> list[Program]:
         return [each for each in list(self.programs.values()) if isinstance(each, Program)]
 
-    def _build(self, inventory: Inventory, recipe: Recipe) -> Program | str:
+    def _build(self, inventory: Inventory, recipe: Recipe, freezes: bool) -> Program | str:
         model = self.model()
         assert model is not None
         _logger.info("Building an engine for %s.", self._name)
-        for tensor in inventory.tensors:
-            release(tensor)
+        settings = dataclasses.replace(self.settings, freeze_weights=freezes)
         self._loaded_scale = None
         try:
             with _tracing, _disable_current_modes(), self.bypassed(), _traceable_attention(model):
-                return Program(model, *recipe(), inventory, self.settings, self._pool)
+                return Program(model, *recipe(), inventory, settings, self._pool)
         except (PlatformError, IncompleteCompilation, torch.OutOfMemoryError):
             raise
         except Declined as reason:
@@ -155,26 +174,37 @@ class Engines:
 
     def _load(self, inventory: Inventory, lora_scale: float) -> None:
         self._loaded_scale = None
-        # Loading overwrites the packed forms, also of parameters that have left the model.
-        for tensor in [*(each() for each in self._lent), *inventory.tensors]:
-            if tensor is not None:
-                take_back(tensor)
-        packed: dict[str, torch.Tensor] = {}
         with torch.inference_mode(False), torch.no_grad(), _disable_current_modes():
             with torch._C._DisableAutocast():
-                values, folded = inventory.values(lora_scale)
-            for program in self._built():
-                packed = program.load(values) | packed
-        del values
-        for tensor in inventory.tensors:
-            watch(tensor)
-        self._lent = []
-        for name in () if self._threads_in_pytorch else packed.keys() - folded:
-            if name in inventory.weights:
-                lend(inventory.weights[name], packed[name])
-                self._lent.append(weakref.ref(inventory.weights[name]))
+                folded = inventory.folded_weights(lora_scale)
+            values = inventory.weights | folded
+            copied = {id(x): x for program in self._built() for x in program.load(values)}
+        for value in folded.values():
+            copied.pop(id(value), None)
+        sources = [x for _, _, layer in inventory.folded for x in layer.parameters()]
+        self._folded = _Watch(sources if folded else [], self.settings)
+        self._copied = _Watch(list(copied.values()), self.settings)
         inventory.stamp()
         self._loaded_scale = lora_scale
+
+
+class _Watch:
+    def __init__(self, tensors: Sequence[torch.Tensor], settings: CompilationSettings) -> None:
+        self._tensors, self._settings = tensors, settings
+        self._stamp = stamp_of(tensors, settings)
+
+    def has_changed(self) -> bool:
+        return bool(self._tensors) and stamp_of(self._tensors, self._settings) != self._stamp
+
+
+def _has_room_for_copies(inventory: Inventory) -> bool:
+    """Copies may be as large as the weights, and should leave half of the free memory."""
+    device = next(iter(inventory.devices))
+    if device.type != "cuda":
+        return True
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = torch.cuda.mem_get_info(device)[0] + cached
+    return 2 * sum(x.nbytes for x in inventory.weights.values()) <= free
 
 
 def wait_for_tracing() -> None:

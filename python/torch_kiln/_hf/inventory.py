@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 from .adapters import folded_weight, is_adapter, is_foldable
-from .lending import Watched, watch_of
 
 PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device, type)
 # No forward pass depends on these attributes: of any module, and of a whole model.
@@ -50,9 +49,8 @@ class Inventory:
         self._containers: dict[int, Any] = {}
         self._slots: list[tuple[dict[str, Any], str]] = []
         self._described: dict[int, Any] = {}
-        with torch._C.DisableTorchFunctionSubclass():
-            self._add(model, "")
-            self.devices = {x.device for x in self.weights.values() if x.dim()}
+        self._add(model, "")
+        self.devices = {x.device for x in self.weights.values() if x.dim()}
         if len(self.devices) != 1 or next(iter(self.devices)).type not in ("cpu", "cuda"):
             listed = ", ".join(sorted(map(str, self.devices)))
             self.obstacle = f"its weights are on [{listed}], and not all on one GPU or the CPU"
@@ -61,15 +59,13 @@ class Inventory:
     def name_of(self, tensor: torch.Tensor) -> str | None:
         return self._names.get(id(tensor))
 
-    def values(self, lora_scale: float) -> tuple[dict[str, torch.Tensor], set[str]]:
-        """The weights as engines take them, and the names of those that have adapters in them."""
-        with torch._C.DisableTorchFunctionSubclass():
-            folded = {
-                self._names[id(layer.base_layer.weight)]: value
-                for _, _, layer in self.folded
-                if (value := folded_weight(layer, lora_scale)) is not None
-            }
-            return {name: x.detach() for name, x in self.weights.items()} | folded, set(folded)
+    def folded_weights(self, lora_scale: float) -> dict[str, torch.Tensor]:
+        """By name: those weights that have adapters, with the adapters in them."""
+        return {
+            self._names[id(layer.base_layer.weight)]: value
+            for _, _, layer in self.folded
+            if (value := folded_weight(layer, lora_scale)) is not None
+        }
 
     @contextlib.contextmanager
     def without_folded_layers(self) -> Iterator[None]:
@@ -99,10 +95,7 @@ class Inventory:
             return False
 
     def _current_marks(self) -> list[Any]:
-        with torch._C.DisableTorchFunctionSubclass():
-            return [
-                (watch_of(x) or _address(x), x.is_inference() or x._version) for x in self.tensors
-            ]
+        return [(_address(x), x.is_inference() or x._version) for x in self.tensors]
 
     def _add(self, module: nn.Module, path: str) -> None:
         self._observe(module, path)
@@ -114,7 +107,7 @@ class Inventory:
             first = self._names.setdefault(id(tensor), path + name)
             self.weights[first] = tensor
             self.structure.append((name, first, tensor.shape, tensor.dtype, tensor.device))
-            if type(tensor) not in (torch.Tensor, nn.Parameter, Watched):
+            if type(tensor) not in (torch.Tensor, nn.Parameter):
                 self.structure.append(_identity(tensor))  # Engines hold the tensors inside it.
         child: Any
         for name, child in module._modules.items():

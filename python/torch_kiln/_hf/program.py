@@ -14,7 +14,6 @@ from .._borrowing import BorrowingEngine
 from .._capture import Capture
 from .._compiler import assemble
 from .._core import Unsupported
-from .._engine import loaded
 from .._export import capture_program
 from .._partition import has_effect, op_name
 from .._quantizing import quantized
@@ -55,7 +54,10 @@ class _Call(torch.nn.Module):
 
 
 class Program:
-    """Takes tensors, and gives what `function` does. `inputs` are examples or `Input`s."""
+    """Takes tensors, and gives what `function` does. `inputs` are examples or `Input`s.
+
+    If the settings freeze the weights, the owner has to `load` them again when they change.
+    """
 
     def __init__(
         self,
@@ -87,24 +89,25 @@ class Program:
         capture = quantized(capture, None, settings).capture
         built = assemble(capture, settings, next(iter(inventory.devices)))
         self._is_whole = built.is_whole
-        self._engines: list[tuple[BorrowingEngine, list[str]]] = []
+        self.is_loaded = False
+        self._frozen: list[tuple[BorrowingEngine, list[str]]] = []
         self._bind(capture, built.graph, built.attributes)
-        for each, _ in self._engines:
+        for each, _ in self._frozen:
             each.engine.share(pool)
 
     def _bind(self, capture: Capture, graph: fx.Graph, modules: Mapping[str, Any]) -> None:
-        """Takes the weights out of the calls of engines, which get them only when they change."""
+        """Takes the weights out of the calls of frozen engines, which get them from `load`."""
         placeholders = graph.find_nodes(op="placeholder")
         sources = dict(zip(placeholders, (node.name for node in capture.inputs), strict=True))
         for node in graph.find_nodes(op="call_module"):
-            if isinstance(engine := modules[node.target], BorrowingEngine):
+            if isinstance(engine := modules[node.target], BorrowingEngine) and not engine.is_live:
                 weights = node.args[engine.input_count :]
-                self._engines.append((engine, [capture.names[sources[x]] for x in weights]))
+                self._frozen.append((engine, [capture.names[sources[x]] for x in weights]))
                 with graph.inserting_before(node):
                     inputs = node.args[: engine.input_count]
                     node.replace_all_uses_with(graph.call_function(_runner(engine), inputs))
                 graph.erase_node(node)
-        # What PyTorch's segments read, and the buffers that the model writes, come with each call.
+        # The rest come with each call: live weights, state, and what PyTorch's segments read.
         self._passed_names: list[str] = []
         for node in reversed([x for x in placeholders if sources[x] in capture.borrowed]):
             if not node.users:
@@ -115,24 +118,17 @@ class Program:
             self._passed_names.insert(0, capture.names[sources[node]])
         self._forward = fx.GraphModule(dict(modules), graph).forward
 
-    @property
-    def is_stale(self) -> bool:
-        return any(each.is_stale for each, _ in self._engines)
-
-    def load(self, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Prepares the weights. It lets go of those that it packs, and returns their views."""
+    def load(self, values: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        """Takes the weights. Gives those of which it keeps copies, and so would miss a change."""
         values = {**values, **self._constants}
         self._passed = [values[name] for name in self._passed_names]
-        packed: dict[str, torch.Tensor] = {}
-        for each, names in self._engines:
-            engine, weights = each.engine, [values[name] for name in names]
-            engine.load(weights, borrow=True)
-            loaded(engine)
-            if views := dict(zip(engine.packed(), engine.views(), strict=True)):
-                engine.load([views.get(k, x) for k, x in enumerate(weights)], borrow=True)
-            packed |= {names[k]: view for k, view in views.items()}
-            each.is_stale = False
-        return packed
+        copied = []
+        for each, names in self._frozen:
+            weights = [values[name] for name in names]
+            each.load(weights)
+            copied += [weights[k] for k in each.engine.prepared()]
+        self.is_loaded = True
+        return copied
 
     def __call__(self, *inputs: torch.Tensor) -> Any:
         if self._is_whole:
@@ -140,10 +136,6 @@ class Program:
         # The graph already has the casts that autocast would add.
         with torch.no_grad(), torch._C._DisableAutocast():
             return self._rebuild(iter(self._forward(*self._passed, *inputs)))
-
-    @property
-    def engines(self) -> list[Any]:
-        return [each.engine for each, _ in self._engines]
 
 
 def _runner(engine: BorrowingEngine) -> Callable[..., Any]:

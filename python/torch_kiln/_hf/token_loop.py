@@ -110,8 +110,8 @@ def generate_tokens(
             news = torch.cat((tokens, stopping.others(sequences(), scores)[:, None]), 1)
         read, kept = later(news), decoding.length
         is_last = length >= stopping.max_length
-        # A full cache is an error only if the text goes on.
-        is_ahead = not is_last and decoding.length < decoding.limit
+        # A full cache, or the end of a table of positions, is an error only if the text goes on.
+        is_ahead = not is_last and decoding.length < min(decoding.limit, decoding.positions)
         if is_ahead:
             prediction = decoding.advance(tokens)
         rows = read()

@@ -11,13 +11,12 @@ import torch
 from .. import _core
 from .._engine_file import read_engine
 from .._settings import parse_settings
+from ..runtime import checked_calls
 from ._contract import Array
 from ._protocol import Refusal, as_array
 
 
 class Runner:
-    """For one thread at a time, so that a fault is that of the call which reports it."""
-
     def __init__(self, file: _core.File, device: str) -> None:
         module = read_engine(file, parse_settings({"device": device}))
         self._module, self._device = module.engines()[0], module._interface.device
@@ -26,14 +25,11 @@ class Runner:
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         """Raises a Refusal if the inputs are at fault, as a token id out of range is."""
         try:
-            try:
+            with checked_calls():
                 outputs = self._module.run(*map(self._argument, inputs, self._ports))
-            finally:
-                self._module.engine.check()  # Or the next call would get this one's fault.
             return list(map(_result, outputs))
         except _core.InputError as error:
-            cause = str(error).removesuffix(", in this call or an earlier one")
-            raise Refusal(400, cause) from None
+            raise Refusal(400, str(error)) from None
         except (torch.OutOfMemoryError, MemoryError) as error:
             raise Refusal(413, f"the request needs more memory than is free: {error}") from None
 

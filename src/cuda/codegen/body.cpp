@@ -198,7 +198,7 @@ std::string Body::expression(int i) {
       return x.guard == kNone ? loaded : fmt::format("{} ? {} : 0", value(x.guard), loaded);
     }
     case Instruction::position:
-      return fmt::format("check_position(a.control, {}, {}, {})",
+      return fmt::format("check_position(a.control, {}, {}, {}, {})", std::min(x.site, kLastSite),
                          x.guard == kNone ? "true" : value(x.guard), in[0], index(x.extent));
     case Instruction::map:
       return fmt::format("{}::{}({})", vectors_.precision(i), kiln::name_of(x.fn),

@@ -26,6 +26,12 @@ class LoopWriter {
   void write(size_t number) {
     const int team = mapping_.team, items = threads_ / team;
     out_.line("inline void loop{}(const Args& a, Index block) {{", number);
+    out_.enter(vectors_.loop);
+    if (vectors_.loop.copies > 1) {
+      const std::string blocks = out_.index(ceil_div(vectors_.axes[0].count, Expr(items)));
+      out_.line("const Index copy = quotient<Index>(block, {});", blocks);
+      out_.line("block -= copy * {};", blocks);
+    }
     if (mapping_.along_rows) {
       out_.line("const Index member = threadIdx.x % {0}, item = block * {1} + threadIdx.x / {0};",
                 team, items);
@@ -209,7 +215,8 @@ std::vector<int> widths_of(const Loop& loop, const Mapping& mapping) {
 }
 
 Expr blocks_of(const Loop& loop, const Mapping& mapping, int threads) {
-  return ceil_div(loop.outer[0].extent / widths_of(loop, mapping)[0], Expr(threads / mapping.team));
+  const Expr items = loop.outer[0].extent / widths_of(loop, mapping)[0];
+  return ceil_div(items, Expr(threads / mapping.team)) * loop.copies;
 }
 
 int write_loop(Source& out, size_t number, const Loop& loop, const Mapping& mapping, int threads) {

@@ -55,6 +55,11 @@ void Source::size_function(std::string_view name, Expr e) {
 
 std::string Source::pointer(int slot, DType dtype) {
   if (redirected_.contains(slot)) return redirected_[slot];
+  if (copies_ > 1) {
+    for (int k = 0; k < copies_; k++) types_.try_emplace(slot + k * slots_per_copy_, dtype);
+    return fmt::format("reinterpret_cast<{}* const*>(&a.p{})[copy * {}]", dtype, slot,
+                       slots_per_copy_);
+  }
   if (types_.try_emplace(slot, dtype).first->second == dtype) return fmt::format("a.p{}", slot);
   return fmt::format("reinterpret_cast<{}*>(a.p{})", dtype, slot);
 }

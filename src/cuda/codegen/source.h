@@ -25,6 +25,8 @@ class Source {
   // Defines `Index name(const Args&)`.
   void size_function(std::string_view name, Expr e);
   std::string pointer(int slot, DType dtype);
+  // From now on the variable `copy` picks among the slots of this loop's copies, if it has any.
+  void enter(const Loop& loop) { copies_ = loop.copies, slots_per_copy_ = loop.slots_per_copy; }
   // Makes `expression` the pointer of a slot that is no argument of the kernel.
   void redirect(int slot, std::string expression) { redirected_[slot] = std::move(expression); }
 
@@ -39,7 +41,7 @@ class Source {
   const Task& task_;
   bool wide_;
   std::string text_;
-  int depth_ = 0;
+  int depth_ = 0, copies_ = 1, slots_per_copy_ = 0;
   std::map<int, DType> types_;  // Of slots, as first used.
   std::map<int, std::string> redirected_;
   Kernel kernel_;

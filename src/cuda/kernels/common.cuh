@@ -17,7 +17,7 @@ struct Control {
   u64* stamp;
   volatile u32* fault;
   const char* ahead;
-  u32 bytes_ahead, number;
+  u32 bytes_ahead, fault_code;
   Release release;
   int stages;
   bool worst_case, overtakes;
@@ -199,8 +199,9 @@ void store_quantized(T* to, const float (&x)[N]) {
 }
 
 // Whether `position` may be used. Where it is wanted and out of range, that is a fault.
-inline bool check_position(const Control& control, bool wanted, i64 position, i64 extent) {
+inline bool check_position(const Control& control, u32 site, bool wanted, i64 position,
+                           i64 extent) {
   const bool inside = u64(position) < u64(extent);
-  if (wanted && !inside) *control.fault = control.number;
+  if (wanted && !inside) *control.fault = control.fault_code + site;
   return wanted && inside;
 }

@@ -54,6 +54,10 @@ inline float load_constant(const float* from) {
   return x;
 }
 
+// Prints the text, and makes every later CUDA call of the process fail.
+extern "C" void __assertfail(const char*, const char*, u32, const char*, decltype(sizeof 0));
+inline void fail_assertion(const char* text) { __assertfail(text, "kiln", 0, "engine", 1); }
+
 inline u64 nanoseconds() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");

@@ -45,7 +45,8 @@ double bytes_moved(const Task& task, std::span<const Loop> loops, const Sizes& s
     for (const Instruction& x : loop.code) {
       if (!accesses_memory(x) || task.is_constant(x.slot)) continue;
       const Expr length = x.domain == kNone ? 1 : loop.inner[x.domain].extent;
-      bytes += static_cast<double>(sizes(loop.outer[0].extent * length) * byte_size(x.dtype));
+      bytes += static_cast<double>(sizes(loop.outer[0].extent * length * loop.copies) *
+                                   byte_size(x.dtype));
     }
   }
   return bytes;
@@ -214,7 +215,7 @@ std::vector<Style> styles_for(bool has_windows) {
 
 void add_tactics(const Task& task, const std::vector<Loop>& loops, const Sizes& sizes,
                  double estimate, bool runs_prologue, Tactics& to) {
-  const bool has_windows = task.step.op == Op::map && loops.size() == 1 &&
+  const bool has_windows = task.step.op == Op::map && loops.size() == 1 && loops[0].copies == 1 &&
                            run_of_windows(loops[0], 2) && !runs_along_rows(task, loops[0], sizes);
   std::set<std::string> names;
   for (const Style& style : styles_for(has_windows)) {

@@ -209,7 +209,7 @@ class Points {
       const bool wanted = !guard || guard[k];
       valid[k] = wanted && given[k] >= 0 && given[k] < extent;
       variable[k] = valid[k] ? given[k] : 0;
-      if (wanted && !valid[k]) job_.fault();
+      if (wanted && !valid[k]) job_.fault(x.site);
     }
     if (x.expr.atom()) atoms_[x.expr.atom()] = variable;
   }

@@ -35,6 +35,7 @@ using emulator::shared_memory;
 inline void release_next_kernel() {}
 inline void wait_for_previous_kernel() {}
 inline void see_finished_kernels() {}
+inline void fail_assertion(const char* text) { emulator::trap(text); }
 
 inline float load_constant(const float* from) { return *from; }
 

@@ -1,0 +1,131 @@
+#include "cuda/launcher.h"
+
+#include "ir/collective.h"
+
+namespace kiln::cuda {
+namespace {
+
+class GraphLauncher : public Launcher {
+ public:
+  GraphLauncher(LaunchKit kit, Stage stage, Sizes sizes, Faults faults)
+      : kit_(std::move(kit)),
+        stage_(stage),
+        sizes_(std::move(sizes)),
+        fault_(faults.word),
+        sequence_(device(), kit_.overlaps) {
+    fill(sequence_);
+    if (faults.are_fatal && kit_.assertion) sequence_.assert_no_fault(*kit_.assertion, fault_);
+  }
+  ~GraphLauncher() override {
+    last_scope_.enter(device());
+    sequence_.retire(*kit_.spare);
+  }
+
+  int64_t scratch_bytes() const override {
+    return sequence_.scratch_bytes() + round_up(8L * (stage_.end - stage_.begin + 1), 256);
+  }
+
+  // A shape that comes only once is not worth capturing a graph, nor one kernel patching it.
+  void launch(const Addresses& buffers, Address scratch, Stream given) override {
+    const Device::Scope scope(device());
+    auto* stream = static_cast<CUstream>(given);
+    const bool is_first = !std::exchange(has_run_, true);
+    const bool is_direct =
+        (sequence_.place(buffers, scratch) && sequence_.launch_count() == 1) ||
+        (is_first && (is_being_captured(stream) || !sequence_.adopt(*kit_.spare)));
+    is_direct ? sequence_.enqueue(stream) : sequence_.replay(stream);
+  }
+
+  std::vector<double> profile(const Addresses& buffers, Address scratch, Stream stream) override {
+    const Device::Scope scope(device());
+    if (!timed_) {
+      marker_ = make_marker(kit_.toolkit);
+      fill(timed_.emplace(device(), kit_.overlaps));
+      timed_->time_steps(marker_);
+    }
+    timed_->place(buffers, scratch);
+    const std::vector<double> measured = timed_->measure(static_cast<CUstream>(stream));
+    std::vector<double> times;
+    for (int i = stage_.begin, k = 0; i < stage_.end; i++)
+      times.push_back(runs(i) ? measured[k++] : 0);
+    return times;
+  }
+
+ private:
+  Device& device() const { return *kit_.toolkit.device; }
+  bool runs(int i) const {
+    return kit_.steps[i].op != Op::read && sizes_(kit_.steps[i].work()) > 0;
+  }
+
+  void fill(Sequence& sequence) {
+    std::map<const Kind*, std::optional<Pattern>> patterns;  // Empty if it has no work.
+    for (int i = stage_.begin; i < stage_.end; i++) {
+      if (kit_.steps[i].op == Op::read) continue;
+      const Kind& kind = kit_.catalog.kind_of(i);
+      const auto [entry, is_new] = patterns.try_emplace(&kind);
+      std::optional<Pattern>& pattern = entry->second;
+      if (is_new && runs(i)) pattern.emplace(kind.task, kit_.catalog.select(i, sizes_), sizes_);
+      if (pattern)
+        sequence.add(kit_.steps[i], *pattern, {.fault = fault_, .fault_code = fault_code(i)});
+    }
+  }
+
+  Device::LastScope last_scope_;
+  LaunchKit kit_;
+  Stage stage_;
+  Sizes sizes_;
+  FaultWord fault_;
+  bool has_run_ = false;
+  Sequence sequence_;
+  Kernel marker_;
+  std::optional<Sequence> timed_;
+};
+
+// The collectives of a stage, which no graph may hold, and the graphs between them.
+class Pieces : public Launcher {
+ public:
+  explicit Pieces(std::vector<std::unique_ptr<Launcher>> pieces) : pieces_(std::move(pieces)) {}
+
+  int64_t scratch_bytes() const override {
+    return std::ranges::max(mapped(pieces_, std::mem_fn(&Launcher::scratch_bytes)));
+  }
+
+  void launch(const Addresses& buffers, Address scratch, Stream stream) override {
+    for (const auto& piece : pieces_) piece->launch(buffers, scratch, stream);
+  }
+
+  std::vector<double> profile(const Addresses& buffers, Address scratch, Stream stream) override {
+    std::vector<double> times;
+    for (const auto& piece : pieces_)
+      times = joined(std::move(times), piece->profile(buffers, scratch, stream));
+    return times;
+  }
+
+ private:
+  std::vector<std::unique_ptr<Launcher>> pieces_;
+};
+
+}  // namespace
+
+std::unique_ptr<Launcher> make_launcher(const LaunchKit& kit, Stage stage, const Sizes& sizes,
+                                        Faults faults) {
+  std::vector<std::unique_ptr<Launcher>> pieces;
+  int begin = stage.begin;
+  for (int end = begin + 1; end < stage.end; end++) {
+    if (is_collective(kit.steps[end]) == is_collective(kit.steps[end - 1])) continue;
+    pieces.push_back(std::make_unique<GraphLauncher>(kit, Stage{begin, end}, sizes, faults));
+    begin = end;
+  }
+  pieces.push_back(std::make_unique<GraphLauncher>(kit, Stage{begin, stage.end}, sizes, faults));
+  if (pieces.size() == 1) return std::move(pieces[0]);
+  return std::make_unique<Pieces>(std::move(pieces));
+}
+
+bool is_being_captured(CUstream stream) {
+  if (!stream) return false;  // The legacy default stream cannot be captured.
+  CUstreamCaptureStatus status{};
+  KILN_CU(cuStreamIsCapturing, stream, &status);
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+}  // namespace kiln::cuda
