@@ -237,8 +237,7 @@ class Assembler:
                 self.attributes[name] = tensor.to(device)
             else:
                 name = f"_frozen_{node.name}"
-                is_shared = self.capture.is_fragment and tensor.device == device
-                self.attributes[name] = tensor if is_shared else self._snapshot(node, device)
+                self.attributes[name] = self._snapshot(node, device)
             self.places[self._name(node.name)].append(name)
             self._values[node] = self.graph.create_node("get_attr", name)
         return self._values[node]

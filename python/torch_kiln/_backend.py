@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -64,7 +65,30 @@ def backend(
     is_wrapped = any(map(is_traceable_wrapper_subclass, example_inputs))
     if is_wrapped or settings.use_distributed_mode_trace:
         return _unwrapping(gm, example_inputs, settings)
-    return _compile_or_leave(gm, example_inputs, settings)
+    if not any(map(torch.is_tensor, _attributes(gm).values())):
+        return _compile_or_leave(gm, example_inputs, settings)
+    gm, held = _lifted(gm)
+    fake_mode = detect_fake_mode(example_inputs) or FakeTensorMode()
+    fakes = [fake_mode.from_tensor(x, static_shapes=True) for x in held]
+    return functools.partial(_compile_or_leave(gm, [*fakes, *example_inputs], settings), *held)
+
+
+def _attributes(gm: fx.GraphModule) -> dict[fx.Node, Any]:
+    return {n: operator.attrgetter(n.target)(gm) for n in gm.graph.find_nodes(op="get_attr")}
+
+
+def _lifted(gm: fx.GraphModule) -> tuple[fx.GraphModule, list[torch.Tensor]]:
+    """A copy whose first inputs are the tensors that the graph holds, and those tensors.
+
+    Dynamo leaves a model's weights in the graph when Inductor's `freezing` is set.
+    """
+    held = {node: x for node, x in _attributes(gm).items() if torch.is_tensor(x)}
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(node.name) for node in held}
+    for node, copy in copies.items():
+        copy.meta = node.meta | {_IS_WEIGHT: True}
+    graph.output(graph.graph_copy(gm.graph, copies))
+    return fx.GraphModule(gm, graph), list(held.values())
 
 
 def _unwrapping(gm: fx.GraphModule, examples: Sequence[Any], settings: CompilationSettings) -> Flat:

@@ -66,7 +66,8 @@ class Engines:
         self._pool.clear()
         self._has_room: bool | None = None
         # The weights that adapters are folded from, and those that frozen engines have copied.
-        self._folded = self._copied = _Watch([], self.settings)
+        self._folded: _Watch | None = None
+        self._copied: _Watch | None = None
 
     @property
     def is_bypassed(self) -> bool:
@@ -99,10 +100,9 @@ class Engines:
                 self._is_traced = self._inventory.structure == self._structure
             if self._inventory.obstacle:
                 raise Declined(self._inventory.obstacle)
-            if self._loaded_scale is not None:
-                uses_copies = self._freezes(self._inventory, generates)
-                if self._folded.has_changed() or (uses_copies and self._copied.has_changed()):
-                    self._loaded_scale = None
+            watches = self._folded, self._freezes(self._inventory, generates) and self._copied
+            if self._loaded_scale is not None and any(x and x.has_changed() for x in watches):
+                self._loaded_scale = None
             return self._inventory
 
     def program(
