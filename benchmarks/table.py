@@ -73,7 +73,8 @@ def _speedups(result: Result) -> dict[str, float]:
     return {
         "GPU speedup": _best_peer(result, "gpu") / _figure(result, "kiln", "gpu"),
         "Call speedup": _best_peer(result, "call") / _figure(result, "kiln", "call"),
-        "Backend speedup": _best_peer(result, "call") / _figure(result, "backend", "call"),
+        "Backend speedup": _figure(result, "reduce_overhead", "call")
+        / _figure(result, "backend", "call"),
     }
 
 
@@ -90,6 +91,7 @@ def _row(result: Result) -> dict[str, str]:
         "Best peer call": _time(_best_peer(result, "call")),
         "Kiln call": _time(_figure(result, "kiln", "call")),
         "Call speedup": _ratio(speedups["Call speedup"]),
+        "Inductor graphs call": _time(_figure(result, "reduce_overhead", "call")),
         "Backend call": _time(_figure(result, "backend", "call")),
         "Backend speedup": _ratio(speedups["Backend speedup"]),
         "Error, Kiln / eager": _accuracy(result),
