@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "fibers.h"
+#include "shared_memory.h"
 
 Dim3 threadIdx, blockIdx, blockDim, gridDim;
 
@@ -162,17 +163,13 @@ void run_grid(void (*function)(const void*), const void* given, const Grid& grid
   gridDim = {grid.blocks, 1, 1};
   shared_size = grid.shared_bytes;
   blocks.resize(grid.cluster);
-  for (size_t k = 0; Block& block : blocks) {
-    block.threads = {threads + k++ * grid.threads, grid.threads};
-    if (posix_memalign(reinterpret_cast<void**>(&block.shared), 1024, shared_size))
-      trap("out of memory");
-    std::memset(block.shared, kPoison, shared_size);
-  }
+  const SharedMemory shared(grid.cluster, shared_size);
+  for (size_t k = 0; k < blocks.size(); k++)
+    blocks[k] = {{threads + k * grid.threads, grid.threads}, shared.of_block(k)};
   grids++;
   const unsigned clusters = grid.blocks / grid.cluster;
   for (unsigned k = 0; k < clusters; k++)
     run_cluster((grids & 2 ? clusters - 1 - k : k) * grid.cluster, (k + grids) & 1);
-  for (const Block& block : blocks) std::free(block.shared);
 }
 
 void trap(const char* reason) {
