@@ -104,6 +104,9 @@ Tactics Catalog::shortlist(const Kind& kind, const Sizes& sizes, int codes) cons
   for (const NamedFamily& family : kFamilies) all = joined(all, family.propose(kind.task, sizes));
   add_prologues(kind.task, sizes, all);
   auto is_preferred = [&](const auto& tactic) { return toolkit_.prefers(*tactic); };
+  // A whole name means that tactic alone, though others' names may begin with it.
+  auto is_named = [&](const auto& tactic) { return contains(toolkit_.preferred, tactic->name); };
+  if (std::ranges::any_of(all, is_named)) std::erase_if(all, std::not_fn(is_named));
   if (std::ranges::any_of(all, is_preferred)) std::erase_if(all, std::not_fn(is_preferred));
   ensure(!all.empty(), "there is no tactic for\n{}", kind.task.step.text());
   std::ranges::stable_sort(all, {}, &Tactic::estimate);

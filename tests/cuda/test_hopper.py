@@ -22,6 +22,10 @@ CASES = {
     "fp8": (lambda: eight_bit("e4m3", [1, 41, 512], [1, 72, 512], "f32", "wide"), "wgmma"),
     "sparse": (lambda: sparse("bf16", [1, 21, 512], [1, 80, 512]), "sparse"),
     "attention": (lambda: attend("f16", (2, 1), 131, 197, 64, "padding", True), "wgmma"),
+    "attention, few keys": (
+        lambda: attend("f16", (8, 8), 32, 32, 128, None, True),
+        "2x64 rows, 32",
+    ),
     "attention, split": (lambda: attend("bf16", (8, 2), 3, 1031, 40, "padding", False), "split 4"),
     "thin": (lambda: coded("bf16", 2, 72, 3872, "u8", 32), "split 2, 3 stages, pulls"),
     "int4, few rows": (lambda: coded("bf16", 3, 72, 1824, "u8", 96, 2), "decoding 8x64 swap split"),

@@ -59,7 +59,8 @@ std::string Source::pointer(int slot, DType dtype) {
   return fmt::format("reinterpret_cast<{}*>(a.p{})", dtype, slot);
 }
 
-Kernel Source::finish(std::string_view header, std::string_view body, int threads, int maps) {
+Kernel Source::finish(std::string_view header, std::string_view body, int threads,
+                      int64_t shared_bytes, int maps) {
   std::string out =
       fmt::format("#include \"{}\"\n\nusing Index = {};\nconstexpr int THREADS = {};\n", header,
                   wide_ ? "i64" : "i32", threads);
@@ -72,10 +73,13 @@ Kernel Source::finish(std::string_view header, std::string_view body, int thread
                        slot);
   for (size_t k = 0; k < kernel_.symbols.size(); k++) out += fmt::format("  i64 s{};\n", k);
   kernel_.source = out + "};\n\n" + text_;
-  if (!body.empty()) kernel_.source += fmt::format("\n#include \"{}\"\n", body);
+  if (!body.empty())
+    kernel_.source +=
+        fmt::format("\n#include \"{}\"\nstatic_assert(kSharedBytes == {});\n", body, shared_bytes);
   kernel_.threads = threads;
   kernel_.maps = maps;
-  kernel_.shared_limit = task_.architecture.shared_bytes;
+  kernel_.shared_limit =
+      static_cast<int>(std::min<int64_t>(shared_bytes, task_.architecture.shared_bytes));
   return std::move(kernel_);
 }
 

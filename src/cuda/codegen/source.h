@@ -1,6 +1,7 @@
 // The text of one kernel, as it is written.
 #pragma once
 
+#include "cuda/kernels/smem.h"
 #include "cuda/tactic.h"
 
 namespace kiln::cuda {
@@ -28,8 +29,11 @@ class Source {
   // Makes `expression` the pointer of a slot that is no argument of the kernel.
   void redirect(int slot, std::string expression) { redirected_[slot] = std::move(expression); }
 
-  // `header` is included before the lines and `body`, if any, after them.
-  Kernel finish(std::string_view header, std::string_view body, int threads, int maps = 0);
+  // `header` is included before the lines and `body`, if any, after them. `shared_bytes` is the
+  // most that the body's layout takes: see kernels/smem.h. If the body disagrees, it does not
+  // compile.
+  Kernel finish(std::string_view header, std::string_view body, int threads,
+                int64_t shared_bytes = 0, int maps = 0);
 
  private:
   void add_line(const std::string& text);

@@ -9,9 +9,10 @@
 
 #include "flash_join.cuh"
 
-constexpr int kPitch = kDepth * 2 + 16;  // An odd number of 16-byte units.
+constexpr int kSharedBytes = kLayout.bytes(2), kPitch = kLayout.pitch();
+constexpr int kStagesStart = kLayout.stages_start();
 constexpr int kStepKeys = KEY_WARPS * KEYS;
-constexpr int kStageBytes = 2 * kStepKeys * kPitch;  // Keys, then values.
+constexpr int kStageBytes = kLayout.stage_bytes();  // Keys, then values.
 constexpr int kParts = KEY_WARPS * SPLIT;
 constexpr bool kHoldsQueries = kDepth * SLABS <= 128;
 
@@ -33,7 +34,7 @@ void fetch(char* to, Has has, Locate locate) {
 KERNEL(RESIDENT) {
   a.control.release_if(kAtEntry);
   char* const queries_here = shared_memory();
-  char* const stages = queries_here + kRows * kPitch + kInboxBytes;
+  char* const stages = queries_here + kStagesStart;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, rank = blockIdx.x % SPLIT;
   const int first_row = warp % ROW_WARPS * SLABS * 16, key_warp = warp / ROW_WARPS;
   const Rows rows(a, blockIdx.x / SPLIT, kRows);

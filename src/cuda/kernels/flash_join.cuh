@@ -1,10 +1,12 @@
 // Joins what the warps and blocks of flash.cuh have found for the same rows among different keys.
 #pragma once
 
+#include "smem.h"
 #include "softmax.cuh"
 
-constexpr int kDepth = ceil_div(HEAD, 16) * 16, kRows = ROW_WARPS * SLABS * 16;
-constexpr int kPartPitch = kDepth + 4;  // In floats: a row's sums, its peak and its total.
+constexpr int kRows = ROW_WARPS * SLABS * 16;
+constexpr kiln::smem::Flash kLayout{HEAD, kRows, KEY_WARPS, KEYS, SPLIT};
+constexpr int kDepth = kLayout.depth(), kPartPitch = kLayout.floats_in_partial_row();
 
 // Four columns of a row.
 struct alignas(16) Part {
@@ -22,9 +24,10 @@ struct alignas(16) Part {
     return all;
   }
 };
+static_assert(sizeof(Part) == kLayout.kPartBytes);
 
 // Where a block receives its share of the parts from each of the cluster, then a barrier.
-constexpr int kInboxBytes = SPLIT > 1 ? kRows * HEAD / 4 * sizeof(Part) + 16 : 0;
+constexpr int kInboxBytes = kLayout.inbox_bytes();
 
 struct Joint {
   const Rows& rows;

@@ -4,17 +4,18 @@
 // maps[0] is the image, and maps[1] the weights as [group][tap][row][depth]. Beside what
 // wgmma_tile.cuh needs, the generator defines the window, and:
 //   SLICES         128-byte slices of the channels that a block goes through for each tile
-//   X_STAGES       how many slices of a tile there is room for. The weights have stages of their
-//   own DEPTH          taps in a stage of the weights KEEPS_WEIGHTS  those stages hold all the
-//   weights that the block ever needs
+//   X_STAGES       how many slices of a tile there is room for
+//   DEPTH          taps in a stage of the weights, which have stages of their own
+//   KEEPS_WEIGHTS  those stages hold all the weights that the block ever needs
 #pragma once
 
 #include "wgmma_tile.cuh"
 
 constexpr int kLines = TILE_M / 8;
-constexpr int kHaloWidth = 8 + (TAPS.x - 1) * DILATION.x;
-constexpr int kHaloBytes = kHaloWidth * (kLines + (TAPS.y - 1) * DILATION.y) * 128;
-constexpr int kXBytes = ceil_div(kHaloBytes, 1024) * 1024, kWBytes = DEPTH * TILE_N * 128;
+constexpr int2 kHalo{(TAPS.x - 1) * DILATION.x, (TAPS.y - 1) * DILATION.y};
+constexpr kiln::smem::Halo kLayout{TILE_M, TILE_N, DEPTH, X_STAGES, kHalo.y, kHalo.x};
+constexpr int kHaloWidth = kLayout.width(), kHaloBytes = kLayout.box_bytes();
+constexpr int kXBytes = kLayout.x_bytes(), kWBytes = kLayout.weight_bytes();
 constexpr int kSliceSteps = TAPS.x * TAPS.y / DEPTH, kSteps = SLICES * kSliceSteps;
 constexpr int kLastBytes = ceil_div((CHANNELS - 1) % kSlice + 1, kSlice / 4) * 32;
 constexpr int kOtherStages = X_STAGES;
@@ -22,7 +23,7 @@ constexpr int kOtherStages = X_STAGES;
 // The barriers of the stages of x follow those of the weights.
 struct Shared : Workspace {
   int stages;
-  explicit Shared(int stages) : Workspace(X_STAGES * kXBytes + stages * kWBytes), stages(stages) {}
+  explicit Shared(int stages) : Workspace(kLayout.bytes(stages)), stages(stages) {}
   u32 x(int stage) const { return base + stage * kXBytes; }
   u32 w(int stage) const { return x(X_STAGES) + stage * kWBytes; }
   u32 x_full(int stage) const { return full(stages + stage); }

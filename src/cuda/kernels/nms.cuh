@@ -6,6 +6,8 @@
 // is `control.stages`.
 #pragma once
 
+constexpr int kSharedBytes = 0;
+
 struct Box {
   T low[2], high[2];
   Box(const Args& a, Index i) { EACH(2) low[l] = box_at(a, i)[l], high[l] = box_at(a, i)[2 + l]; }

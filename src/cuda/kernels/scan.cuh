@@ -4,6 +4,10 @@
 // `combine`, `identity`, and TEAM: 1, 32 or THREADS threads share a line.
 #pragma once
 
+#include "smem.h"
+
+constexpr int kSharedBytes = kiln::smem::Scan{THREADS}.bytes();
+
 KERNEL(1) {
   constexpr int kRun = 4;  // Elements that a thread takes at a time.
   a.control.release_if(kAtEntry);

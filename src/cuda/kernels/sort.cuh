@@ -6,6 +6,11 @@
 // and kept, TILE (a power of two), and HELD, the items of a block. The pass is `control.stages`.
 #pragma once
 
+#include "smem.h"
+
+constexpr kiln::smem::Sort kLayout{HELD, sizeof(T)};
+constexpr int kSharedBytes = kLayout.bytes();
+
 using Key = Choose<sizeof(T) == 8, u64, u32>::Type;
 
 // The position breaks ties, so no two items are equal and the order is stable.
@@ -15,6 +20,7 @@ struct alignas(2 * sizeof(Key)) Item {
     return key < other.key || (key == other.key && at < other.at);
   }
 };
+static_assert(sizeof(Item) == kLayout.item_bytes());
 
 // Keys are in the order of their numbers, with every NaN last.
 template <class Number>

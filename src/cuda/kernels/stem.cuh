@@ -7,27 +7,31 @@
 //   TILE_N         columns of a tile
 //   SLABS, ACROSS  runs of 16 pixels for each warp, and in each line of a tile
 //   RESIDENT       blocks to leave registers for
-// tactics/stem.cpp mirrors the sizes in shared memory.
 #pragma once
 
 #include "epilogue.cuh"
+#include "smem.h"
 
 constexpr int kWarps = THREADS / 32, kLines = kWarps * SLABS / ACROSS;
 constexpr int kPatchWidth = (16 * ACROSS - 1) * STRIDE.x + (TAPS.x - 1) * DILATION.x + 1;
 constexpr int kPatchHeight = (kLines - 1) * STRIDE.y + (TAPS.y - 1) * DILATION.y + 1;
 constexpr int kDepth = TAPS.y * TAPS.x * CHANNELS, kPerWord = 4 / sizeof(Operand);
-constexpr int kSteps = ceil_div(kDepth, 8 * kPerWord);
-constexpr int kWeightPitch = kSteps * 32 + 16, kStagedPitch = TILE_N * sizeof(Result) + 16;
+constexpr int kPatchElements = kPatchHeight * kPatchWidth * CHANNELS;
+constexpr kiln::smem::Stem kLayout{TILE_N,         kWarps, sizeof(Operand),
+                                   sizeof(Result), kDepth, kPatchElements};
+constexpr int kSharedBytes = kLayout.bytes(), kSteps = kLayout.steps();
+constexpr int kWeightPitch = kLayout.weight_pitch(), kStagedPitch = kLayout.staged_pitch();
 using Element = Bits<Operand>;
 
 struct Shared {
   char weights[TILE_N * kWeightPitch];
   char staged[kWarps][16 * kStagedPitch];
   Affine affine[TILE_N];
-  u32 offsets[kSteps * 8 * kPerWord];  // Of each element of depth from its window's first.
+  u32 offsets[kLayout.offsets()];  // Of each element of depth from its window's first.
   // Channels last, so that the lanes of a gather fall into different banks.
-  Element patch[kPatchHeight * kPatchWidth * CHANNELS];
+  Element patch[kPatchElements];
 };
+static_assert(sizeof(Shared) <= kSharedBytes);
 
 struct Place {
   Index image, y, x;

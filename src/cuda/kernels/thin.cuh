@@ -4,24 +4,20 @@
 // Beside what thin_rows.cuh and thin_stream.cuh need, the generator defines:
 //   loop0(a, n)  which stores part n of the rows of x at HeldRows
 //   PARTS        how many parts it makes of ROWS rows, and COPIES if it computes nothing
-// tactics/thin.cpp mirrors the sizes in shared memory.
 #pragma once
 
 #include "thin_stream.cuh"
 
-constexpr int kColumns = 16 * THREADS / 32 / SPLIT;
+constexpr int kSharedBytes = kLayout.bytes();
+constexpr int kSumsStart = kLayout.sums_start(), kTermsStart = kLayout.terms_start();
 constexpr int kHeldTerms = ceil_div(larger(kTerms, 1), 8) * 8;
-constexpr int kTermPitch = kHeldTerms | 8;                      // Spreads columns over the banks.
+constexpr int kTermPitch = kLayout.terms_in_column();
 constexpr bool kGroupsRepeat = kSlice % larger(GROUP, 1) == 0;  // They lie alike in all slices.
 constexpr int kSlabs = ceil_div(ROWS, 8);
 
 // As [warp of the split][row][column].
-inline float* held_sums() {
-  return reinterpret_cast<float*>(shared_memory() + HeldRows::offset(ROWS, 0));
-}
-inline Operand* held_terms() {
-  return reinterpret_cast<Operand*>(held_sums() + THREADS / 2 * ROWS);
-}
+inline float* held_sums() { return reinterpret_cast<float*>(shared_memory() + kSumsStart); }
+inline Operand* held_terms() { return reinterpret_cast<Operand*>(shared_memory() + kTermsStart); }
 
 // A warp's share of the depth of 16 columns. Each lane takes two neighbouring runs of a slice.
 struct Product {

@@ -1,21 +1,26 @@
 // The rows of x that thin.cuh holds in shared memory.
 //
-// Beside what decoding.cuh needs, the generator defines ROWS, DEPTH, and ROWS_START, their offset.
+// Beside what decoding.cuh needs, the generator defines ROWS, DEPTH, and the SPLIT and STAGES of
+// thin_stream.cuh.
 #pragma once
 
 #include "decoding.cuh"
+#include "smem.h"
 
 constexpr int kRun = 8 * kPairsInWord;  // Weights in 16 bytes.
 constexpr int kSlice = 8 * kRun;
-// Gaps within and between rows keep the lanes that read together to different banks.
-constexpr u32 with_gaps(u32 k) { return kRun > 8 ? k + k / 64 * 8 : k; }
-constexpr int kRowPitch = ceil_div(with_gaps(DEPTH), 64) * 64 + kRun;
+constexpr int kColumns = 16 * THREADS / 32 / SPLIT;
+
+using Layout = kiln::smem::Thin;
+constexpr Layout kLayout{ROWS, kColumns, THREADS / 32, STAGES, kRun, DEPTH, kTerms};
+constexpr int kRowsStart = kLayout.rows_start(), kRowPitch = kLayout.elements_in_row();
+constexpr u32 with_gaps(u32 k) { return Layout::with_gaps(k, kRun); }
 
 struct HeldRows {
   u32 position = 0;  // DEPTH for each row.
 
   HeldRows operator+(Index offset) const { return {position + u32(offset)}; }
-  static u32 offset(u32 row, u32 k) { return ROWS_START + 2 * (row * kRowPitch + with_gaps(k)); }
+  static u32 offset(u32 row, u32 k) { return kRowsStart + 2 * (row * kRowPitch + with_gaps(k)); }
 };
 
 // In the order in which decode() gives weights.

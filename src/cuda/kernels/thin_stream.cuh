@@ -9,7 +9,7 @@
 #pragma once
 
 constexpr int kSlices = ceil_div(DEPTH, kSlice), kSteps = ceil_div(kSlices, SPLIT);
-constexpr int kStageBytes = 16 * 128, kRingStart = 1024;
+constexpr int kStageBytes = Layout::kStageBytes, kRingStart = Layout::kReductionBytes;
 
 struct Stages {
   const Args& a;
@@ -27,7 +27,7 @@ struct Stages {
 #ifdef BY_TMA
 struct Stream : Stages {
   u32 barrier(int step) const {
-    return shared_address(shared_memory() + ROWS_START) -
+    return shared_address(shared_memory() + kRowsStart) -
            (warp * STAGES + u32(step) % STAGES + 1) * 8;
   }
   int4 box(int step) const {

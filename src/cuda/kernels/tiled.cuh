@@ -9,12 +9,12 @@
 #pragma once
 
 #include "epilogue.cuh"
+#include "smem.h"
 
 constexpr int kSliceDepth = SLICE / sizeof(Operand);
-constexpr int kPitch =
-    SLICE + 16;  // An odd number of 16-byte units, to spread rows over the banks.
-constexpr int kStageBytes = (TILE_M + TILE_N) * kPitch;
-constexpr int kSumPitch = TILE_N + 4;
+constexpr kiln::smem::Tiled kLayout{TILE_M, TILE_N, SLICE, STAGES, sizeof(Sum)};
+constexpr int kSharedBytes = kLayout.bytes(), kStageBytes = kLayout.stage_bytes();
+constexpr int kPitch = kLayout.pitch(), kSumPitch = kLayout.sums_in_row();
 
 template <int Rows, int Vector, class Locate>
 void fetch(const Args& a, char* to, Index first_row, Index all_rows, Index first_k, Locate locate) {

@@ -1,8 +1,10 @@
 // The entry point of the kernels in which one thread brings operands in by TMA, while warpgroups
 // multiply and store. Blocks are persistent: each takes every so many tiles.
 //
-// It comes after a kernel's own Shared, Place, kOtherStages, produce and multiply.
+// It comes after a kernel's own kLayout, Shared, Place, kOtherStages, produce and multiply.
 #pragma once
+
+constexpr int kSharedBytes = kLayout.bytes(kMaxStages) + kTileLayout.bytes();
 
 inline void consume(const Args& a, Shared shared, int warp) {
   const u32 team = TEAMS > 1 ? warp / 4 : 0, blocks = gridDim.x / SPLIT;

@@ -2,7 +2,6 @@
 // those of its 16 columns in registers. Tiles are swapped.
 //
 // Beside what wgmma_pipeline.cuh and decoding.cuh need, the generator defines:
-//   HELD_TERMS  how many of each column's scales and offsets a block holds
 //   BY_WARPS    mma.sync multiplies, which is quicker for few rows. Otherwise:
 //   wgmma_of_registers()
 #pragma once
@@ -11,7 +10,7 @@
 #include "wgmma_pipeline.cuh"
 
 static_assert(SWAP && kSlabs == 1 && TEAMS == 1);
-constexpr int kTermPitch = HELD_TERMS | 8;   // Spreads columns over the banks.
+constexpr int kTermPitch = kLayout.terms_in_column(), kTermsBytes = kLayout.terms_bytes();
 constexpr int kBytesOfSlice = 128 / SPREAD;  // The codes that meet one slice of x.
 
 // What a warp reads of a tile's weights. Depths count from the start of the block's share.
@@ -22,7 +21,7 @@ struct Codes {
   const int first_term = start / larger(GROUP, 1) * TERMS / 8 * 8;
 
   Operand* held_terms(int column) const {
-    return reinterpret_cast<Operand*>(shared.tile - TERMS_BYTES) +
+    return reinterpret_cast<Operand*>(shared.tile - kTermsBytes) +
            (tile.mma_row(0) + column) * kTermPitch;
   }
   const char* at(u32 stage, int line, int byte) const {

@@ -8,11 +8,14 @@
 //   score(), weigh()  wgmma for the two products
 #pragma once
 
+#include "smem.h"
 #include "softmax.cuh"
 
-constexpr int kSlices = ceil_div(HEAD, 64), kDepthSteps = ceil_div(HEAD, 16);
-constexpr int kSliceBytes = KEYS * 128, kHalfBytes = kSlices * kSliceBytes;
-constexpr int kPitch = (HEAD / 8 | 1) * 16;
+constexpr kiln::smem::WgmmaFlash kLayout{HEAD, 64 * GROUPS, KEYS, STAGES};
+constexpr int kSharedBytes = kLayout.bytes(), kPitch = kLayout.result_pitch();
+constexpr int kBarriersStart = kLayout.barriers_start(), kReadersStart = kLayout.readers_start();
+constexpr int kSlices = kLayout.slices(), kDepthSteps = ceil_div(HEAD, 16);
+constexpr int kHalfBytes = kLayout.stage_bytes() / 2, kSliceBytes = kHalfBytes / kSlices;
 
 class Pipeline {
  public:
@@ -46,10 +49,8 @@ class Pipeline {
 
  private:
   static u32 address(int stage) { return shared_address(shared_memory()) + stage * 2 * kHalfBytes; }
-  static u32 full(int stage) { return address(STAGES) + stage * 8; }
-  static u32* readers() {
-    return reinterpret_cast<u32*>(shared_memory() + STAGES * (2 * kHalfBytes + 8));
-  }
+  static u32 full(int stage) { return address(0) + kBarriersStart + stage * 8; }
+  static u32* readers() { return reinterpret_cast<u32*>(shared_memory() + kReadersStart); }
 
   void load(int step, int stage) const {
     if (step > steps_ || steps_ == 0) return;

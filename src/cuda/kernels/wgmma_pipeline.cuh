@@ -10,7 +10,7 @@
 //   ROWS_FIRST  successive tiles share their weights, rather than their rows of x
 //   X_BATCHED, W_BATCHED, and steps(), the stages that a block goes through for each tile
 //   KEPT_STEPS  if not 0, steps(). A block then keeps its columns, and all their weights
-//   TERMS_BYTES room after the stages, for the scales of codes
+//   HELD_TERMS  how many of each column's scales and offsets a block holds, or 0
 //   SPARSE      maps[1] has the kept half of the weights, and maps[2] their positions, as
 //               [16 columns][slice][128 bytes]
 //   the window
@@ -18,10 +18,11 @@
 
 #include "wgmma_tile.cuh"
 
-constexpr int kXBytes = DEPTH * TILE_M * 128,
-              kValueBytes = DEPTH * TILE_N * (SPARSE ? 64 : 128 / SPREAD);
-constexpr int kWBytes = kValueBytes + (SPARSE ? DEPTH * TILE_N * 8 : 0);
-constexpr int kStageBytes = kXBytes + (KEPT_STEPS ? 0 : kWBytes), kKeptBytes = KEPT_STEPS * kWBytes;
+constexpr kiln::smem::Pipeline kLayout{TILE_M, TILE_N,     DEPTH,     SPREAD,
+                                       SPARSE, KEPT_STEPS, HELD_TERMS};
+constexpr int kXBytes = kLayout.x_bytes(), kValueBytes = kLayout.value_bytes();
+constexpr int kWBytes = kLayout.weight_bytes();
+constexpr int kStageBytes = kLayout.stage_bytes(), kKeptBytes = kLayout.kept_bytes();
 
 static_assert(TWINS == 1 || (SPLIT == 1 && !KEPT_STEPS && !CONVOLVES));
 
@@ -36,7 +37,7 @@ constexpr int kOtherStages = KEPT_STEPS > 0;
 
 // Kept weights come before the stages, and their barrier after those of the stages.
 struct Shared : Workspace {
-  explicit Shared(int stages) : Workspace(kKeptBytes + stages * kStageBytes + TERMS_BYTES) {}
+  explicit Shared(int stages) : Workspace(kLayout.bytes(stages)) {}
   u32 x(int stage) const { return base + kKeptBytes + stage * kStageBytes; }
   u32 w(int stage) const { return x(stage) + kXBytes; }
   u32 kept(int step) const { return base + step * kWBytes; }

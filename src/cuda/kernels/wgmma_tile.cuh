@@ -9,15 +9,18 @@
 //   TWINS           2: the blocks of a cluster have the same columns, and each fetches half of the
 //                   weights for both
 //   CHUNK           fragments that pass through shared memory at a time
-// tactics/wgmma_tile.h mirrors the sizes in shared memory.
 #pragma once
 
 #include "epilogue.cuh"
+#include "smem.h"
+
+constexpr kiln::smem::Tile kTileLayout{TILE_M, TILE_N, SWAP,           GROUPS * TEAMS, SPLIT,
+                                       OWNERS, CHUNK,  sizeof(Result), kHasAffine};
 
 constexpr int kMmaRows = SWAP ? TILE_N : TILE_M;
 constexpr int kMmaColumns = SWAP ? TILE_M : TILE_N;
 constexpr int kSlabs = kMmaRows / 64 / GROUPS;  // Of 64 rows, for each warpgroup.
-constexpr int kConsumerWarps = 4 * GROUPS * TEAMS;
+constexpr int kConsumerWarps = 4 * kTileLayout.warpgroups;
 // A fragment is a warp's 16x8 patch of the tile: four sums a thread.
 constexpr int kFragments = kMmaColumns / 8;
 constexpr int kOwned = kFragments / OWNERS;  // Those that an owner finishes.
@@ -26,10 +29,8 @@ constexpr int kAccumulators = kSlabs * kFragments * 4;
 constexpr bool kBorrowsRegisters = THREADS == 384;
 
 constexpr int kChunks = kSlabs * kOwned / CHUNK;
-constexpr int kStagedRows = SWAP ? CHUNK * 8 : 16, kStagedColumns = SWAP ? 16 : CHUNK * 8;
-// An odd number of 16-byte units, to spread rows over the banks.
-constexpr int kPitch = (kStagedColumns * sizeof(Result) / 16 | 1) * 16;
-constexpr int kPiecesAcross = kStagedColumns / Piece::kColumns;
+constexpr int kStagedRows = kTileLayout.staged_rows(), kPitch = kTileLayout.pitch();
+constexpr int kPiecesAcross = kTileLayout.staged_columns() / Piece::kColumns;
 constexpr int kPieces = kStagedRows * kPiecesAcross, kRounds = ceil_div(kPieces, 32);
 
 // How many chunks' operands fit in registers beside the accumulators.
@@ -40,11 +41,11 @@ constexpr int kSpareRegisters = (kBorrowsRegisters ? 196
 constexpr int kChunksAhead =
     smaller(kChunks, larger(kSpareRegisters, 0) / ceil_div(int(kRounds * sizeof(Piece)), 4));
 
-constexpr bool kSharesAffine = kHasAffine && !SWAP;
-constexpr int kPartialBytes = (SPLIT - 1) * (4 * TILE_M * TILE_N / OWNERS);
-constexpr int kStagingBytes = kConsumerWarps * kStagedRows * kPitch;
-constexpr int kAffineBytes = kSharesAffine ? GROUPS * TEAMS * 2 * TILE_N * sizeof(Affine) : 0;
-constexpr int kTileBytes = kPartialBytes + kStagingBytes + kAffineBytes;
+constexpr bool kSharesAffine = kTileLayout.holds_affine();
+constexpr int kPartialBytes = kTileLayout.partial_bytes();
+constexpr int kAffineStart = kTileLayout.affine_start();
+constexpr int kBarriersStart = kTileLayout.barriers_start();
+static_assert(sizeof(Affine) == 8);
 constexpr bool kHasPeers = SPLIT * TWINS > 1;
 static_assert(SPLIT == 1 || kSlabs * TEAMS == 1);
 
@@ -53,7 +54,7 @@ static_assert(SPLIT == 1 || kSlabs * TEAMS == 1);
 struct Tile {
   static constexpr int kAffines = SWAP ? 2 * kSlabs : ceil_div(TILE_N, 128);
   const Args& a;
-  char* const memory;  // kTileBytes of it.
+  char* const memory;  // Laid out by kTileLayout.
   const int warp, lane = threadIdx.x % 32, rank = blockIdx.x % SPLIT;
   Accumulator sums[kSlabs][kFragments * 4];
   Piece pieces[kChunks][kRounds];
@@ -63,8 +64,7 @@ struct Tile {
   int first_mma_row(int slab) const { return (warp / 4 % GROUPS * kSlabs + slab) * 64; }
   int mma_row(int slab) const { return first_mma_row(slab) + warp % 4 * 16; }
   Affine* shared_affine() const {
-    return reinterpret_cast<Affine*>(memory + kPartialBytes + kStagingBytes) +
-           (warp / 4 * 2 + parity) * TILE_N;
+    return reinterpret_cast<Affine*>(memory + kAffineStart) + (warp / 4 * 2 + parity) * TILE_N;
   }
 
   // Comes a tile ahead of the `take_affine` that uses it.
@@ -226,7 +226,7 @@ struct Tile {
 template <class Shared, class Place>
 void prepare(const Shared&, const Tile&, const Place&) {}
 
-constexpr int kMaxStages = 24;
+using kiln::smem::kMaxStages;
 constexpr int kSlice = 128 / sizeof(Operand);
 
 // What follows a kernel's operands in shared memory: the tile's, then barriers.
@@ -236,7 +236,7 @@ struct Workspace {
   explicit Workspace(int operand_bytes)
       : tile(shared_memory() + operand_bytes),
         base(shared_address(shared_memory())),
-        barriers(base + operand_bytes + kTileBytes) {}
+        barriers(base + operand_bytes + kBarriersStart) {}
   u32 full(int stage) const { return barriers + stage * 8; }
   u32 empty(int stage) const { return full(kMaxStages + stage); }
   u32 turn(int team) const { return full(2 * kMaxStages + team); }

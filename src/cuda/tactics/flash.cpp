@@ -16,7 +16,8 @@ class FlashTactic : public Tactic {
  public:
   FlashTactic(const Task& task, Variant v, const Sizes& sizes) : v_(v), problem_(task.step) {
     const Attention& p = problem_;
-    const int depth = static_cast<int>(round_up(p.head, 16)), pitch = 2 * depth + 16;
+    const smem::Flash layout{p.head, v.rows(), v.key_warps, v.keys, v.split};
+    const int depth = layout.depth();
     const int64_t keys = sizes(p.keys);
     const int parts = v.key_warps * v.split;
     trims_ = p.is_worth_trimming(sizes) && keys > int64_t{parts} * v.keys;
@@ -25,13 +26,8 @@ class FlashTactic : public Tactic {
                        v.keys, v.split > 1 ? fmt::format(", split {}", v.split) : "",
                        trims_ ? ", trims" : "");
     name = fmt::format("{}; release {}", code, int{v.release});
-    auto bytes_with = [&](int stages) {
-      return v.rows() * pitch + (v.split > 1 ? v.rows() * p.head * 8 + 16 : 0) +
-             v.key_warps *
-                 std::max(stages * 2 * v.keys * pitch, parts > 1 ? v.rows() * (depth + 4) * 4 : 0);
-    };
-    shared_bytes = bytes_with(2);
-    bytes_of_one_step_ = bytes_with(trims_ ? 2 : 1);
+    shared_bytes = layout.bytes(2);
+    bytes_of_one_step_ = layout.bytes(trims_ ? 2 : 1);  // Trimming works in the second stage.
     registers = 40 + v.slabs * (depth + v.keys) / 2 +
                 (depth * v.slabs <= 128 ? depth * v.slabs / 4 : 0) +
                 p.mask_registers(v.keys, v.slabs);
@@ -63,10 +59,8 @@ class FlashTactic : public Tactic {
              v_.slabs, v_.key_warps, v_.keys);
     out.line("constexpr int SPLIT = {}, RESIDENT = {};", v_.split, resident_);
     if (v_.split > 1) out.line("#define CLUSTERS");
-    Kernel kernel =
-        out.finish(v_.split > 1 ? "hopper.cuh" : "functions.cuh", "flash.cuh", v_.threads());
-    kernel.shared_limit = shared_bytes;
-    return {kernel};
+    const char* header = v_.split > 1 ? "hopper.cuh" : "functions.cuh";
+    return {out.finish(header, "flash.cuh", v_.threads(), shared_bytes)};
   }
 
   std::vector<Launch> launches(const Task&, std::span<const Kernel> kernels,

@@ -4,6 +4,11 @@
 namespace kiln::cuda {
 namespace {
 
+struct Variant : WgmmaBlock {
+  int x_stages = 0;
+  bool keeps_weights = false;
+};
+
 struct Problem : Contraction {
   explicit Problem(const Step& step)
       : Contraction(step),
@@ -20,8 +25,13 @@ struct Problem : Contraction {
   int64_t halo(int axis) const {
     return (w.shape[axis + 1].hint() - 1) * step.window.dilation[axis];
   }
-  int64_t halo_bytes(const WgmmaTile& t) const {
-    return (t.rows / 8 + halo(0)) * (8 + halo(1)) * kSliceBytes;
+  smem::Halo operands(const Variant& v) const {
+    return {v.rows,
+            v.columns,
+            v.depth,
+            v.x_stages,
+            static_cast<int>(halo(0)),
+            static_cast<int>(halo(1))};
   }
   int64_t period(const WgmmaTile& t, const Sizes& sizes) const {
     return sizes(batches) * ceil_div(sizes(columns), t.columns);
@@ -49,13 +59,6 @@ struct Problem : Contraction {
   int channels, taps_x, taps, slice, slices;
 };
 
-struct Variant : WgmmaBlock {
-  int x_stages = 0;
-  bool keeps_weights = false;
-
-  int weight_bytes() const { return depth * columns * kSliceBytes; }
-};
-
 class HaloTactic : public Tactic {
  public:
   HaloTactic(const std::shared_ptr<const Problem>& problem, const Variant& v) : p_(problem), v_(v) {
@@ -74,7 +77,7 @@ class HaloTactic : public Tactic {
     out.line("constexpr int SLICES = {}, X_STAGES = {}, DEPTH = {};", p.slices / v_.split,
              v_.x_stages, v_.depth);
     out.line("constexpr bool KEEPS_WEIGHTS = {};", v_.keeps_weights);
-    return {out.finish("hopper.cuh", "halo.cuh", v_.threads(), 2)};
+    return {v_.finish(out, "halo.cuh", p.operands(v_).bytes(kMaxStages), 2)};
   }
 
   bool accepts(const Task&, const Sizes& sizes) const override { return p_->fits(sizes); }
@@ -82,13 +85,11 @@ class HaloTactic : public Tactic {
   std::vector<Launch> launches(const Task& task, std::span<const Kernel> kernels,
                                const Sizes& sizes) const override {
     const Problem& p = *p_;
-    const int x_bytes = static_cast<int>(round_up(p.halo_bytes(v_), 1024));
-    Launch launch = v_.launch(task, kernels[0], sizes, p.tiles(v_, sizes),
-                              v_.x_stages * x_bytes + v_.stages * v_.weight_bytes(),
-                              v_.keeps_weights ? p.period(v_, sizes) : 1);
-    const int width = static_cast<int>(8 + p.halo(1));
-    const int height = static_cast<int>(v_.rows / 8 + p.halo(0));
-    launch.maps = {image_view(p.x, sizes).tiled(sizes, {width, height, 1}),
+    const smem::Halo operands = p.operands(v_);
+    Launch launch =
+        v_.launch(task, kernels[0], sizes, p.tiles(v_, sizes), operands.bytes(v_.stages),
+                  v_.keeps_weights ? p.period(v_, sizes) : 1);
+    launch.maps = {image_view(p.x, sizes).tiled(sizes, {operands.width(), operands.height(), 1}),
                    p.weights(sizes).tiled(sizes, {v_.columns, v_.depth, 1})};
     return {launch};
   }
@@ -118,13 +119,13 @@ std::vector<WgmmaTile> all_tiles() {
 
 // Shares out `room` bytes. All the weights stay if they can.
 bool choose_stages(Variant& v, const Problem& p, int room, bool one_tile_each) {
-  const int x_bytes = static_cast<int>(round_up(p.halo_bytes(v), 1024));
+  const int x_bytes = p.operands(v).x_bytes(), weight_bytes = p.operands(v).weight_bytes();
   const int slices = p.slices / v.split, steps = slices * p.taps / v.depth;
   const int most_x = one_tile_each ? slices : 4, least_x = std::min(most_x, 2);
-  const int fit = std::min((room - least_x * x_bytes) / v.weight_bytes(), kMaxStages - 4);
+  const int fit = std::min((room - least_x * x_bytes) / weight_bytes, kMaxStages - 4);
   v.keeps_weights = fit >= steps;
   v.stages = std::min(fit, steps);
-  v.x_stages = std::min({(room - v.stages * v.weight_bytes()) / x_bytes, most_x, 4});
+  v.x_stages = std::min({(room - v.stages * weight_bytes) / x_bytes, most_x, 4});
   // Taps go singly only where whole lines of them leave too few stages.
   if (v.depth == 1 && p.taps_x > 1) return v.stages >= 4 && v.stages < 4 * p.taps_x;
   return v.keeps_weights || v.stages >= 3;
@@ -153,7 +154,7 @@ Tactics halo_tactics(const Task& task, const Sizes& sizes) {
       Flow flow{
           .tiles = p.tiles(v, sizes),
           .steps = p.slices / v.split * p.taps / depth,
-          .x_bytes = static_cast<double>(p.halo_bytes(v) * depth) / p.taps,
+          .x_bytes = static_cast<double>(p.operands(v).box_bytes() * depth) / p.taps,
           .filled = static_cast<double>(round_up(p.channels, instruction)) / p.slices / p.slice,
           .has_halo = true};
       if (!v.suits(task, flow.tiles)) continue;

@@ -32,8 +32,7 @@ class ScanTactic : public Tactic {
              name_of(step.fn));
     out.line("inline Wide<T> identity() {{ return {}; }}",
              literal(identity_of(step.fn, compute_type(step.dtype)), step.dtype));
-    Kernel kernel = out.finish("functions.cuh", "scan.cuh", threads_);
-    kernel.shared_limit = threads_ / 32 * 8;
+    Kernel kernel = out.finish("functions.cuh", "scan.cuh", threads_, smem::Scan{threads_}.bytes());
     kernel.prefers_l1 = true;
     return {kernel};
   }

@@ -21,8 +21,7 @@ class SortTactic : public Tactic {
  public:
   SortTactic(const Task& task, int tile, const Sizes& sizes)
       : tile_(tile),
-        held_(std::max(tile, 256)),
-        item_bytes_(byte_size(task.step.operands[0].dtype) == 8 ? 16 : 8),
+        layout_{std::max(tile, 256), byte_size(task.step.operands[0].dtype)},
         lines_(task.step.shape[0] * task.step.shape[2]),
         along_(task.step.operands[0].shape[1]),
         kept_(task.step.shape[1]) {
@@ -40,7 +39,7 @@ class SortTactic : public Tactic {
     Source out(task, wide);
     out.line("using T = {};", step.operands[0].dtype);
     out.line("constexpr bool DESCENDING = {};", step.fn == Fn::max);
-    out.line("constexpr int TILE = {}, HELD = {};", tile_, held_);
+    out.line("constexpr int TILE = {}, HELD = {};", tile_, layout_.items);
     out.size_function("along", along_);
     out.size_function("after", step.shape[2]);
     out.size_function("lines", lines_);
@@ -49,13 +48,12 @@ class SortTactic : public Tactic {
     write_accessor(out, "x_at", step.operands[0], 3);
     write_accessor(out, "result_at", step.operands[1], 3);
     write_scratch(out);
-    Kernel kernel = out.finish("functions.cuh", "sort.cuh", std::min(held_ / 2, 1024));
-    kernel.shared_limit = held_ * item_bytes_;
-    return {kernel};
+    const int threads = std::min(layout_.items / 2, 1024);
+    return {out.finish("functions.cuh", "sort.cuh", threads, layout_.bytes())};
   }
 
   int64_t scratch_bytes(const Task&, const Sizes& sizes) const override {
-    return sizes(along_) <= tile_ ? 0 : 2 * sizes(lines_ * along_) * item_bytes_;
+    return sizes(along_) <= tile_ ? 0 : 2 * sizes(lines_ * along_) * layout_.item_bytes();
   }
 
   std::vector<Launch> launches(const Task&, std::span<const Kernel> kernels,
@@ -63,8 +61,8 @@ class SortTactic : public Tactic {
     const int64_t lines = sizes(lines_), along = sizes(along_);
     if (along >= UINT32_MAX)
       fail<Unsupported>("a sort is {} long, but the GPU sorts fewer than 2^32 elements", along);
-    std::vector<Launch> passes{
-        pass_of(kernels[0], sizes, 0, ceil_div(lines * ceil_div(along, tile_), held_ / tile_))};
+    std::vector<Launch> passes{pass_of(
+        kernels[0], sizes, 0, ceil_div(lines * ceil_div(along, tile_), layout_.items / tile_))};
     for (int64_t length = tile_; length < along; length *= 2) {
       const int64_t items = lines * ceil_div(along, length) * std::min(length, sizes(kept_));
       passes.push_back(pass_of(kernels[0], sizes, static_cast<int>(passes.size()),
@@ -74,7 +72,8 @@ class SortTactic : public Tactic {
   }
 
  private:
-  int tile_, held_, item_bytes_;
+  int tile_;
+  smem::Sort layout_;
   Expr lines_, along_, kept_;
 };
 
@@ -96,7 +95,6 @@ class NmsTactic : public Tactic {
     write_accessor(out, "result_at", task.step.operands[1], 1);
     write_scratch(out);
     Kernel kernel = out.finish("functions.cuh", "nms.cuh", kThreads);
-    kernel.shared_limit = 0;
     kernel.prefers_l1 = true;
     return {kernel};
   }

@@ -19,11 +19,12 @@ class StemTactic : public Tactic {
       return (count - 1) * step.window.stride[axis] +
              (filter[axis + 1] - 1) * step.window.dilation[axis] + 1;
     };
-    const int64_t size = byte_size(step.operands[0].dtype), threads = 32L * v.warps;
+    const int64_t threads = 32L * v.warps, depth = filter[1] * filter[2] * filter[3];
     const int64_t patch = filter[3] * reach(0, v.lines()) * reach(1, 16 * v.across);
-    const int64_t steps = ceil_div(filter[1] * filter[2] * filter[3] * size, 32);
-    shared_bytes_ = v.columns * (steps * 32 + 24) + steps * 128 / size + patch * size +
-                    16L * v.warps * (v.columns * byte_size(step.dtype) + 16);
+    const int element_bytes = byte_size(step.operands[0].dtype);
+    const smem::Stem layout{v.columns, v.warps, element_bytes, byte_size(step.dtype), depth, patch};
+    const int64_t steps = layout.steps();
+    shared_bytes_ = layout.bytes();
     const int64_t registers = 56 + v.slabs * v.columns / 2 + ceil_div(patch, threads) * 5 / 4;
     if (registers > 240 || shared_bytes_ > task.architecture.shared_bytes) return;
     resident_ =
@@ -63,9 +64,7 @@ class StemTactic : public Tactic {
     out.size_function("x_width", x.shape[2]);
     write_accessor(out, "x_at", x, 4);
     write_accessor(out, "w_at", w, 1);
-    Kernel kernel = out.finish("functions.cuh", "stem.cuh", 32 * v_.warps);
-    kernel.shared_limit = static_cast<int>(round_up(shared_bytes_, 16));
-    return {kernel};
+    return {out.finish("functions.cuh", "stem.cuh", 32 * v_.warps, shared_bytes_)};
   }
 
   std::vector<Launch> launches(const Task& task, std::span<const Kernel> kernels,

@@ -1,12 +1,13 @@
 // The tensor maps through which Hopper's kernels copy their operands.
 #pragma once
 
+#include "cuda/kernels/smem.h"
 #include "cuda/launch.h"
 #include "plan/plan.h"
 
 namespace kiln::cuda {
 
-constexpr int kSliceBytes = 128;
+using smem::kSliceBytes;
 
 // A view of an operand for TMA, innermost axis first. Boxes are 128 bytes wide, and swizzled.
 struct TensorView {

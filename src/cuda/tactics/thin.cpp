@@ -10,7 +10,6 @@ namespace kiln::cuda {
 namespace {
 
 constexpr int kMaxRows = 16, kLoadsAhead = 8;
-constexpr int kFoldBytes = 1024;  // Where the rows' loop folds its reductions.
 
 struct Variant {
   int rows, warps, split, stages;
@@ -49,10 +48,9 @@ class ThinTactic : public Tactic {
     blocks_ = ceil_div(c_.rows, Expr(v.rows)) * ceil_div(c_.columns, Expr(v.columns()));
     const Step& step = task.step;
     const Shape groups = step.has_groups() ? step.operands[kGroups].shape : Shape();
-    const int64_t terms = groups.empty() ? 0 : round_up((groups[1] * groups[2]).hint(), 8) | 8;
-    const int64_t run = 16 * depth_ / row_bytes(step);
-    const int64_t pitch = round_up(run > 8 ? depth_ + depth_ / 64 * 8 : depth_, 64) + run;
-    shared_bytes = rows_start() + 2 * (v.rows * (pitch + v.threads()) + v.columns() * terms);
+    const int64_t terms = groups.empty() ? 0 : (groups[1] * groups[2]).hint();
+    const auto run = static_cast<int>(16 * depth_ / row_bytes(step));
+    shared_bytes = smem::Thin{v.rows, v.columns(), v.warps, v.stages, run, depth_, terms}.bytes();
     estimate = microseconds(task, sizes);
   }
 
@@ -61,8 +59,8 @@ class ThinTactic : public Tactic {
     Source out(task, wide);
     write_contraction(out, kLoadsAhead);
     write_decoding(out);
-    out.line("constexpr int ROWS = {}, DEPTH = {}, ROWS_START = {}, SPLIT = {}, STAGES = {};",
-             v_.rows, depth_, rows_start(), v_.split, v_.stages);
+    out.line("constexpr int ROWS = {}, DEPTH = {}, SPLIT = {}, STAGES = {};", v_.rows, depth_,
+             v_.split, v_.stages);
     const bool by_tma = task.architecture.has_wgmma;
     by_tma ? out.line("#define BY_TMA") : write_accessor(out, "w_at", step.operands[1], 2);
     const int at_once = std::min(v_.rows, v_.warps);
@@ -72,12 +70,11 @@ class ThinTactic : public Tactic {
     out.redirect(held_slot(task), "HeldRows()");
     const Mapping mapping{
         .along_rows = true, .width = 8, .team = v_.threads() / at_once, .loads_early = true};
-    ensure(write_loop(out, 0, holding_rows(task), mapping, v_.threads()) <= kFoldBytes,
+    ensure(write_loop(out, 0, holding_rows(task), mapping, v_.threads()) <=
+               smem::Thin::kReductionBytes,
            "a prologue's reductions take too much shared memory");
-    Kernel kernel =
-        out.finish(by_tma ? "hopper.cuh" : "functions.cuh", "thin.cuh", v_.threads(), int{by_tma});
-    kernel.shared_limit = static_cast<int>(shared_bytes);
-    return {kernel};
+    const char* header = by_tma ? "hopper.cuh" : "functions.cuh";
+    return {out.finish(header, "thin.cuh", v_.threads(), shared_bytes, int{by_tma})};
   }
 
   bool accepts(const Task& task, const Sizes& sizes) const override {
@@ -105,11 +102,6 @@ class ThinTactic : public Tactic {
   int64_t shared_bytes;
 
  private:
-  // After the stages come their barriers.
-  int rows_start() const {
-    const int stages = v_.warps * v_.stages;
-    return kFoldBytes + stages * 16 * kSliceBytes + static_cast<int>(round_up(stages * 8, 128));
-  }
   static int held_slot(const Task& task) { return task.scratch_slot() + 1; }
 
   // The prologue, or else a copy, with its rows going to shared memory.

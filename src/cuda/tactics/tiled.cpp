@@ -79,9 +79,8 @@ class TiledTactic : public Tactic {
     blocks_ =
         c.batches * ceil_div(c.rows, Expr(tile.rows)) * ceil_div(c.columns, Expr(tile.columns));
     const int size = byte_size(c.operand);
-    shared_bytes =
-        std::max(tile.stages * (tile.rows + tile.columns) * (tile.slice + 16),
-                 tile.rows * (tile.columns + 4) * byte_size(compute_type(task.step.dtype)));
+    const int sum_bytes = byte_size(compute_type(task.step.dtype));
+    shared_bytes = smem::Tiled{tile.rows, tile.columns, tile.slice, tile.stages, sum_bytes}.bytes();
 
     // In cycles: a stage is bound by arithmetic, by fetching its operands, or by their latency.
     const double area = tile.rows * tile.columns, edges = tile.rows + tile.columns;
@@ -110,9 +109,7 @@ class TiledTactic : public Tactic {
              run_length(task.step, 1));
     write_locator(out, "x_at", 0);
     write_locator(out, "w_at", 1);
-    Kernel kernel = out.finish("functions.cuh", "tiled.cuh", tile_.threads);
-    kernel.shared_limit = shared_bytes;
-    return {kernel};
+    return {out.finish("functions.cuh", "tiled.cuh", tile_.threads, shared_bytes)};
   }
 
   std::vector<Launch> launches(const Task&, std::span<const Kernel> kernels,

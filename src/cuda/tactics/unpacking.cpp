@@ -46,7 +46,8 @@ class AfterUnpacking : public Tactic {
   int64_t scratch_bytes(const Task&, const Sizes&) const override { return unpacked_->bytes; }
   std::vector<Launch> launches(const Task& task, std::span<const Kernel> kernels,
                                const Sizes& sizes) const override {
-    return joined({Launch(kernels[0], sizes, sizes(unpacked_->decoder.blocks))},
+    const int64_t blocks = sizes(unpacked_->decoder.blocks);
+    return joined({Launch(kernels[0], sizes, blocks, kernels[0].shared_limit)},
                   rest_->launches(unpacked_->task(task), kernels.subspan(1), sizes));
   }
 

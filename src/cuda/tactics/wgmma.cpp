@@ -109,12 +109,9 @@ struct Variant : WgmmaBlock {
   bool rows_first = false;
   int kept_steps = 0, held_terms = 0;
 
-  int weight_bytes() const {
-    return depth * columns * (sparse ? kSliceBytes / 2 + 8 : kSliceBytes / spread);
+  smem::Pipeline operands() const {
+    return {rows, columns, depth, spread, sparse, kept_steps, held_terms};
   }
-  int stage_bytes() const { return depth * rows * kSliceBytes + (kept_steps ? 0 : weight_bytes()); }
-  int terms_bytes() const { return held_terms ? columns * (held_terms | 8) * 2 : 0; }
-  int kept_bytes() const { return kept_steps * weight_bytes() + terms_bytes(); }
 };
 
 class WgmmaTactic : public Tactic {
@@ -142,15 +139,14 @@ class WgmmaTactic : public Tactic {
     out.size_function("steps", ceil_div(p.slices, Expr(v_.split * v_.depth)));
     out.line("constexpr bool PROMOTES = {}, SPARSE = {};", promotes(task.step), v_.sparse);
     if (v_.sparse) write_sparse_wgmma(out, p.operand, v_.mma_columns());
-    out.line("constexpr int SPREAD = {}, TERMS_BYTES = {};", v_.spread, v_.terms_bytes());
+    out.line("constexpr int SPREAD = {}, HELD_TERMS = {};", v_.spread, v_.held_terms);
     write_window(out);
-    if (v_.spread == 1)
-      return {out.finish("hopper.cuh", "wgmma.cuh", v_.threads(), v_.sparse ? 3 : 2)};
+    const int operand_bytes = v_.operands().bytes(kMaxStages);
+    if (v_.spread == 1) return {v_.finish(out, "wgmma.cuh", operand_bytes, v_.sparse ? 3 : 2)};
     write_decoding(out);
-    out.line("constexpr int HELD_TERMS = {}, BY_WARPS = {};", v_.held_terms,
-             int{v_.decodes_by_warps()});
+    out.line("constexpr bool BY_WARPS = {};", v_.decodes_by_warps());
     write_wgmma(out, "wgmma_of_registers", p.operand, v_.rows, {.a_in_registers = true});
-    return {out.finish("hopper.cuh", "wgmma_codes.cuh", v_.threads(), 2)};
+    return {v_.finish(out, "wgmma_codes.cuh", operand_bytes, 2)};
   }
 
   bool accepts(const Task&, const Sizes& sizes) const override { return p_->fits(sizes); }
@@ -170,9 +166,8 @@ class WgmmaTactic : public Tactic {
     Variant v = v_;
     if (v.split > 1 || tiles <= task.architecture.multiprocessors)
       v.stages = std::min<int64_t>(v.stages, flow.steps);
-    Launch launch =
-        v.launch(task, kernels[0], sizes, tiles, v.kept_bytes() + v.stages * v.stage_bytes(),
-                 v.kept_steps ? ceil_div(sizes(p.columns), v.columns) : v.twins);
+    Launch launch = v.launch(task, kernels[0], sizes, tiles, v.operands().bytes(v.stages),
+                             v.kept_steps ? ceil_div(sizes(p.columns), v.columns) : v.twins);
     const int slices = p.ragged ? 1 : v_.depth;
     if (p.convolves) {
       const auto c = mapped(p.corners(sizes), [](int64_t v) { return static_cast<int>(v); });
@@ -237,9 +232,11 @@ class Proposer {
     const bool few = flow.tiles * v.split <= task_.architecture.multiprocessors;
     const bool one_tile_each = few || v.split > 1;
     const int64_t needed = one_tile_each && task_.step.symbols().empty() ? flow.steps : kMaxStages;
+    const smem::Pipeline operands = v.operands();
     for (int resident : {2, 1}) {
-      const int room = v.room(task_.step, resident) - v.kept_bytes();
-      const int stages = static_cast<int>(std::min<int64_t>({room / v.stage_bytes(), 16, needed}));
+      const int room = v.room(task_.step, resident) - operands.bytes(0);
+      const int stages =
+          static_cast<int>(std::min<int64_t>({room / operands.stage_bytes(), 16, needed}));
       if (stages <= v.stages || stages < std::min<int64_t>(needed, v.depth > 1 ? 2 : 3)) continue;
       v.stages = stages;
       v.resident = few ? 1 : resident;

@@ -20,19 +20,21 @@ bool fits(const Step& step, const Sizes& sizes) {
 class WgmmaFlashTactic : public Tactic {
  public:
   WgmmaFlashTactic(const Task& task, Variant v, const Sizes& sizes)
-      : v_(v), problem_(task.step), trims_(problem_.is_worth_trimming(sizes)) {
+      : v_(v),
+        problem_(task.step),
+        layout_{problem_.head, 64 * v.groups, v.keys, 0},
+        trims_(problem_.is_worth_trimming(sizes)) {
     const Attention& p = problem_;
     const int64_t keys = sizes(p.keys), processors = task.architecture.multiprocessors;
-    const int stage_bytes = 2 * static_cast<int>(ceil_div(p.head, 64)) * v.keys * kSliceBytes;
+    const int stage_bytes = layout_.stage_bytes();
     const int registers =
         static_cast<int>(round_up(26 + (p.head + v.keys) * 3 / 4 + p.mask_registers(v.keys, 1), 8));
     const int room = task.architecture.shared_bytes;
     resident_ = std::min(std::min(512 / registers, 4) / v.groups, room / (2 * stage_bytes + 1024));
     if (resident_ == 0 || registers > 250) return;
     const int64_t most = p.keys.constant() ? ceil_div(keys, v.keys) + 1 : 4;
-    stages_ = static_cast<int>(
+    layout_.stages = static_cast<int>(
         std::min<int64_t>({(room / resident_ - 1024) / stage_bytes, most, v.groups + 2}));
-    shared_bytes_ = stages_ * (stage_bytes + 16);
     blocks_ = p.problems() * ceil_div(p.rows(), Expr(64 * v.groups));
     family = "flash";
     code =
@@ -49,18 +51,18 @@ class WgmmaFlashTactic : public Tactic {
     estimate = 1.2 + std::hypot(busy, 0.7 * chain) / 1700 + 0.01 * int{v.release};
   }
 
-  bool is_possible() const { return stages_ > 0; }
+  bool is_possible() const { return layout_.stages > 0; }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
     Source out(task, wide);
     problem_.write(out, trims_);
     out.uses(blocks_);
     out.line("constexpr int GROUPS = {}, KEYS = {}, STAGES = {}, RESIDENT = {};", v_.groups,
-             v_.keys, stages_, resident_);
+             v_.keys, layout_.stages, resident_);
     const DType dtype = task.step.operands[0].dtype;
     write_wgmma(out, "score", dtype, v_.keys, {.a_in_registers = true});
     write_wgmma(out, "weigh", dtype, problem_.head, {.a_in_registers = true, .transposes_b = true});
-    return {out.finish("hopper.cuh", "wgmma_flash.cuh", 128 * v_.groups, 2)};
+    return {out.finish("hopper.cuh", "wgmma_flash.cuh", 128 * v_.groups, layout_.bytes(), 2)};
   }
 
   bool accepts(const Task& task, const Sizes& sizes) const override {
@@ -69,7 +71,7 @@ class WgmmaFlashTactic : public Tactic {
 
   std::vector<Launch> launches(const Task& task, std::span<const Kernel> kernels,
                                const Sizes& sizes) const override {
-    Launch launch(kernels[0], sizes, sizes(blocks_), shared_bytes_);
+    Launch launch(kernels[0], sizes, sizes(blocks_), layout_.bytes());
     launch.control.release = v_.release;
     for (int k : {1, 2})
       launch.maps.push_back(image_view(task.step.operands[k], sizes).tiled(sizes, {v_.keys, 1, 1}));
@@ -79,8 +81,9 @@ class WgmmaFlashTactic : public Tactic {
  private:
   Variant v_;
   Attention problem_;
+  smem::WgmmaFlash layout_;
   bool trims_;
-  int resident_ = 0, stages_ = 0, shared_bytes_ = 0;
+  int resident_ = 0;
   Expr blocks_;
 };
 

@@ -5,8 +5,6 @@
 namespace kiln::cuda {
 namespace {
 
-constexpr int kBarrierBytes = (2 * kMaxStages + 4) * 8;
-
 // A gated epilogue needs neighbouring fragments together.
 int fragments_together(const WgmmaTile& t, const Step& step) {
   return step.loops[0].gated && !t.swap ? 2 : 1;
@@ -35,13 +33,16 @@ int WgmmaTile::threads() const {
   return consumers + (consumers == 256 && accumulators() >= 48 ? 128 : 32);
 }
 
-int WgmmaTile::shared_bytes(const Step& step) const {
-  const int side = 8 * chunk(*this, step);
-  const int pitch = ((swap ? 16 : side) * byte_size(step.dtype) / 16 | 1) * 16;
-  const int partials = (split - 1) * (4 * rows * columns / owners(*this, step));
-  const bool shares_affine = !swap && (step.operands[2] || step.operands[3]);
-  return partials +
-         groups * teams * (4 * (swap ? side : 16) * pitch + (shares_affine ? 16 * columns : 0));
+smem::Tile WgmmaTile::layout(const Step& step) const {
+  return {.rows = rows,
+          .columns = columns,
+          .swap = swap,
+          .warpgroups = groups * teams,
+          .split = split,
+          .owners = owners(*this, step),
+          .chunk = chunk(*this, step),
+          .result_bytes = byte_size(step.dtype),
+          .has_affine = step.operands[2] || step.operands[3]};
 }
 
 std::string WgmmaTile::name() const {
@@ -75,11 +76,16 @@ bool WgmmaBlock::suits(const Task& task, int64_t tiles) const {
 int WgmmaBlock::room(const Step& step, int blocks) const {
   constexpr int kSharedPerProcessor = 228 << 10, kReservedPerBlock = 1 << 10;
   if (blocks > 1 && threads() == 384) return 0;
-  return kSharedPerProcessor / blocks - kReservedPerBlock - kBarrierBytes - shared_bytes(step);
+  return kSharedPerProcessor / blocks - kReservedPerBlock - layout(step).bytes();
 }
 
 std::string WgmmaBlock::settings() const {
   return fmt::format("; {} stages, {} resident, release {}", stages, resident, int{release});
+}
+
+Kernel WgmmaBlock::finish(Source& out, std::string_view body, int operand_bytes, int maps) const {
+  const int bytes = operand_bytes + layout(out.task().step).bytes();
+  return out.finish("hopper.cuh", body, threads(), bytes, maps);
 }
 
 Launch WgmmaBlock::launch(const Task& task, const Kernel& kernel, const Sizes& sizes, int64_t tiles,
@@ -87,7 +93,7 @@ Launch WgmmaBlock::launch(const Task& task, const Kernel& kernel, const Sizes& s
   const int64_t fit = int64_t{resident} * task.architecture.multiprocessors;
   const int64_t blocks =
       split > 1 ? tiles * split : std::clamp(fit / period * period, period, tiles);
-  Launch launch(kernel, sizes, blocks, operand_bytes + shared_bytes(task.step) + kBarrierBytes);
+  Launch launch(kernel, sizes, blocks, operand_bytes + layout(task.step).bytes());
   launch.cluster = split * twins;
   launch.control.stages = stages;
   launch.control.release = release;

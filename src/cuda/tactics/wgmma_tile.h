@@ -6,7 +6,7 @@
 
 namespace kiln::cuda {
 
-constexpr int kMaxStages = 24;
+using smem::kMaxStages;
 
 // The constants of kernels/wgmma_tile.cuh.
 struct WgmmaTile {
@@ -19,7 +19,7 @@ struct WgmmaTile {
   int accumulators() const { return rows * columns / 128 / groups; }
   int64_t tiles_down(int64_t all) const { return round_up(ceil_div(all, rows), twins); }
   int threads() const;
-  int shared_bytes(const Step& step) const;
+  smem::Tile layout(const Step& step) const;
   std::string name() const;
   // Includes write_contraction.
   void write(Source& out) const;
@@ -40,6 +40,8 @@ struct WgmmaBlock : WgmmaTile {
   int room(const Step& step, int blocks) const;
   // The end of a tactic's name: what is chosen at run time.
   std::string settings() const;
+  // `operand_bytes` is what the body's operands take with kMaxStages.
+  Kernel finish(Source& out, std::string_view body, int operand_bytes, int maps) const;
   // The number of blocks is a multiple of `period`, which divides `tiles`.
   Launch launch(const Task& task, const Kernel& kernel, const Sizes& sizes, int64_t tiles,
                 int operand_bytes, int64_t period = 1) const;

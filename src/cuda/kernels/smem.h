@@ -1,0 +1,197 @@
+// How each kernel lays out its dynamic shared memory. Offsets and sizes are in bytes.
+//
+// Both the host and NVRTC compile this file, so it is C++17 and includes nothing. A kernel takes
+// its offsets from its layout, and its tactic launches it with the same layout's `bytes`. Each
+// kernel also defines kSharedBytes, which Source::finish compares with the tactic's at compile
+// time.
+#pragma once
+
+namespace kiln::smem {
+
+// For what grows with a problem's sizes, and may be far more than any GPU has.
+using Size = long long;
+
+template <class T>
+constexpr T padded(T n, int unit) {
+  return (n + unit - 1) / unit * unit;
+}
+constexpr int either(int a, int b) { return a < b ? b : a; }  // For two uses of the same memory.
+// A pitch that is an odd number of 16-byte units spreads rows over the banks.
+constexpr int odd_pitch(int row_bytes) { return (row_bytes / 16 | 1) * 16; }
+
+constexpr int kBarrierBytes = 8;
+constexpr int kSliceBytes = 128;  // A row of a TMA box.
+
+// scan.cuh: a total for each warp.
+struct Scan {
+  int threads;
+
+  constexpr int bytes() const { return threads / 32 * 8; }
+};
+
+// sort.cuh: a key and a position for each item.
+struct Sort {
+  int items, element_bytes;
+
+  constexpr int item_bytes() const { return element_bytes == 8 ? 16 : 8; }
+  constexpr int bytes() const { return items * item_bytes(); }
+};
+
+// tiled.cuh: stages with a slice of each operand. In the end the sums take their place.
+struct Tiled {
+  int rows, columns, slice_bytes, stages, sum_bytes;
+
+  constexpr int pitch() const { return odd_pitch(slice_bytes); }
+  constexpr int stage_bytes() const { return (rows + columns) * pitch(); }
+  constexpr int sums_in_row() const { return columns + 4; }
+  constexpr int bytes() const {
+    return either(stages * stage_bytes(), rows * sums_in_row() * sum_bytes);
+  }
+};
+
+// stem.cuh: the members of its struct Shared.
+struct Stem {
+  int columns, warps, element_bytes, result_bytes;
+  Size depth, patch_elements;
+
+  constexpr Size steps() const { return padded(depth * element_bytes, 32) / 32; }
+  constexpr Size weight_pitch() const { return steps() * 32 + 16; }
+  constexpr int staged_pitch() const { return odd_pitch(columns * result_bytes); }
+  constexpr Size offsets() const { return steps() * 32 / element_bytes; }
+  constexpr Size bytes() const {
+    const Size weights = columns * weight_pitch(), staged = warps * 16 * staged_pitch();
+    const Size affine = columns * 8, patch = patch_elements * element_bytes;
+    return padded(weights + staged + affine + offsets() * 4 + patch, 16);
+  }
+};
+
+// thin.cuh: room for a prologue's reductions; each warp's stages of weights, and their barriers;
+// the rows of x; the warps' sums; and the scales and offsets of quantized weights.
+struct Thin {
+  static constexpr int kReductionBytes = 1024, kStageBytes = 16 * kSliceBytes;
+  int rows, columns, warps, stages;
+  int run;  // Weights in 16 bytes.
+  Size depth;
+  Size terms;  // Scales and offsets of a column.
+
+  // Gaps within and between rows keep the lanes that read together to different banks.
+  template <class T>
+  static constexpr T with_gaps(T k, int run) {
+    return run > 8 ? k + k / 64 * 8 : k;
+  }
+  constexpr Size elements_in_row() const { return padded(with_gaps(depth, run), 64) + run; }
+  constexpr Size terms_in_column() const { return padded(terms, 8) | 8; }
+
+  constexpr int rows_start() const {
+    const int all = warps * stages;
+    return kReductionBytes + all * kStageBytes + padded(all * kBarrierBytes, 128);
+  }
+  constexpr Size sums_start() const { return rows_start() + rows * elements_in_row() * 2; }
+  constexpr Size terms_start() const { return sums_start() + warps * rows * 16 * 4; }
+  constexpr Size bytes() const {
+    return terms_start() + (terms ? columns * terms_in_column() * 2 : 0);
+  }
+};
+
+// flash.cuh: the queries, and later the result; what other blocks of the cluster send; and stages
+// with keys and values. In the end the warps' partial results take the place of the stages.
+struct Flash {
+  static constexpr int kPartBytes = 32;  // Of a partial result for four columns.
+  int head, rows, key_warps, keys, split;
+
+  constexpr int depth() const { return padded(head, 16); }
+  constexpr int pitch() const { return odd_pitch(depth() * 2); }
+  constexpr int stage_bytes() const { return 2 * key_warps * keys * pitch(); }
+  constexpr int floats_in_partial_row() const { return depth() + 4; }  // With its peak and total.
+
+  constexpr int inbox_start() const { return rows * pitch(); }
+  // Its barrier is in the last 16 bytes.
+  constexpr int inbox_bytes() const { return split > 1 ? rows * head / 4 * kPartBytes + 16 : 0; }
+  constexpr int stages_start() const { return inbox_start() + inbox_bytes(); }
+  constexpr int bytes(int stages) const {
+    const int partials = key_warps * split > 1 ? key_warps * rows * floats_in_partial_row() * 4 : 0;
+    return stages_start() + either(stages * stage_bytes(), partials);
+  }
+};
+
+// wgmma_flash.cuh: stages with keys and values, whose place the result takes in the end; then a
+// barrier for each stage; then a count of each stage's readers.
+struct WgmmaFlash {
+  int head, rows, keys, stages;
+
+  constexpr int slices() const { return padded(head * 2, kSliceBytes) / kSliceBytes; }
+  constexpr int stage_bytes() const { return 2 * slices() * keys * kSliceBytes; }
+  constexpr int result_pitch() const { return odd_pitch(head * 2); }
+
+  constexpr int barriers_start() const {
+    return either(stages * stage_bytes(), rows * result_pitch());
+  }
+  constexpr int readers_start() const { return barriers_start() + stages * kBarrierBytes; }
+  constexpr int bytes() const { return readers_start() + stages * 8; }
+};
+
+// The kernels of wgmma_block.cuh have their operands first, as a Pipeline or a Halo, and then a
+// Tile. Each launch chooses its number of stages.
+constexpr int kMaxStages = 24;
+
+// wgmma_tile.cuh: the sums that other blocks of the cluster send; a chunk of the result for each
+// warp; two tiles' scales and biases for each warpgroup; and barriers.
+struct Tile {
+  static constexpr int kBarriers = 2 * kMaxStages + 4;
+  int rows, columns;
+  bool swap;
+  int warpgroups, split, owners, chunk, result_bytes;
+  bool has_affine;
+
+  constexpr int staged_rows() const { return swap ? chunk * 8 : 16; }
+  constexpr int staged_columns() const { return swap ? 16 : chunk * 8; }
+  constexpr int pitch() const { return odd_pitch(staged_columns() * result_bytes); }
+  constexpr bool holds_affine() const { return has_affine && !swap; }
+
+  constexpr int partial_bytes() const { return (split - 1) * (4 * rows * columns / owners); }
+  constexpr int affine_start() const {
+    return partial_bytes() + 4 * warpgroups * staged_rows() * pitch();
+  }
+  constexpr int barriers_start() const {
+    return affine_start() + (holds_affine() ? warpgroups * 2 * columns * 8 : 0);
+  }
+  constexpr int bytes() const { return barriers_start() + kBarriers * kBarrierBytes; }
+};
+
+// wgmma_pipeline.cuh: the weights, if the block keeps them; stages with slices of x, and else of
+// the weights too; and the scales and offsets of quantized weights.
+struct Pipeline {
+  int rows, columns, depth, spread;
+  bool sparse;
+  int kept_steps;
+  int terms;  // Scales and offsets of a column.
+
+  constexpr int x_bytes() const { return depth * rows * kSliceBytes; }
+  constexpr int value_bytes() const {
+    return depth * columns * kSliceBytes / (sparse ? 2 : spread);
+  }
+  // The values of sparse weights are followed by their positions.
+  constexpr int weight_bytes() const { return value_bytes() + (sparse ? depth * columns * 8 : 0); }
+  constexpr int stage_bytes() const { return x_bytes() + (kept_steps ? 0 : weight_bytes()); }
+  constexpr int kept_bytes() const { return kept_steps * weight_bytes(); }
+  constexpr int terms_in_column() const { return terms | 8; }  // Spreads columns over the banks.
+  constexpr int terms_bytes() const { return terms ? columns * terms_in_column() * 2 : 0; }
+  constexpr int bytes(int stages) const {
+    return kept_bytes() + stages * stage_bytes() + terms_bytes();
+  }
+};
+
+// halo.cuh: stages with a slice of the tile's pixels and their halo; then stages of weights.
+struct Halo {
+  int rows, columns, depth, x_stages;
+  int halo_y, halo_x;  // How many pixels more than the tile's own its windows reach.
+
+  constexpr int height() const { return rows / 8 + halo_y; }
+  constexpr int width() const { return 8 + halo_x; }
+  constexpr int box_bytes() const { return height() * width() * kSliceBytes; }
+  constexpr int x_bytes() const { return padded(box_bytes(), 1024); }
+  constexpr int weight_bytes() const { return depth * columns * kSliceBytes; }
+  constexpr int bytes(int stages) const { return x_stages * x_bytes() + stages * weight_bytes(); }
+};
+
+}  // namespace kiln::smem
