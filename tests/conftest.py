@@ -42,7 +42,7 @@ def on_emulator(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     env = {"KILN_EMULATOR_CACHE": str(shared / "emulator"), **os.environ}
-    command = [sys.executable, Path(__file__).parent / "cuda" / "emulator", "-q"]
+    command = [sys.executable, Path(__file__).parent / "cuda" / "emulator"]
     return lambda *arguments: subprocess.run([*command, *arguments], env=env, check=True)
 
 

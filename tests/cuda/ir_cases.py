@@ -188,6 +188,16 @@ class Case:
         return engine
 
 
+def proposed_tactics(case):
+    """The name of each tactic of each step, for this GPU."""
+    emulated = (9, 0) if EMULATES_HOPPER else (8, 0)
+    major, minor = emulated if EMULATED else torch.cuda.get_device_capability()
+    arch = f"sm_{major}{minor}" + "a" * (major == 9)
+    steps = _core.tactics_for(case.graph(), arch, library_dirs())
+    # The emulator's cuDNN has no attention.
+    return [name for step in steps for name, _ in step if not (EMULATED and "cudnn" in name)]
+
+
 def among(values):
     """Draws from `values`."""
     return lambda shape: torch.tensor(values)[torch.randint(len(values), shape)]

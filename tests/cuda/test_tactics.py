@@ -9,11 +9,10 @@ import re
 
 import pytest
 import torch
-from ir_cases import DTYPES, EMULATED, EMULATES_HOPPER, Case, among, on_gpu, two_of_four
+from ir_cases import DTYPES, EMULATES_HOPPER, Case, among, on_gpu, proposed_tactics, two_of_four
 from test_portable import attention
 
 from torch_kiln import _core
-from torch_kiln._engine import library_dirs
 
 __test__ = torch.cuda.is_available() or EMULATES_HOPPER
 pytestmark = on_gpu
@@ -184,14 +183,9 @@ def make(problem):
 
 def variants(case):
     """One tactic's name for each distinct kernel, with a random choice of its run-time settings."""
-    major, minor = (9, 0) if EMULATED else torch.cuda.get_device_capability()
-    arch = f"sm_{major}{minor}" + "a" * (major == 9)
-    names = [
-        name for step in _core.tactics_for(case.graph(), arch, library_dirs()) for name, _ in step
-    ]
+    names = proposed_tactics(case)
     random.Random(0).shuffle(names)
-    # The emulator's cuDNN has no attention.
-    names = [name for name in names if ONLY in name and not (EMULATED and "cudnn" in name)]
+    names = [name for name in names if ONLY in name]
     # Each combination of features comes once before any comes twice.
     by_features = {}
     for code, name in {name.split("; ")[0]: name for name in names}.items():

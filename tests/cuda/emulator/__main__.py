@@ -1,6 +1,7 @@
 """Runs pytest with the cuda target, emulated on the CPU, in the place of the host target.
 
     python tests/cuda/emulator [--hopper] [--sanitize] [--tactic-seed=N] PYTEST_ARGUMENTS...
+    python tests/cuda/emulator [--hopper] [--sanitize] sweep SWEEP_ARGUMENTS...
 
 The emulated GPUs are an sm_80 and an sm_86. `--hopper` makes the first an sm_90, with wgmma, TMA
 and clusters. Kernels never overlap, and fences do nothing, so neither is checked. A fault or a
@@ -85,9 +86,14 @@ def main(arguments):
         env["KILN_CACHE_DIR"] = temporary
         if "--hopper" in arguments:
             env["KILN_EMULATOR_HOPPER"] = "1"
+        rest = [a for a in arguments if a not in OWN_OPTIONS]
+        if rest[:1] == ["sweep"]:
+            # Tactics are listed for a real GPU.
+            env["KILN_EMULATOR_PROCESSORS"] = "132" if "--hopper" in arguments else "108"
+            return subprocess.call([sys.executable, HERE.with_name("sweep"), *rest[1:]], env=env)
         # What a fault prints must not be lost with the process.
-        pytest = [sys.executable, "-m", "pytest", "-p", "emulation", "--capture=sys"]
-        return subprocess.call([*pytest, *(a for a in arguments if a not in OWN_OPTIONS)], env=env)
+        pytest = [sys.executable, "-m", "pytest", "-q", "-p", "emulation", "--capture=sys"]
+        return subprocess.call([*pytest, *rest], env=env)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,245 @@
+"""Small, odd problems of each kind. Their numbers are whole, so most have one exact answer."""
+
+import math
+import random
+
+import torch
+from ir_cases import among, below, distinct, two_of_four, whole, wide
+
+from sweep.drawing import Problem
+
+HEAD_SIZES = range(8, 257, 8)  # All that attention kernels take. Others are padded to the next.
+
+
+def prefixes(shape):
+    """Each row is true up to some length, which may be 0."""
+    return torch.arange(shape[-1]) < torch.randint(shape[-1] + 1, [*shape[:-1], 1])
+
+
+def attention_mask(p, dtype, scores):
+    dtype, fill = p.one_of(
+        ("b8", prefixes),
+        ("b8", among([1, 1, 0])),
+        ("b8", among([1] + [0] * 20)),
+        (dtype, among([0.0, 1.0, -2.0, -math.inf])),
+        ("f32", among([0.0, 0.5, -1e4, -math.inf])),
+    )
+    axes = p.one_of([0, 3], [0, 3], [3], [2, 3], [1, 3], [1, 2, 3], [0, 1, 2, 3], [2])
+    mask = p.strided(dtype, [scores[k] for k in axes], fill)
+    return p.view(mask, scores, ", ".join(f"i{k}" for k in axes))
+
+
+def attention(p, seed, number):
+    # Any 32 problems in a row have every head size.
+    heads_in_turn = random.Random(seed).sample(HEAD_SIZES, len(HEAD_SIZES))
+    head = heads_in_turn[number % len(HEAD_SIZES)] - p.one_of(0, 0, 0, 0, 0, 1, 4)
+    dtype, batch = p.one_of("f16", "bf16"), p.one_of(1, 1, 2)
+    key_heads, group = p.one_of((1, 1), (2, 1), (3, 1), (1, 2), (2, 3), (1, 8))
+    heads = key_heads * group
+    queries = p.varying(p.one_of(8, 200 // group))
+    keys = p.varying(*p.one_of((40, 1), (40, 1), (200, 1), (200, 384)))
+
+    def operand(heads, length):
+        if p.chance(0.5):
+            return p.strided(dtype, [batch, heads, length, head], torch.randn)
+        return p.permute(p.input(dtype, [batch, length, heads, head], torch.randn), [0, 2, 1, 3])
+
+    operands = [operand(heads, queries), operand(key_heads, keys), operand(key_heads, keys)]
+    if p.chance(0.6):
+        operands.append(attention_mask(p, dtype, [batch, heads, queries, keys]))
+    scale = p.one_of(1, 1, 2, -1) / math.sqrt(head)
+    attributes = f"value={scale} {'causal' * p.chance(0.4)}"
+    y = p.node("attention", operands, dtype, [batch, heads, queries, head], attributes)
+    p.is_exact = False
+    p.output(p.permute(y, [0, 2, 1, 3]) if p.chance(0.5) else y)
+
+
+def float_type(p):
+    """A dtype, and the attributes of a product of it."""
+    halves = [("f16", ""), ("bf16", "")]
+    return p.one_of(*halves, *halves, ("f32", "tf32"), ("f32", ""), ("f64", ""))
+
+
+def rows_of(p, dtype, batch, depth):
+    """The left operand of a matmul. A few rows may come from a reduction, as from a norm."""
+    few = p.chance(0.4)
+    x = p.strided(dtype, [batch, p.varying(16 if few else 150), depth])
+    if few and p.chance(0.5):
+        x = p.cast(p.map("sub", x, p.spread(p.reduce("max", x, [2]), x.shape)), dtype)
+    return x
+
+
+def matmul(p, *_):
+    dtype, attributes = float_type(p)
+    batch, columns = p.one_of(1, 1, 1, 2, 3), p.size(140)
+    depth = p.size(p.one_of(72, 136, 400), p.one_of(1, 8, 8))
+    x, affine = rows_of(p, dtype, batch, depth), p.one_of(0, 1, 2)
+    operand = p.weight if batch == 1 and p.chance(0.7) else p.strided
+    result = p.one_of(dtype, dtype, wide(dtype))
+
+    def product():
+        return p.matmul(x, operand(dtype, [batch, columns, depth]), affine, attributes, result)
+
+    y = product()
+    if p.chance(0.2):
+        y = p.cast(p.map("max", y, p.map("abs", product())), result)
+    p.finish(y)
+
+
+def convolve(p, operand, channels, filters, groups=1, rank=2, fill=whole, **options):
+    """With `channels` and `filters` in each group."""
+    each_axis = lambda *options: tuple(p.one_of(*options) for _ in range(rank))
+    taps = each_axis(1, 2, 3) if rank == 3 else each_axis(1, 2, 3, 3, 3, 5)
+    stride, dilation = each_axis(1, 1, 1, 1, 2, 3), each_axis(1, 1, 1, 2)
+    before = each_axis(0, 1, 1, 2)
+    after = p.one_of(before, before, each_axis(0, 1, 3))
+    reaches = [d * (k - 1) + 1 - a - b for k, d, a, b in zip(taps, dilation, before, after)]
+    image = [p.varying({1: 150, 2: 20, 3: 6}[rank], least=max(reach, 1)) for reach in reaches]
+    batch, channels_in_all = p.one_of(1, 1, 2, 3), channels * groups
+    if p.chance(0.3):
+        planes = p.input(operand, [batch, channels_in_all, *image])
+        x = p.permute(planes, [0, *range(2, rank + 2), 1])
+    else:
+        x = p.strided(operand, [batch, *image, channels_in_all])
+    w = p.weight(operand, [filters * groups, *taps, channels], fill)
+    return p.conv(x, w, stride, before, dilation, after, p.one_of(0, 1, 2), **options)
+
+
+def convolution(p, *_):
+    dtype, attributes = float_type(p)
+    channels, filters, groups = p.one_of(
+        (p.size(4), p.size(70), 1),
+        (p.size(40), p.size(40), 1),
+        (p.size(72, 8), p.size(70), 1),
+        (p.size(64, p.one_of(1, 32)), p.size(20), p.one_of(2, 3)),
+        (1, p.one_of(1, 1, 2), p.size(40)),
+    )
+    rank = p.one_of(1, 2, 2, 2, 2, 3)
+    p.finish(convolve(p, dtype, channels, filters, groups, rank, attributes=attributes))
+
+
+def quantized_weights(p, *_):
+    dtype, code = p.one_of("f16", "bf16", "f16", "bf16", "f32"), p.one_of("u8", "u8", "i8", "e4m3")
+    group = p.one_of(0, 16, 32, 32, 64, 96, 128)
+    depth = p.size(400, group or p.one_of(2, 16, 32))
+    x = rows_of(p, dtype, 1, depth)
+    p.finish(p.decoding(x, p.size(140), code, group, terms=p.one_of(1, 2)))
+
+
+def eight_bit(p, *_):
+    code = p.one_of("i8", "e4m3")
+    result = p.one_of("f16", "bf16", "f32", "i32" if code == "i8" else "f32")
+    depth, columns = p.size(p.one_of(48, 144), p.one_of(1, 16, 16)), p.size(100)
+    if p.chance(0.5):
+        y = convolve(p, code, depth, columns, dtype=result)
+    else:
+        x = p.strided(code, [1, p.varying(150), depth])
+        y = p.matmul(x, p.weight(code, [1, columns, depth]), p.one_of(0, 1, 2), dtype=result)
+    p.output(p.quantize(y, code)) if result == "f32" and p.chance(0.5) else p.finish(y)
+
+
+def sparse(p, *_):
+    dtype, columns = p.one_of("f16", "bf16"), p.size(96, 16)
+    if p.chance(0.3):
+        return p.finish(convolve(p, dtype, 128, columns, fill=two_of_four, attributes="sparse"))
+    depth = p.one_of(128, 256)
+    x, w = rows_of(p, dtype, 1, depth), p.weight(dtype, [1, columns, depth], two_of_four)
+    p.finish(p.matmul(x, w, p.one_of(0, 1, 2), "sparse"))
+
+
+def lines(p, longest):
+    """A shape with one axis that may be long, and that axis."""
+    shape = [p.varying(p.one_of(4, 20)) for _ in range(p.one_of(0, 1, 1, 2))]
+    axis = p.random.randint(0, len(shape))
+    shape.insert(axis, p.varying(p.one_of(40, 300, longest)))
+    return shape, axis
+
+
+def any_type(p):
+    return p.one_of("f16", "bf16", "f32", "f64", "b8", "u8", "i8", "i16", "i32", "i64")
+
+
+def reduction(p, *_):
+    shape, axis = lines(p, 3000)
+    axes = sorted({axis, p.random.randrange(len(shape))}) if p.chance(0.3) else [axis]
+    x = p.strided(any_type(p), shape)
+    for fn in p.random.sample(["add", "min", "max", "argmin", "argmax"], p.one_of(1, 1, 2)):
+        y = p.reduce(fn, x, axes)
+        p.output(y if "arg" in fn or p.chance(0.5) else p.map("max", x, p.spread(y, shape)))
+
+
+def pointwise(p, *_):
+    dtype, (shape, axis) = any_type(p), lines(p, 300)
+    x = p.cast(p.map("max", p.strided(dtype, shape), p.strided(dtype, shape)), dtype)
+    index = [f"i{k}" for k in range(len(shape))]
+    resized = lambda length: [*shape[:axis], length, *shape[axis + 1 :]]
+    match p.one_of("pad", "gather", "scatter", "pool", "plain"):
+        case "pad":
+            index[axis] += f" - {p.one_of(0, 1, 8)}"
+            x = p.view(x, resized(f"{shape[axis]} + 9"), ", ".join(index), "pad", "value=1")
+        case "pool":
+            index[axis] += f" + i{len(shape)} - 1"
+            windows = p.view(x, [*shape, 3], ", ".join(index), "pad", "value=0")
+            x = p.cast(p.reduce("max", windows, [len(shape)]), dtype)
+        case "gather" | "scatter" as op:
+            index[axis], others = "0", resized(p.size(40))
+            shortest = min(call.get(shape[axis], shape[axis]) for call in p.calls)
+            at = p.input("i64", others, below(shortest))
+            where = f"index=[{', '.join(index)}] axes=[{axis}]"
+            if op == "gather":
+                x = p.node(op, [x, at], dtype, others, where)
+            else:
+                fn = p.one_of("add", "min", "max")
+                x = p.node(op, [x, p.input(dtype, others), at], dtype, shape, f"{fn=!s} {where}")
+    p.finish(x)
+
+
+def scan(p, *_):
+    dtype, (shape, axis) = any_type(p), lines(p, 2500)
+    fn = p.one_of("add", "add", "mul", "min", "max")
+    x = p.cast(p.strided(dtype, shape, among([1, -1]) if fn == "mul" else below(100)), wide(dtype))
+    p.output(p.node("scan", [x], x.dtype, shape, f"fn={fn} axes=[{axis}]"))
+
+
+def sort(p, *_):
+    dtype, (shape, axis) = any_type(p), lines(p, 4500)
+    special = [math.nan, math.inf, -math.inf, -0.0] * ("f" in dtype)
+    x = p.strided(dtype, shape, p.one_of(distinct, among([0, 1, -1, 2, *special])))
+    if p.chance(0.5):
+        shape = [*shape[:axis], f"min({p.size(600)}, {shape[axis]})", *shape[axis + 1 :]]
+    p.output(p.node("sort", [x], "i64", shape, f"fn={p.one_of('min', 'max')} axes=[{axis}]"))
+
+
+def suppression(p, *_):
+    def boxes(shape):
+        corners = torch.randint(40, [shape[0], 2])
+        return torch.cat([corners, corners + torch.randint(20, corners.shape)], 1)
+
+    count = p.varying(p.one_of(70, 1100))
+    x = p.input(p.one_of("f32", "f64"), [count, 4], boxes)
+    p.output(p.node("call", [x], "b8", [count], 'name="nms" value=0.3701'))
+
+
+# Each with its share of the kernels that a sweep compiles.
+KINDS = {
+    "attention": (attention, 30),
+    "matmul": (matmul, 18),
+    "convolution": (convolution, 18),
+    "quantized_weights": (quantized_weights, 12),
+    "eight_bit": (eight_bit, 6),
+    "sparse": (sparse, 3),
+    "reduction": (reduction, 6),
+    "pointwise": (pointwise, 3),
+    "scan": (scan, 2),
+    "sort": (sort, 1.5),
+    "suppression": (suppression, 0.5),
+}
+
+
+def problem_named(name):
+    """A name is a kind, a seed and a number, as in `matmul-0-17`."""
+    kind, seed, number = name.split("-")
+    problem = Problem(name)
+    torch.manual_seed(problem.random.getrandbits(32))  # For its weights.
+    KINDS[kind][0](problem, int(seed), int(number))
+    return problem
