@@ -194,8 +194,10 @@ def proposed_tactics(case):
     major, minor = emulated if EMULATED else torch.cuda.get_device_capability()
     arch = f"sm_{major}{minor}" + "a" * (major == 9)
     steps = _core.tactics_for(case.graph(), arch, library_dirs())
-    # The emulator's cuDNN has no attention.
-    return [name for step in steps for name, _ in step if not (EMULATED and "cudnn" in name)]
+    names = [name for step in steps for name, _ in step]
+    if EMULATED and any("attention(" in line for line in case.lines):  # Its cuDNN has none.
+        return [name for name in names if "cudnn" not in name]
+    return names
 
 
 def among(values):

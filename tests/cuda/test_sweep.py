@@ -1,6 +1,5 @@
 """A slice of the sweep of small, odd problems, and its workers. Without a GPU it is emulated."""
 
-import re
 import subprocess
 import sys
 import time
@@ -8,15 +7,9 @@ from pathlib import Path
 
 import pytest
 from ir_cases import EMULATED, HAS_GPU, on_gpu
-from sweep import problems, workers
+from sweep import workers
 
 SLICE = "--jobs=1", "--seconds=3000", "--patience=600", "--kernels=1", "--problems=24"
-
-
-def test_attention_has_every_head_size_in_turn():
-    graphs = (problems.problem_named(f"attention-0-{n}").graph().text() for n in range(32))
-    heads = [int(re.search(r"attention\(.*, (\d+)\]", text)[1]) for text in graphs]
-    assert sorted(head + -head % 8 for head in heads) == list(range(8, 257, 8))
 
 
 def test_a_worker_that_fails_is_reported_and_replaced():

@@ -32,13 +32,15 @@ class Problem(Case):
         count = self.one_of(tiny, beside, beside, *self.random.choices(range(most // unit), k=2))
         return unit * min(max(count, 1), most // unit)
 
-    def varying(self, most, least=1):
+    def varying(self, most, least=1, may_be_empty=False):
         """A size, or in a dynamic problem perhaps a symbol."""
         values = [least - 1 + self.size(most) for _ in self.calls]
         if not self.is_dynamic or self.chance(0.3):
             return values[-1]
-        symbol = f"s{len(self.head)}"
-        self.head.append(f"symbol {symbol} min={least} max={least + most} hint={values[-1]}")
+        if may_be_empty and self.chance(0.2):
+            values[0] = 0
+        symbol, bounds = f"s{len(self.head)}", f"min={min(least, *values)} max={least + most}"
+        self.head.append(f"symbol {symbol} {bounds} hint={values[-1]}")
         for call, value in zip(self.calls, values):
             call[symbol] = value
         return symbol

@@ -9,6 +9,7 @@ from ir_cases import among, below, distinct, two_of_four, whole, wide
 from sweep.drawing import Problem
 
 HEAD_SIZES = range(8, 257, 8)  # All that attention kernels take. Others are padded to the next.
+MANY = 135  # More tiles than an H100 has multiprocessors, so that a block takes several.
 
 
 def prefixes(shape):
@@ -33,23 +34,24 @@ def attention(p, seed, number):
     # Any 32 problems in a row have every head size.
     heads_in_turn = random.Random(seed).sample(HEAD_SIZES, len(HEAD_SIZES))
     head = heads_in_turn[number % len(HEAD_SIZES)] - p.one_of(0, 0, 0, 0, 0, 1, 4)
-    dtype, batch = p.one_of("f16", "bf16"), p.one_of(1, 1, 2)
+    dtype, batch = p.one_of("f16", "bf16"), p.varying(p.one_of(1, 3))
     key_heads, group = p.one_of((1, 1), (2, 1), (3, 1), (1, 2), (2, 3), (1, 8))
     heads = key_heads * group
-    queries = p.varying(p.one_of(8, 200 // group))
-    keys = p.varying(*p.one_of((40, 1), (40, 1), (200, 1), (200, 384)))
+    queries = p.varying(p.one_of(8, 200 // group), may_be_empty=True)
+    keys = p.varying(*p.one_of((40, 1), (40, 1), (200, 1), (200, 384)), may_be_empty=True)
 
-    def operand(heads, length):
+    def operand(heads, length, head=head):
         if p.chance(0.5):
             return p.strided(dtype, [batch, heads, length, head], torch.randn)
         return p.permute(p.input(dtype, [batch, length, heads, head], torch.randn), [0, 2, 1, 3])
 
-    operands = [operand(heads, queries), operand(key_heads, keys), operand(key_heads, keys)]
+    values = operand(key_heads, keys, p.size(head) if p.chance(0.1) else head)
+    operands = [operand(heads, queries), operand(key_heads, keys), values]
     if p.chance(0.6):
         operands.append(attention_mask(p, dtype, [batch, heads, queries, keys]))
     scale = p.one_of(1, 1, 2, -1) / math.sqrt(head)
     attributes = f"value={scale} {'causal' * p.chance(0.4)}"
-    y = p.node("attention", operands, dtype, [batch, heads, queries, head], attributes)
+    y = p.node("attention", operands, dtype, [batch, heads, queries, values.shape[3]], attributes)
     p.is_exact = False
     p.output(p.permute(y, [0, 2, 1, 3]) if p.chance(0.5) else y)
 
@@ -63,7 +65,10 @@ def float_type(p):
 def rows_of(p, dtype, batch, depth):
     """The left operand of a matmul. A few rows may come from a reduction, as from a norm."""
     few = p.chance(0.4)
-    x = p.strided(dtype, [batch, p.varying(16 if few else 150), depth])
+    rows = p.varying(16 if few else 150, may_be_empty=True)
+    if batch == 1 and p.chance(0.05):
+        rows = f"{rows} + {64 * MANY}"
+    x = p.strided(dtype, [batch, rows, depth])
     if few and p.chance(0.5):
         x = p.cast(p.map("sub", x, p.spread(p.reduce("max", x, [2]), x.shape)), dtype)
     return x
@@ -71,10 +76,14 @@ def rows_of(p, dtype, batch, depth):
 
 def matmul(p, *_):
     dtype, attributes = float_type(p)
-    batch, columns = p.one_of(1, 1, 1, 2, 3), p.size(140)
-    depth = p.size(p.one_of(72, 136, 400), p.one_of(1, 8, 8))
-    x, affine = rows_of(p, dtype, batch, depth), p.one_of(0, 1, 2)
-    operand = p.weight if batch == 1 and p.chance(0.7) else p.strided
+    if p.chance(0.5):
+        operand, batch, columns = p.weight, 1, p.size(140)
+        depth = p.size(p.one_of(72, 136, 400), p.one_of(1, 8, 8))
+    else:
+        operand, batch, columns = p.strided, p.one_of(1, 1, 2, p.varying(3), MANY), p.varying(70)
+        depth = p.one_of(p.varying(72), f"8*{p.varying(17)}")
+    x = rows_of(p, dtype, batch, depth)
+    affine = p.one_of(0, 1, 2) if isinstance(columns, int) else 0
     result = p.one_of(dtype, dtype, wide(dtype))
 
     def product():
@@ -95,7 +104,9 @@ def convolve(p, operand, channels, filters, groups=1, rank=2, fill=whole, **opti
     after = p.one_of(before, before, each_axis(0, 1, 3))
     reaches = [d * (k - 1) + 1 - a - b for k, d, a, b in zip(taps, dilation, before, after)]
     image = [p.varying({1: 150, 2: 20, 3: 6}[rank], least=max(reach, 1)) for reach in reaches]
-    batch, channels_in_all = p.one_of(1, 1, 2, 3), channels * groups
+    batch, channels_in_all = p.one_of(1, 1, 2, p.varying(3)), channels * groups
+    if rank == 2 and channels_in_all <= 16 and p.chance(0.1):
+        batch = MANY
     if p.chance(0.3):
         planes = p.input(operand, [batch, channels_in_all, *image])
         x = p.permute(planes, [0, *range(2, rank + 2), 1])
