@@ -188,6 +188,18 @@ class Case:
         return engine
 
 
+def proposed_tactics(case):
+    """The name of each tactic of each step, for this GPU."""
+    emulated = (9, 0) if EMULATES_HOPPER else (8, 0)
+    major, minor = emulated if EMULATED else torch.cuda.get_device_capability()
+    arch = f"sm_{major}{minor}" + "a" * (major == 9)
+    steps = _core.tactics_for(case.graph(), arch, library_dirs())
+    names = [name for step in steps for name, _ in step]
+    if EMULATED and any("attention(" in line for line in case.lines):  # Its cuDNN has none.
+        return [name for name in names if "cudnn" not in name]
+    return names
+
+
 def among(values):
     """Draws from `values`."""
     return lambda shape: torch.tensor(values)[torch.randint(len(values), shape)]
