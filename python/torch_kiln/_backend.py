@@ -24,6 +24,7 @@ from ._gradients import GRADIENT_WARNING, with_gradients
 from ._partition import calls_of, has_effect
 from ._quantizing import quantized
 from ._settings import CompilationSettings, parse_settings
+from ._strides import with_eager_strides
 from .logging import _logger, _warn_once
 
 Flat = Callable[..., Any]
@@ -168,6 +169,12 @@ def _fix_constant_floats(gm: fx.GraphModule) -> None:
 
 class _Interpreter(fx.Interpreter):
     """Makes the calls that switch autocast, which tracing only records, and skips checkpoints."""
+
+    def run_node(self, node: fx.Node) -> Any:
+        operands = [self.env[n] for n in node.all_input_nodes if torch.is_tensor(self.env[n])]
+        result = super().run_node(node)
+        with self._set_current_node(node):
+            return with_eager_strides(node.target, operands, result)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is torch.amp.autocast_mode._enter_autocast:

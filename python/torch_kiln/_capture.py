@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from ._aliasing import bound_arguments
+from ._assignments import keep_replaced_values
 from ._examples import correct_examples, drop_offset_checks
 from ._extensions import replacement, run_passes
 from ._settings import CompilationSettings
@@ -125,6 +126,7 @@ class Flattener:
         self.graph.output(tuple(results))
         correct_examples(self.graph)
         drop_offset_checks(self.graph)
+        keep_replaced_values(self.graph)
         return graph_module(self._bodies, self.graph)
 
     def _attribute(self, node: fx.Node, value: Any) -> Any:

@@ -105,10 +105,19 @@ Val transposed(const Call& c, Val x, Val w, Val bias, const Window& window) {
     const int64_t gap = window.dilation[k] / plain.dilation[k];
     tap.push_back(place / gap + place % gap * w.size(k + 2));
   }
-  const Val kernel =
-      w.padded_view(spread, tap, 0).reshape(joined(joined({numel(channels)}, taps), {inputs}));
+  // A phase that has fewer taps than the others has gaps in their place.
+  Builder& b = c.builder();
+  Val kernel = w.padded_view(spread, tap, 0);
+  const bool has_gaps = is_float(w.dtype()) && !std::ranges::equal(tap, w.shape(), provably_within);
+  if (has_gaps) kernel = {b, b.pad_with_gaps(w.node(), spread, tap)};
+  kernel = kernel.reshape(joined(joined({numel(channels)}, taps), {inputs}));
   if (bias) bias = bias.view(channels, {i[0] * outputs + i[n + 1]}).flat();
-  const Val y = conv(c, channels_last(x), kernel, bias, plain, steps);
+  Val y = conv(c, channels_last(x), kernel, bias, plain, steps);
+  if (has_gaps && y.node()->op == Op::conv) {
+    Node marked = *y.node();
+    marked.gaps = true;
+    y = {b, b.add_node(std::move(marked))};
+  }
 
   const Shape shape = joined(joined({x.size(0)}, spatial), {outputs * groups});
   const Index j = axes_of(shape);

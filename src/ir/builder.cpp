@@ -148,7 +148,9 @@ Value Builder::canonicalize(Node& node) {
       std::erase_if(node.axes, [&](int64_t axis) { return x->shape[axis] == 1; });
       if (!node.axes.empty() && !is_empty(x->shape)) break;
       if (is_arg_reduction(node.fn)) return constant(0, node.dtype, node.shape);
-      return node.axes.empty() ? x : constant(identity_of(node.fn, x->dtype), x->dtype, node.shape);
+      if (!node.axes.empty()) return constant(identity_of(node.fn, x->dtype), x->dtype, node.shape);
+      // A sum starts from 0, so that of a single -0.0 is 0.
+      return node.fn == Fn::add && is_float(x->dtype) ? add(x, constant(0, x->dtype)) : x;
     case Op::sort:
       if (x->shape[node.axes[0]] == 1) return constant(0, node.dtype, node.shape);
       break;
@@ -374,6 +376,12 @@ Value Builder::conv(Value x, Value w, Value bias, const Window& window, const Sh
   Shape shape = joined(joined({source[0]}, result_spatial), {w->shape[0]});
   return add_node(
       make(Op::conv, x->dtype, shape, in, with(rounding, x->dtype, {.window = window})));
+}
+
+Value Builder::pad_with_gaps(Value w, const Shape& shape, const Index& index) {
+  // Adding 0 turns a weight of -0.0, which would pass for a gap, into 0.
+  const DType wide = w->dtype == DType::f64 ? DType::f64 : DType::f32;
+  return pad(narrow(add(cast(w, wide), constant(0, wide)), w->dtype), shape, index, -0.0);
 }
 
 Value Builder::attention(Value q, Value k, Value v, Value mask, double scale, bool causal,

@@ -99,6 +99,8 @@ class Builder {
   Value matmul(Value a, Value b, Value bias, Rounding rounding);
   Value conv(Value x, Value w, Value bias, const Window& window, const Shape& result_spatial,
              Rounding rounding);
+  // The `pad` of a conv's filters w whose fill is gaps. The conv has to be marked with `gaps`.
+  Value pad_with_gaps(Value w, const Shape& shape, const Index& index);
   Value attention(Value q, Value k, Value v, Value mask, double scale, bool causal,
                   Rounding rounding);
 

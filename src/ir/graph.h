@@ -39,8 +39,11 @@ enum class Op : uint8_t {
   // typed like matmul. What lies outside x is zero.
   conv,
   // (q[B, H, Q, D], k[B, Hk, K, D], v[B, Hk, K, Dv], mask[B, H, Q, K]?) -> [B, H, Q, Dv], with
-  // scores scaled by `value`. The mask is b8 (true attends) or is added to the scores. `causal`
-  // also hides keys after the query's own position. A row that sees nothing gives zeros.
+  // scores scaled by `value`. A mask of floats is added to the scores, and one of b8 adds -inf
+  // where
+  // it is false. One of i32 holds the bits of float32 numbers, whose lowest bit is a flag: if it is
+  // set, the number replaces the score instead. `causal` hides the keys after the query's own
+  // position. A row that sees nothing gives zeros.
   attention,
   // Gives the symbol index[0] the value of its 0-d integer operand. Nodes after it may use that.
   read,
@@ -150,6 +153,11 @@ struct Attributes {
   std::vector<std::shared_ptr<const Graph>> bodies;  // They may use the symbols around them.
   bool exact = false;  // Round just as eager does: no dropped cast, no fused multiply-add.
   bool causal = false;
+  // Attention that the model spelled out, with masked_fill and softmax: a b8 mask replaces scores
+  // by -inf, even NaN, and a row that sees nothing gives NaN.
+  bool spelled = false;
+  // In this conv's filters, -0.0 is a gap and no weight: it gives 0 even with NaN or infinity.
+  bool gaps = false;
   bool tf32 = false;  // A float32 matmul or conv may round its operands to TF32.
   // It keeps float32 operands where others are lowered to 16 bits. One of e4m3 operands keeps
   // float32 sums, where tensor cores would keep about 14 bits.

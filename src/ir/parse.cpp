@@ -242,6 +242,8 @@ class Parser {
     else if (key == "groups") node.window.groups = in_.number<int64_t>();
     else if (key == "exact") node.exact = true;
     else if (key == "causal") node.causal = true;
+    else if (key == "spelled") node.spelled = true;
+    else if (key == "gaps") node.gaps = true;
     else if (key == "tf32") node.tf32 = true;
     else if (key == "wide") node.wide = true;
     else if (key == "sparse") node.sparse = true;

@@ -66,6 +66,8 @@ std::string print(const Node& node, bool with_origin) {
                        list(window.padding), list(window.dilation), window.groups);
   if (node.exact) out += " exact";
   if (node.causal) out += " causal";
+  if (node.spelled) out += " spelled";
+  if (node.gaps) out += " gaps";
   if (node.tf32) out += " tf32";
   if (node.wide) out += " wide";
   if (node.sparse) out += " sparse";

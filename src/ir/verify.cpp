@@ -198,6 +198,8 @@ class NodeChecker {
 
   void check_contraction(int rank) const {
     operands(2, n_.sparse ? kSparsePositions + 1 : kGroups + 1);
+    expect(!n_.gaps || (n_.op == Op::conv && is_float(in_[1]->dtype)),
+           "only the float filters of a conv have gaps");
     expect(rank >= 3 && n_.rank() == rank && in_[0]->rank() == rank && in_[1]->rank() == rank,
            "the ranks are wrong");
     DType type = in_[0]->dtype;
@@ -277,7 +279,8 @@ class NodeChecker {
     if (q[1].constant() && k[1].constant())
       expect(q[1] % k[1] == 0, "the key heads do not divide the query heads");
     if (in_.size() == 4)
-      expect(in_[3]->shape == Shape{q[0], q[1], q[2], k[2]} && !is_integer(in_[3]->dtype),
+      expect(in_[3]->shape == Shape{q[0], q[1], q[2], k[2]} &&
+                 (!is_integer(in_[3]->dtype) || in_[3]->dtype == DType::i32),
              "the mask is ill-typed");
   }
 

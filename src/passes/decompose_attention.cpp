@@ -1,5 +1,6 @@
 // Pads heads to a size that the target's kernel takes. Attention that it has no kernel for is
 // spelled out: two matmuls around a softmax.
+#include "passes/masks.h"
 #include "passes/passes.h"
 
 namespace kiln::passes {
@@ -19,21 +20,20 @@ Value decomposed(Builder& b, Value x) {
   product.dtype = wide;
   Value scores = b.mul(b.reshape(b.add_node(product), shape), number(x->value.real()));
 
-  Value mask = x->in.size() > 3 ? x->in[3] : nullptr;
-  if (mask)
-    scores = mask->dtype == DType::b8 ? b.select(mask, scores, number(-INFINITY))
-                                      : b.add(scores, b.cast(mask, wide));
+  if (x->in.size() > 3) scores = masked(b, scores, x->in[3], x->spelled);
   if (x->causal) {
     const Index i = axes_of(shape);
     scores = b.select(b.map(Fn::le, {b.index(i[3], shape), b.index(i[2], shape)}), scores,
                       number(-INFINITY));
   }
-  // The two floors matter only in a row that sees nothing, where they make every weight 0.
+  // The floors matter only in a row that sees nothing. With both its weights are 0, and with the
+  // first alone NaN.
   const double lowest = wide == DType::f64 ? std::numeric_limits<double>::lowest()
                                            : std::numeric_limits<float>::lowest();
   Value highest = b.map(Fn::max, {b.reduce(Fn::max, scores, {3}), number(lowest)});
   Value weights = b.map(Fn::exp, {b.sub(scores, highest)});
-  Value total = b.map(Fn::max, {b.reduce(Fn::add, weights, {3}), number(1)});
+  Value total = b.reduce(Fn::add, weights, {3});
+  if (!x->spelled) total = b.map(Fn::max, {total, number(1)});
   weights = b.narrow(b.mul(weights, b.div(number(1), total)), x->dtype);
 
   Value values = b.reshape(b.permute(v, {0, 1, 3, 2}), {batch, v->shape[3], keys});

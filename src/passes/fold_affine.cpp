@@ -5,6 +5,9 @@
 namespace kiln::passes {
 namespace {
 
+// Folding a constant factor up to this, or down to its inverse, overflows nothing that is in use.
+constexpr double kModerate = 65536;
+
 // One `result fn other`, or `other fn result`.
 struct Link {
   Value map;
@@ -15,7 +18,8 @@ struct Link {
 struct Chain {
   Value contraction;
   std::vector<Link> links;
-  Index index;  // Of the contraction's result, over the axes of the chain's end.
+  Index index;          // Of the contraction's result, over the axes of the chain's end.
+  bool is_bare = true;  // It has no bias so far, and no factors but constants.
 };
 
 class Folder {
@@ -24,9 +28,11 @@ class Folder {
       : lowers_precision_(options.lower_precision),
         users_(users(graph)),
         from_weights_(depends_only_on_weights(graph)) {
+    // Eager's roundings to 16 bits between the links would show in a sine.
+    const std::vector<bool> angles = feeding(graph, takes_angle);
     for (const auto& node : graph.nodes)
       if (is_contraction(node.get()) && is_float(node->dtype) && from_weights(node->in[1]) &&
-          node->shape.back().constant())
+          node->shape.back().constant() && !(is_half(node->dtype) && angles[node->id]))
         follow(node.get());
   }
 
@@ -57,8 +63,10 @@ class Folder {
       }
     }
     Value w = r[c->in[1]];
-    // A scaled 16-bit weight would be rounded again, and could leave the range.
-    if (scale && byte_size(w->dtype) >= 4 && !lowers_precision_) {
+    // A scaled 16-bit weight would be rounded again, and could leave the range. Other factors may
+    // be infinite or give a zero its sign, so they have to meet the sum rather than its terms.
+    const bool is_positive = scale && constant_of(scale) && constant_of(scale)->real() > 0;
+    if (is_positive && byte_size(w->dtype) >= 4 && !lowers_precision_) {
       const Expr channel = axes_of(w->shape)[c->op == Op::conv ? 0 : 1];
       w = apply(Fn::mul, w, r.view(std::exchange(scale, nullptr), w->shape, {channel}));
     }
@@ -75,7 +83,7 @@ class Folder {
   }
 
   void follow(Value contraction) {
-    Chain chain{contraction, {}, axes_of(contraction->shape)};
+    Chain chain{contraction, {}, axes_of(contraction->shape), !bias_of(contraction)};
     std::optional<std::pair<Value, Chain>> longest;
     for (Value x = contraction; only_user(users_, x); x = only_user(users_, x)) {
       Value next = only_user(users_, x);
@@ -83,6 +91,7 @@ class Folder {
         chain.index = at(chain.index, x->shape, next->index);
       } else if (const auto link = as_link(next, x, chain)) {
         chain.links.push_back(*link);
+        chain.is_bare &= next->fn >= Fn::mul && constant_of(next->in[1 - link->side]);
       } else if (!only_changes_storage(next)) {
         break;
       }
@@ -94,16 +103,23 @@ class Folder {
     if (longest) chains_.insert(std::move(*longest));
   }
 
+  // (y + b) * s is not y * s + b * s if s is infinite, and passes cannot tell whether a weight is.
+  // A factor that does not fold runs in the epilogue all the same.
+  static bool can_scale(const Chain& chain, Value map, Value factor) {
+    const auto value = constant_of(factor);
+    if (is_code(chain.contraction->in[0]->dtype)) return !value || std::isnormal(value->real());
+    if (!value) return chain.is_bare && map->is(Fn::mul);
+    const double size = chain.is_bare ? std::abs(value->real()) : value->real();
+    return size >= 1 / kModerate && size <= kModerate;
+  }
+
   std::optional<Link> as_link(Value map, Value result, const Chain& chain) const {
     if (map->op != Op::map || map->fn < Fn::add || map->fn > Fn::div) return std::nullopt;
     Link link{map, map->in[1] == result};
     Value other = map->in[1 - link.side];
     if (other == result || !from_weights(other) || (map->is(Fn::div) && link.side == 1))
       return std::nullopt;
-    // Scaling each term by infinity, rather than their sum, would give NaN.
-    if (const auto value = constant_of(other))
-      if (!std::isfinite(value->real()) || (map->is(Fn::div) && value->real() == 0))
-        return std::nullopt;
+    if (map->fn >= Fn::mul && !can_scale(chain, map, other)) return std::nullopt;
     const Index axes = axes_of(map->shape);
     for (int k = 0; k < map->rank(); k++) {
       if (!varies_along(other, k)) continue;

@@ -15,8 +15,67 @@ bool is_heavy(Value x) { return is_contraction(x) || x->op == Op::attention; }
 bool needs_all_digits(Value x) {
   if (x->op == Op::cast) return is_integer(x->dtype) && !x->quantizes();
   if (x->op == Op::call) return x->name == kNms;
-  return x->op == Op::map && ((x->fn >= Fn::sin && x->fn <= Fn::tan) || x->fn == Fn::rem ||
-                              (x->fn >= Fn::floor && x->fn <= Fn::round));
+  return takes_angle(x) || x->is(Fn::rem) ||
+         (x->op == Op::map && x->fn >= Fn::floor && x->fn <= Fn::round);
+}
+
+bool is_any_of(Value x, std::initializer_list<Fn> fns) {
+  return std::ranges::any_of(fns, [&](Fn fn) { return x->is(fn); });
+}
+
+// Its result is of the same order of magnitude as one of its operands.
+bool keeps_magnitude(Value x) {
+  return only_moves(x) || x->op == Op::cast || x->op == Op::reduce || x->op == Op::scan ||
+         x->op == Op::gather ||
+         is_any_of(x, {Fn::add, Fn::sub, Fn::neg, Fn::abs, Fn::min, Fn::max, Fn::select});
+}
+
+// A square or a higher power, unless it is an activation: Snake, or a squared ReLU.
+bool is_energy(Value x) {
+  if (!x->is(Fn::mul) && !x->is(Fn::pow)) return false;
+  const Element base = look_through(whole(x->in[0]));
+  if (is_any_of(base.source, {Fn::sin, Fn::cos, Fn::tanh, Fn::sigmoid, Fn::max})) return false;
+  if (x->is(Fn::mul)) return base == look_through(whole(x->in[1]));
+  return constant_of(x->in[1]) && constant_of(x->in[1])->real() > 1;
+}
+
+// By node id: Fourier transforms and energies, until a logarithm or a norm compresses them. They
+// span more orders of magnitude than float16 has.
+std::vector<bool> find_spectra(const Graph& graph, const std::vector<bool>& from_weights) {
+  std::vector<bool> spectra(graph.nodes.size());
+  auto is_spectrum = [&](Value v) -> bool { return spectra[v->id]; };
+  auto normalizes = [&](Value v) {
+    v = look_through(whole(v)).source;
+    return is_any_of(v, {Fn::rsqrt, Fn::div}) && is_spectrum(v->in.back());
+  };
+  auto passes_on = [&](Value x) {
+    if (x->is(Fn::mul)) return std::ranges::none_of(x->in, normalizes);
+    if (x->is(Fn::div) || x->is(Fn::pow)) return !is_spectrum(x->in[1]);
+    if (is_contraction(x)) return !bias_of(x);  // A bank of filters.
+    return keeps_magnitude(x) || x->is(Fn::sqrt);
+  };
+  for (const auto& node : graph.nodes) {
+    Value x = node.get();
+    if (!is_float(x->dtype) || from_weights[x->id]) continue;
+    spectra[x->id] = (x->op == Op::call && x->name == kFft) || is_energy(x) ||
+                     (std::ranges::any_of(x->in, is_spectrum) && passes_on(x));
+  }
+  return spectra;
+}
+
+// By node id: what a logarithm is taken of. Its small elements count as much as its large ones.
+std::vector<bool> find_levels(const Graph& graph, const std::vector<bool>& spectra) {
+  std::vector<bool> levels(graph.nodes.size());
+  for (size_t id = graph.nodes.size(); id-- > 0;) {
+    Value x = graph.nodes[id].get();
+    const bool passes_on =
+        keeps_magnitude(x) || is_any_of(x, {Fn::mul, Fn::div, Fn::sqrt, Fn::pow}) || spectra[id];
+    if (!is_any_of(x, {Fn::log, Fn::log2, Fn::log10, Fn::log1p}) && !(levels[id] && passes_on))
+      continue;
+    for (Value v : x->in)
+      if (is_float(v->dtype)) levels[v->id] = true;
+  }
+  return levels;
 }
 
 class Lowerer {
@@ -29,6 +88,9 @@ class Lowerer {
     const std::vector<bool> from_weights = depends_only_on_weights(graph);
     std::vector<bool> large(graph.nodes.size()), precise(graph.nodes.size());
     for (const auto& node : graph.nodes) large[node->id] = may_be_large(node.get(), large);
+    const std::vector<bool> spectra = find_spectra(graph, from_weights);
+    const std::vector<bool> levels = find_levels(graph, spectra);
+    auto needs_range = [&](Value v) { return large[v->id] || spectra[v->id]; };
     for (const Output& output : graph.outputs) leaves_[output.value->id] = true;
     for (const Update& update : graph.updates) leaves_[update.value->id] = true;
     for (size_t id = graph.nodes.size(); id-- > 0;) {
@@ -36,9 +98,9 @@ class Lowerer {
       if (is_heavy(x)) {
         const auto operands = std::span(x->in).first(x->op == Op::attention ? 3 : 2);
         lowered_[id] = x->dtype == DType::f32 && !is_half(x->in[0]->dtype) && !x->wide &&
-                       !from_weights[id] && !precise[id] &&
+                       !from_weights[id] && !precise[id] && !levels[id] &&
                        (x->op != Op::matmul || !provably_lt(x->in[0]->shape[2], kMinDepth)) &&
-                       std::ranges::none_of(operands, [&](Value v) { return large[v->id]; });
+                       std::ranges::none_of(operands, needs_range);
         for (Value v : operands)
           if (lowered_[id] && v->dtype == DType::f32) stored_narrow_[v->id] = true;
         for (Value v : operands)
@@ -53,7 +115,7 @@ class Lowerer {
       }
     }
     for (size_t id = 0; id < graph.nodes.size(); id++)
-      if (leaves_[id] || precise[id] || from_weights[id]) stored_narrow_[id] = false;
+      if (leaves_[id] || precise[id] || levels[id] || from_weights[id]) stored_narrow_[id] = false;
   }
 
   Value operator()(Rewriter& r, Value old) {

@@ -1,6 +1,6 @@
-// A step function turns a difference in the last place into a different answer. So whatever feeds
-// one is computed just as eager computes it, back to the nearest contraction. Loops leave out every
-// rounding to 16 bits that this pass does not mark.
+// A step function turns a difference in the last place into a different answer, and so does the
+// sine of a large angle. So whatever feeds one is computed just as eager computes it, back to the
+// nearest contraction. Loops leave out every rounding to 16 bits that this pass does not mark.
 #include "passes/passes.h"
 
 namespace kiln::passes {
@@ -31,14 +31,8 @@ std::vector<bool> shows_in_wide_output(const Graph& graph) {
 }  // namespace
 
 Graph mark_exact(const Graph& graph, const PassOptions&) {
-  std::vector<bool> decides(graph.nodes.size());
-  for (size_t id = graph.nodes.size(); id-- > 0;) {
-    Value x = graph.nodes[id].get();
-    if (is_contraction(x) || x->op == Op::attention) continue;
-    if ((!decides[id] || x->quantizes()) && !is_step_function(x)) continue;
-    for (Value v : x->in)
-      if (is_float(v->dtype)) decides[v->id] = true;
-  }
+  const std::vector<bool> decides =
+      feeding(graph, [](Value x) { return is_step_function(x) || takes_angle(x); });
   const std::vector<bool> shown = shows_in_wide_output(graph);
   return rewrite(graph, [&](Rewriter& r, Value old) -> Value {
     if (old->quantizes()) return nullptr;

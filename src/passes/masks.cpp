@@ -114,4 +114,29 @@ Mask split_mask(Builder& b, Mask mask) {
   return mask.rest ? Splitter(b, mask.rest->shape).run(mask) : mask;
 }
 
+Value as_spelled(Builder& b, Value attention) {
+  if (attention->op != Op::attention) return attention;  // It is empty.
+  Node node = *attention;
+  node.spelled = true;
+  return b.add_node(std::move(node));
+}
+
+Value filling_mask(Builder& b, Value numbers, Value kept) {
+  auto map = [&](Fn fn, Values in) { return simplified(b, b.map(fn, std::move(in))); };
+  Value bits = map(Fn::bitcast, {numbers});
+  return map(Fn::select, {kept, map(Fn::bit_and, {bits, b.constant(~1, DType::i32)}),
+                          map(Fn::bit_or, {bits, b.constant(1, DType::i32)})});
+}
+
+Value masked(Builder& b, Value scores, Value mask, bool spelled) {
+  if (mask->dtype == DType::b8) {
+    Value hidden = b.constant(-INFINITY, scores->dtype);
+    return b.select(mask, scores, spelled ? hidden : b.add(scores, hidden));
+  }
+  if (mask->dtype != DType::i32) return b.add(scores, b.cast(mask, scores->dtype));
+  Value bits = b.map(Fn::bit_and, {mask, b.constant(~1, DType::i32)});
+  Value numbers = b.cast(b.map(Fn::bitcast, {bits}), scores->dtype);
+  return b.select(b.map(Fn::eq, {bits, mask}), b.add(scores, numbers), numbers);
+}
+
 }  // namespace kiln::passes

@@ -15,6 +15,15 @@ struct Mask {
 // `mask` is a value of `b`.
 Mask split_mask(Builder& b, Mask mask);
 
+// The same attention, marked as `spelled`.
+Value as_spelled(Builder& b, Value attention);
+
+// The attention op's i32 mask, which adds the float32 `numbers` to the scores where `kept` holds,
+// and puts them in the scores' place elsewhere.
+Value filling_mask(Builder& b, Value numbers, Value kept);
+// What any mask of the attention op makes of the scores.
+Value masked(Builder& b, Value scores, Value mask, bool spelled);
+
 // Models hide a key with -inf, or with the lowest number of their dtype. This is the highest such.
 constexpr double kLowestHalf = -65504;
 

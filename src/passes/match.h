@@ -44,6 +44,13 @@ inline Value groups_of(Value x) {
   return decodes(x) && x->in.size() > kGroups ? x->in[kGroups] : nullptr;
 }
 
+inline bool takes_angle(Value x) {
+  return x->op == Op::map && x->fn >= Fn::sin && x->fn <= Fn::tan;
+}
+// By node id: whether a node for which `test` holds reads the value, or floats that are computed
+// from it without a contraction or a quantization.
+std::vector<bool> feeding(const Graph& graph, bool (*test)(Value));
+
 // The one node that reads x, or null.
 inline Value only_user(const std::vector<Values>& users, Value x) {
   return users[x->id].size() == 1 ? users[x->id][0] : nullptr;

@@ -6,9 +6,9 @@
 namespace kiln::passes {
 namespace {
 
-// Stands in for a finite fill. A score added to it vanishes, as if it had been replaced.
+// Stands in for float16's lowest number. A score that is added to it vanishes.
 constexpr double kAbsorbing = -1e30;
-// A fill above this could compete with real scores. It is -10000 as bfloat16 holds it.
+// A fill above this is meant to compete with real scores. It is -10000 as bfloat16 holds it.
 constexpr double kHighestFill = -9984;
 // In float32, a fill below this absorbs a score by itself.
 constexpr double kAbsorbsAlone = -1e12;
@@ -25,6 +25,15 @@ struct Match {
   Element product;
   std::vector<Link> links;  // From the softmax back.
   bool rounds_to_half = false;
+};
+
+// What the links do to the scores: kept ? score * factors * scale + offset : offset.
+struct Effect {
+  double scale = 1;
+  Values factors;  // Of whole rows of scores, such as a learned temperature for each head.
+  Value offset = nullptr, kept = nullptr;
+  bool causal = false;     // They also hide the keys after the query's position.
+  bool only_hides = true;  // The offset is 0 where scores are kept, and -inf elsewhere.
 };
 
 Element below(const Element& e, size_t k) { return look_through(operand(e, k), true); }
@@ -151,35 +160,68 @@ class Recognizer {
     return true;
   }
 
-  // The mask is what the links make of a score of zero. Null if a fill has no such equivalent.
-  static Value additive_mask(Rewriter& r, const Match& m, double& scale, Values& factors) {
-    const DType wide = compute_type(m.product.source->dtype);
-    auto number = [&](double value) { return r.constant(value, wide, m.shape); };
+  static bool adds(const Link& link) {
+    return link.map.source->is(Fn::add) || link.map.source->is(Fn::sub);
+  }
+  static std::optional<double> fill_of(const Link& link) {
+    Value x = link.map.source;
+    if (!x->is(Fn::select)) return std::nullopt;
+    return constant_of(x->in[3 - link.side])->real();
+  }
+
+  // Whether no later link or other key can give weight to the keys that link k fills.
+  static bool hides_for_good(const Match& m, size_t k, const Mask& parts) {
+    auto fills_finitely = [](const Link& link) { return fill_of(link) > -INFINITY; };
+    const double fill = *fill_of(m.links[k]);
+    if (fill == -INFINITY) return std::ranges::none_of(std::span(m.links).first(k), fills_finitely);
+    // Under a triangle alone every query sees the first key, whose score lies far above the fill.
+    auto masks = [](const Link& link) { return adds(link) || fill_of(link); };
+    return fill <= kLowestHalf && !parts.rest && std::ranges::count_if(m.links, masks) == 1;
+  }
+
+  static std::optional<Effect> effect_of(Rewriter& r, const Match& m) {
+    auto number = [&](double value) { return r.constant(value, DType::f32, m.shape); };
     auto map = [&](Fn fn, Values in) { return simplified(r, r.map(fn, std::move(in))); };
-    Value mask = number(0);
-    for (auto link = m.links.rbegin(); link != m.links.rend(); ++link) {
-      Value x = link->map.source;
-      auto other = [&](size_t k) { return r.view(r[x->in[k]], m.shape, link->map.index); };
-      if (x->is(Fn::select)) {
-        double fill = constant_of(x->in[3 - link->side])->real();
-        if (fill > kAbsorbsAlone && link + 1 != m.links.rend()) return nullptr;
-        Values in{other(0), mask, mask};
-        in[3 - link->side] = number(fill > kAbsorbsAlone ? kAbsorbing : fill);
-        mask = map(Fn::select, in);
-      } else if (x->is(Fn::mul) && !constant_of(x->in[1 - link->side])) {
-        factors.push_back(other(1 - link->side));
-        if (!holds(mask, 0) || varies_along(factors.back(), 3)) return nullptr;
-      } else if (x->is(Fn::mul) || x->is(Fn::div)) {
-        const double factor = constant_of(x->in[1 - link->side])->real();
-        scale *= x->is(Fn::mul) ? factor : 1 / factor;
-        mask = map(x->fn, {mask, number(factor)});
+    Effect e{.offset = number(0), .kept = r.constant(true, DType::b8, m.shape)};
+    bool absorbs = false;
+    for (size_t k = m.links.size(); k-- > 0;) {
+      const Link& link = m.links[k];
+      Value x = link.map.source;
+      auto other = [&](size_t j) { return r.view(r[x->in[j]], m.shape, link.map.index); };
+      if (const auto fill = fill_of(link)) {
+        // Eager would round what later links add to such a fill.
+        if (*fill > kAbsorbsAlone && k > 0) return std::nullopt;
+        Value kept = link.side == 1 ? other(0) : map(Fn::bit_not, {other(0)});
+        if (const Mask parts = split_mask(r, {kept}); hides_for_good(m, k, parts)) {
+          e.causal |= parts.causal;
+          kept = parts.rest;
+        }
+        if (!kept) continue;
+        const bool is_lowest = absorbs && *fill == kLowestHalf;
+        e.offset = map(Fn::select, {kept, e.offset, number(is_lowest ? kAbsorbing : *fill)});
+        e.kept = map(Fn::bit_and, {e.kept, kept});
+        e.only_hides &= *fill == -INFINITY;
+      } else if (adds(link)) {
+        Value given = other(1 - link.side), addend = m.rounds_to_half ? absorbing(r, given) : given;
+        absorbs |= addend != given;
+        e.offset = x->is(Fn::add) && holds(e.offset, 0) ? addend : map(x->fn, {e.offset, addend});
+        e.only_hides = false;
+      } else if (const auto factor = constant_of(x->in[1 - link.side])) {
+        e.scale *= x->is(Fn::mul) ? factor->real() : 1 / factor->real();
+        e.offset = map(x->fn, {e.offset, number(factor->real())});
       } else {
-        Value addend = other(1 - link->side);
-        if (m.rounds_to_half) addend = absorbing(r, addend);
-        mask = x->is(Fn::add) && holds(mask, 0) ? addend : map(x->fn, {mask, addend});
+        e.factors.push_back(other(1 - link.side));
+        if (e.causal || !holds(e.offset, 0) || varies_along(e.factors.back(), 3))
+          return std::nullopt;
       }
     }
-    return mask;
+    return e;
+  }
+
+  // The simplest mask that has the effect. Null if none is needed.
+  static Value mask_for(Builder& b, const Effect& e) {
+    if (holds(e.kept, 1)) return holds(e.offset, 0) ? nullptr : unwidened(b, e.offset);
+    return e.only_hides ? e.kept : filling_mask(b, e.offset, e.kept);
   }
 
   // In float16, the lowest number absorbs a score that is added to it. In float32 it would not.
@@ -194,21 +236,13 @@ class Recognizer {
     return b.view(b.map(Fn::select, in), addend->shape, e.index);
   }
 
-  static bool is_never_minus_infinity(Value x) {
-    x = look_through(whole(x)).source;
-    if (const auto value = constant_of(x)) return value->real() != -INFINITY;
-    return x->is(Fn::select) && is_never_minus_infinity(x->in[1]) &&
-           is_never_minus_infinity(x->in[2]);
-  }
-
-  // Spelled out, a row that sees nothing gives NaN. The op gives zeros, unless the mask holds NaN.
-  static Value with_nan_in_blind_rows(Builder& b, Value mask) {
-    Shape compact = mask->shape;
-    for (int k = 0; k < 3; k++)
-      if (!varies_along(mask, k) && provably_le(1, compact[k])) compact[k] = 1;
-    Value x = b.view(mask, compact, axes_of(compact));
-    Value blind = b.map(Fn::eq, {b.reduce(Fn::max, x, {3}), b.constant(-INFINITY, x->dtype)});
-    return b.select(blind, b.constant(std::nan(""), x->dtype), x);
+  // Whether q's rows are divided by their lengths, so that no element exceeds 1.
+  static bool is_normalized(Value q) {
+    const Element quotient = look_through(whole(q), true);
+    if (!quotient.source->is(Fn::div)) return false;
+    Element length = below(quotient, 1);
+    if (length.source->is(Fn::max) || length.source->is(Fn::add)) length = below(length, 0);
+    return length.source->is(Fn::sqrt) && below(length, 0).source->op == Op::reduce;
   }
 
   // The mask in 16 bits, if it came from them.
@@ -220,18 +254,13 @@ class Recognizer {
   }
 
   static Value build(Rewriter& r, Value result, const Match& m) {
-    double scale = 1;
-    Values factors;  // Of whole rows of scores, such as a learned temperature for each head.
-    Value all = additive_mask(r, m, scale, factors);
-    if (!all) return nullptr;
-    Mask mask = split_mask(r, {all});
-    if (mask.rest && !is_never_minus_infinity(all)) {
-      mask.rest = with_nan_in_blind_rows(r, all);
-    } else if (mask.rest) {
-      mask.rest = unwidened(r, mask.rest);
-    }
-
+    const std::optional<Effect> effect = effect_of(r, m);
+    if (!effect) return nullptr;
     Value product = m.product.source;
+    // The factors go into the queries, where they must not overflow.
+    if (!effect->factors.empty() && m.rounds_to_half && !is_normalized(product->in[0]))
+      return nullptr;
+
     const Shape& s = m.shape;
     // Operand k of the first matmul, with its rows along `axis` of the scores.
     auto factor = [&](size_t k, int axis) {
@@ -242,13 +271,14 @@ class Recognizer {
     Value v =
         r.reshape(r.permute(r[result->in[1]], {0, 2, 1}), {s[0], s[1], s[3], result->shape[2]});
     Value q = factor(0, 2);
-    for (Value each : factors) {
+    for (Value each : effect->factors) {
       if (!provably_le(1, s[3])) return nullptr;
       q = r.narrow(r.mul(r.widen(q), r.widen(r.slice(each, 3, 0, 1))), q->dtype);
     }
     const Rounding rounding{result->tf32, result->wide || product->wide};
-    return r.reshape(r.attention(q, factor(1, 3), v, mask.rest, scale, mask.causal, rounding),
-                     result->shape);
+    Value mask = mask_for(r, *effect);
+    Value fused = r.attention(q, factor(1, 3), v, mask, effect->scale, effect->causal, rounding);
+    return r.reshape(as_spelled(r, fused), result->shape);
   }
 
   const PassOptions& options_;

@@ -46,6 +46,11 @@ Value matmul(Builder& b, Value c) {
   return b.reshape(as_matmul(b, c, rows, b.slice(w, 0, 0, 1)), shape);
 }
 
+Value is_gap(Builder& b, Value weights) {
+  Value gap = b.constant(-0.0, weights->dtype);
+  return b.map(Fn::eq, {b.map(Fn::bitcast, {weights}), b.map(Fn::bitcast, {gap})});
+}
+
 // Each result is a short sum over a window of one channel.
 Value depthwise(Builder& b, Value c) {
   Value x = c->in[0], w = c->in[1];
@@ -62,8 +67,9 @@ Value depthwise(Builder& b, Value c) {
   source.push_back(i[rank - 1] / (w->shape[0] / window.groups));
   tap.emplace_back(0);
   const DType wide = compute_type(c->dtype);
-  Value product =
-      b.mul(b.cast(b.pad(x, shape, source, 0), wide), b.view(b.cast(w, wide), shape, tap));
+  Value weights = b.view(b.cast(w, wide), shape, tap);
+  Value product = b.mul(b.cast(b.pad(x, shape, source, 0), wide), weights);
+  if (c->gaps) product = b.select(b.view(is_gap(b, b.cast(w, wide)), shape, tap), weights, product);
   Value sum = b.reduce(Fn::add, product, sequence(rank, std::ssize(shape)));
   return scaled_and_biased(b, c, b.reshape(sum, c->shape));
 }
@@ -136,20 +142,23 @@ int64_t groups_to_join(Value c) {
   return 1;
 }
 
-// Narrow groups become fewer and wider ones, with zeros between them in the filters.
+// Narrow groups become fewer and wider ones, with gaps between them in the filters.
 Value join_groups(Builder& b, Value c) {
   Value w = c->in[1];
   if (c->window.groups == 1 || !(is_half(w->dtype) || is_code(w->dtype) || c->tf32) ||
       !symbols_of(*w).empty() || numel(c->shape).hint() < kManyResults)
     return c;
   const int64_t count = groups_to_join(c);
+  if (count == 1) return c;
   Shape shape = w->shape;
   shape.back() = shape.back() * count;
   Index i = axes_of(shape);
   i.back() = i.back() - i[0] / (shape[0] / c->window.groups) % count * w->shape.back();
   Node node = *c;
   node.window.groups /= count;
-  node.in[1] = b.pad(w, shape, i, 0);
+  // Integers are never NaN, so they need no gaps.
+  node.gaps = is_float(w->dtype);
+  node.in[1] = node.gaps && !c->gaps ? b.pad_with_gaps(w, shape, i) : b.pad(w, shape, i, -0.0);
   return b.add_node(std::move(node));
 }
 
@@ -159,7 +168,7 @@ Value conv(Builder& b, Value c) {
     return scaled_and_biased(b, c, b.constant(0, compute_type(c->dtype), c->shape));
   if (c->window.groups > 1 && filter.back() == 1) return depthwise(b, c);
   const bool pointwise = numel({filter.begin() + 1, filter.end() - 1}) == 1;
-  if (tiles_image(c) && (pointwise || provably_lt(filter.back(), kManyChannels)))
+  if (!c->gaps && tiles_image(c) && (pointwise || provably_lt(filter.back(), kManyChannels)))
     return patches(b, c);
   return join_groups(b, absorb_padding(b, c));
 }

@@ -7,6 +7,9 @@ namespace {
 
 // Below this the pass over the image costs no more than a launch.
 constexpr int64_t kManyElements = 1 << 20;
+// A larger factor could take a filter out of a 16-bit range. A hard sigmoid's 6 * (1 / 6)
+// exceeds 1.
+constexpr double kLargestFactor = 1.0001;
 
 // What no element of x exceeds in magnitude, as far as its last few ops show.
 double bound_of(Value x, int depth = 4) {
@@ -29,7 +32,7 @@ bool is_pointwise(Value conv) {
   auto all_are = [](const Ints& numbers, int64_t n) {
     return std::ranges::count(numbers, n) == std::ssize(numbers);
   };
-  return conv->window.groups == 1 && all_are(conv->window.stride, 1) &&
+  return !conv->gaps && conv->window.groups == 1 && all_are(conv->window.stride, 1) &&
          all_are(conv->window.padding, 0) && numel(w) == w[0] * w.back() &&
          std::equal(x.begin(), x.end() - 1, conv->shape.begin());
 }
@@ -54,9 +57,8 @@ Graph scale_filters(const Graph& graph, const PassOptions&) {
     auto factor = [&](size_t k) { return r.view(r[product.source->in[k]], image, product.index); };
     for (size_t k : {0, 1}) {
       auto varies = [&](int64_t axis) { return varies_along(factor(k), axis); };
-      // A larger factor could take a filter out of a 16-bit range.
       if (from_weights[look_through(operand(product, k)).source->id] || !varies(old->rank() - 1) ||
-          !(bound_of(product.source->in[k]) <= 2) ||
+          !(bound_of(product.source->in[k]) <= kLargestFactor) ||
           std::ranges::any_of(sequence(1, old->rank() - 1), varies))
         continue;
       const DType dtype = old->in[0]->dtype;

@@ -91,6 +91,21 @@ std::optional<Split> choose_split(Value sum, const Ints& strides, int64_t parall
   return split;
 }
 
+// Whether it is sum((x - m)^2), where m is a sum of x over the same axes, divided by something.
+bool is_variance(Value sum) {
+  Value square = sum->in[0];
+  if (sum->fn != Fn::add || !is_float(sum->dtype) || !square->is(Fn::mul) ||
+      square->in[0] != square->in[1] || !square->in[0]->is(Fn::sub))
+    return false;
+  Value x = square->in[0]->in[0], m = square->in[0]->in[1];
+  if (m->op != Op::view || !m->in[0]->is(Fn::div) ||
+      std::ranges::any_of(sum->axes, [&](int64_t k) { return varies_along(m, k); }))
+    return false;
+  Value total = look_through(whole(m->in[0]->in[0])).source;
+  return total->op == Op::reduce && total->fn == Fn::add && total->axes == sum->axes &&
+         total->in[0] == x;
+}
+
 // Values in the first stage have a new first axis, which counts the chunks.
 class Stages {
  public:
@@ -104,10 +119,10 @@ class Stages {
     shape_[along_] = split.length;
   }
 
-  Value build() {
+  Value build(bool is_variance) {
     Value x = sum_->in[0];
     if (is_arg_reduction(sum_->fn)) return position_of_extreme(x);
-    if (Value squares = sum_of_squared_deviations(x)) return squares;
+    if (is_variance) return sum_of_squared_deviations(x->in[0]->in[0], x->in[0]->in[1]);
     return second(sum_->fn, b_.reduce(sum_->fn, in_chunks(x), {along_}));
   }
 
@@ -142,12 +157,7 @@ class Stages {
 
   // sum((x - m)^2) is, for each chunk with n terms and the mean c, sum((x - c)^2) + n (c - m)^2.
   // So the first stage need not wait for m, and a variance reads x in one step.
-  Value sum_of_squared_deviations(Value square) {
-    if (sum_->fn != Fn::add || !is_float(sum_->dtype) || !square->is(Fn::mul) ||
-        square->in[0] != square->in[1] || !square->in[0]->is(Fn::sub))
-      return nullptr;
-    Value x = square->in[0]->in[0], m = square->in[0]->in[1];
-    if (!is_mean_of(m, x)) return nullptr;
+  Value sum_of_squared_deviations(Value x, Value m) {
     auto number = [&](Expr e, const Shape& shape) { return b_.cast(b_.index(e, shape), x->dtype); };
     Value chunks = in_chunks(x), total = b_.reduce(Fn::add, chunks, {along_});
     const Expr left = split_.terms - axes_of(total->shape)[0] * split_.length;
@@ -158,12 +168,6 @@ class Stages {
     Value own = b_.reduce(Fn::add, b_.mul(deviation, deviation), {along_});
     Value apart = b_.sub(centre, b_.view(m, sum_->shape, axes_of(sum_->shape)));
     return second(Fn::add, b_.add(own, b_.mul(b_.mul(number(count, total->shape), apart), apart)));
-  }
-
-  // Whether m is the same for all terms of a result, and is itself a quotient, as a mean is.
-  bool is_mean_of(Value m, Value x) const {
-    return m->op == Op::view && m->in[0]->is(Fn::div) && m->shape == x->shape &&
-           std::ranges::none_of(sum_->axes, [&](int64_t k) { return varies_along(m, k); });
   }
 
   Builder& b_;
@@ -180,7 +184,7 @@ Graph split_reductions(const Graph& graph, const PassOptions& options) {
   return rewrite(graph, [&](Rewriter& r, Value old) -> Value {
     if (old->op != Op::reduce || options.parallelism == 1) return nullptr;
     const auto split = choose_split(old, strides[old->in[0]], options.parallelism);
-    return split ? Stages(r, r.keep(old), *split).build() : nullptr;
+    return split ? Stages(r, r.keep(old), *split).build(is_variance(old)) : nullptr;
   });
 }
 

@@ -65,9 +65,11 @@ Graph tighten_attention(const Graph& graph, const PassOptions&) {
         *x = r.reshape(
             *x, {*exact_quotient(old->shape[1], heads), heads, (*x)->shape[2], (*x)->shape[3]});
     }
-    const Mask mask = split_mask(r, {given, old->causal});
-    return r.reshape(r.attention(q, k, v, mask.rest, scale, mask.causal, rounding_of(*old)),
-                     old->shape);
+    Mask mask{given, old->causal};
+    // Spelled attention got its mask in its final form when it was recognized.
+    if (!old->spelled && given && given->dtype != DType::i32) mask = split_mask(r, mask);
+    Value result = r.attention(q, k, v, mask.rest, scale, mask.causal, rounding_of(*old));
+    return r.reshape(old->spelled ? as_spelled(r, result) : result, old->shape);
   });
 }
 

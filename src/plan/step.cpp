@@ -25,6 +25,8 @@ std::string Step::text() const {
     out = fmt::format("{} {}[{}] {} {}{}{}", kind_of(*this), dtype, fmt::join(shape, ", "),
                       name_of(fn), value.text(), causal ? " causal" : "", tf32 ? " tf32" : "");
     if (wide && operands[0].dtype == DType::e4m3) out += " wide";
+    if (spelled) out += " spelled";
+    if (gaps) out += " gaps";
     if (op == Op::conv)
       out += fmt::format(" stride {} padding {} dilation {} groups {}", window.stride,
                          window.padding, window.dilation, window.groups);

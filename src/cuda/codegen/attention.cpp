@@ -16,10 +16,12 @@ Attention::Attention(const Step& step) {
   has_mask = bool(mask);
   mask_by_key = has_mask && mask.strides[2] == 0 && (mask.strides[1] == 0 || group == 1);
   adds_mask = has_mask && mask.dtype != DType::b8;
+  is_spelled = step.spelled;
 }
 
 bool Attention::is_worth_trimming(const Sizes& sizes) const {
-  return mask_by_key && !adds_mask && sizes(keys) >= 384;
+  // Spelled out, attention also multiplies the values of hidden keys, which may be NaN.
+  return mask_by_key && !adds_mask && !is_spelled && sizes(keys) >= 384;
 }
 
 int Attention::mask_registers(int step_keys, int slabs) const {
@@ -36,6 +38,7 @@ void Attention::write(Source& out, bool trims) const {
   out.line("constexpr float SCALE = {};", literal(step.value, DType::f32));
   out.line("constexpr bool CAUSAL = {}, MASK = {}, MASK_BY_KEY = {}, TRIMS = {};", step.causal,
            has_mask, mask_by_key, trims);
+  out.line("constexpr bool SPELLED = {};", step.spelled);
   out.size_function("batches", batches);
   out.size_function("key_heads", key_heads);
   out.size_function("group", group);

@@ -20,7 +20,7 @@ struct Attention {
 
   Expr batches, key_heads, group, queries, keys;
   int head;
-  bool has_mask, mask_by_key, adds_mask;
+  bool has_mask, mask_by_key, adds_mask, is_spelled;
 };
 
 }  // namespace kiln::cuda

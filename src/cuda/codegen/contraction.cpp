@@ -72,6 +72,36 @@ void write_tail(Source& out, int width, size_t loads_ahead) {
   out.line("}};");
 }
 
+// Defines term(a, group, row, column, k) of a convolution, if its filters have gaps.
+void write_term(Source& out, const Contraction& c) {
+  const Step& step = out.task().step;
+  const char* head = "Wide<Result> term(const Args& a, Index i0, Index i1, Index i2, Index i3)";
+  out.line("constexpr bool GAPS = {};", step.gaps);
+  if (!step.gaps) return out.line("{};", head);
+
+  const Operand &x = step.operands[0], &w = step.operands[1];
+  const Window& window = step.window;
+  const Index i = axes_of({c.batches, c.rows, c.columns, c.depth});
+  const Index tap =
+      joined({i[0] * c.columns + i[2]}, unflatten(i[3], {w.shape.begin() + 1, w.shape.end()}));
+  Index source = unflatten(i[1], {step.shape.begin(), step.shape.end() - 1});
+  source.push_back(i[0] * w.shape.back() + tap.back());
+  auto element = [&](const Operand& of, const Index& at) {
+    return fmt::format("widen({}[{}])", out.pointer(of.slot, of.dtype),
+                       out.index(of.offset + dot(at, of.strides)));
+  };
+  out.line("inline {} {{", head);
+  for (size_t k = 0; k < window.stride.size(); k++) {
+    Expr& at = source[k + 1];
+    at = at * window.stride[k] + tap[k + 1] * window.dilation[k] - window.padding[k];
+    out.line("if ({0} < 0 || {0} >= {1}) return 0;", out.index(at), out.index(x.shape[k + 1]));
+  }
+  out.line("const Wide<Result> weight = {};", element(w, tap));
+  out.line("if (weight == 0 && fn::bitcast(weight) < 0) return 0;");
+  out.line("return weight * {};", element(x, source));
+  out.line("}}");
+}
+
 }  // namespace
 
 Contraction::Contraction(const Step& step) : operand(step.operands[0].dtype) {
@@ -262,6 +292,7 @@ void write_contraction(Source& out, size_t loads_ahead) {
     if (*x) write_accessor(out, name, *x, 1);
     if (!*x) out.line("const Wide<Result>* {}(const Args&, Index);", name);
   }
+  write_term(out, c);
   write_tail(out, width, loads_ahead);
 }
 

@@ -2,7 +2,8 @@
 //
 // The generator defines the types Operand and Result; the sizes batches, rows, columns and depth;
 // bias_at and scale_at; Tail, whose `load` and `finish` take TAIL_WIDTH columns of one row; and the
-// Factors of those columns.
+// Factors of those columns. If the filters have GAPS, `term` is one product of a sum, or 0 at a
+// gap.
 #pragma once
 
 using Sum = Wide<Result>;
@@ -28,6 +29,26 @@ struct alignas(2 * sizeof(Sum)) Affine {
     return HAS_BIAS ? fn::add(x, bias) : x;
   }
 };
+
+// Tensor cores multiply a gap in the filters like any weight, which shows only if the sum is NaN.
+// Those of x that are NaN are computed again, one term at a time.
+template <int N>
+void sum_again_without_gaps(const Args& a, Index batch, Index row, Index column, Sum (&x)[N]) {
+  bool any = false;
+  EACH(N) any |= x[l] != x[l];
+  if (!any || row >= rows(a) || a.control.worst_case) return;
+#pragma unroll 1
+  for (int i = 0; i < N && column + i < columns(a); i++) {
+    bool is_nan = false;
+    EACH(N) is_nan |= l == i && x[l] != x[l];
+    if (!is_nan) continue;
+    Sum sum = 0;
+#pragma unroll 1
+    for (Index k = 0; k < depth(a); k++) sum += term(a, batch, row, column + i, k);
+    sum = Affine::of(a, batch, column + i)(sum);
+    EACH(N) x[l] = l == i ? sum : x[l];
+  }
+}
 
 // Neighbouring columns of one row, starting at a multiple of kColumns. They may lie past the edge.
 struct Piece {
@@ -62,6 +83,12 @@ struct Piece {
   }
   void finish(const Args& a, Index batch, Index row, Index column, const Wide<Result>* x,
               const Columns& shared) {
+    Sum mended[kColumns];
+    if constexpr (GAPS) {
+      EACH(kColumns) mended[l] = x[l];
+      sum_again_without_gaps(a, batch, row, column, mended);
+      x = mended;
+    }
     each_tail(a, batch, row, column, [&](int i, Index r, Index v) {
       tails[i].finish(a, r, v, x + i * TAIL_WIDTH, shared.factors[i]);
     });

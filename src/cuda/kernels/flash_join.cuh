@@ -53,7 +53,7 @@ struct Joint {
 
   void write(int i, Part part) const {
     const int row = i / (HEAD / 4);
-    EACH(4) part.sums[l] *= Softmax::normalizer(part.total);
+    EACH(4) part.sums[l] *= Softmax::normalizer(rows.a, part.total);
     store<8>(result_at(rows.a, rows.batch, rows.head(row), rows.query(row)) + i % (HEAD / 4) * 4,
              part.sums);
   }

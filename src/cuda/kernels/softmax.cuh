@@ -3,6 +3,7 @@
 // The heads that share a key head are worked on together: row r of a problem is query r / group of
 // its head r % group. The generator defines:
 //   T, HEAD, SCALE, CAUSAL       the operands' type and last size, and the op's attributes
+//   SPELLED                      another attribute of the op
 //   MASK, Mask, MASK_BY_KEY      whether there is one, its type, and whether all rows share it
 //   TRIMS                        look for the last key that the mask lets through
 //   batches, key_heads, group, queries, keys; q_at, k_at, v_at, mask_at, result_at
@@ -16,6 +17,18 @@ constexpr float kToBase2 = quick::kLog2E * (kScalesFirst ? 1 : SCALE);
 constexpr bool kVotesOnMask = MASK_BY_KEY && !kAddsMask;
 
 inline float minus_infinity() { return bit_cast<float>(0xff800000u); }
+
+// What an element of the mask makes of a score.
+template <class Element>
+float masked(float score, Element x) {
+  if constexpr (kSame<Element, b8>) {
+    return x ? score : SPELLED ? minus_infinity() : score + minus_infinity();
+  } else if constexpr (kSame<Element, i32>) {
+    return bit_cast<float>(x & ~1) + (x & 1 ? 0 : score);
+  } else {
+    return score + x;
+  }
+}
 
 // A run of rows of one batch and key head.
 struct Rows {
@@ -101,7 +114,7 @@ struct Softmax {
       if (kScalesFirst) scores[i][l] *= SCALE;
       if constexpr (MASK && !kVotesOnMask) {
         const auto x = masks.values[MASK_BY_KEY ? 0 : l / 2][i * 2 + l % 2];
-        scores[i][l] = kAddsMask ? scores[i][l] + x : x ? scores[i][l] : minus_infinity();
+        scores[i][l] = masked(scores[i][l], x);
       }
     }
     if constexpr (kVotesOnMask) {
@@ -110,8 +123,8 @@ struct Softmax {
         if (shown == ~0u) continue;
         const u32 mine = shown >> threadIdx.x % 4 * 2;
         EACH(smaller(N - word * 4, 4) * 4) {
-          if (!(mine >> (l / 4 * 8 + l % 2) & 1))
-            scores[word * 4 + l / 4][l % 4] = minus_infinity();
+          float& score = scores[word * 4 + l / 4][l % 4];
+          score = masked(score, b8(mine >> (l / 4 * 8 + l % 2) & 1));
         }
       }
     }
@@ -148,7 +161,9 @@ struct Softmax {
   }
 
   void gather_totals() { EACH(4) total[l % 2] += __shfl_xor_sync(~0u, total[l % 2], 1 << l / 2); }
-  static float normalizer(float total) { return total == 0 ? 0 : 1 / total; }
+  static float normalizer(const Args& a, float total) {
+    return total == 0 && (!SPELLED || keys(a) == 0) ? 0 : 1 / total;
+  }
 };
 
 // Two fragments of weights, as the left operand of the product with the values.
@@ -166,7 +181,7 @@ void store_rows(const Rows& rows, int first_row, const Softmax& softmax, const f
   const int lane = threadIdx.x % 32;
   __syncwarp();
   UNROLL for (int half = 0; half < 2; half++) {
-    const float scale = Softmax::normalizer(softmax.total[half]);
+    const float scale = Softmax::normalizer(rows.a, softmax.total[half]);
     u32* to = reinterpret_cast<u32*>(staged + (lane / 4 + half * 8) * Pitch) + lane % 4;
     EACH(HEAD / 8) to[l * 4] = pack(sums[l][half * 2] * scale, sums[l][half * 2 + 1] * scale, T{});
   }

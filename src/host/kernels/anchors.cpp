@@ -1,5 +1,6 @@
 // Matmul, convolution and attention on the CPU.
 #include <Eigen/Core>
+#include <bit>
 
 #include "base/parallel.h"
 #include "host/tensor.h"
@@ -46,6 +47,20 @@ std::vector<float> multiply_codes(const std::vector<float>& a, const std::vector
   return {total.begin(), total.end()};
 }
 
+// A gap in the filters was multiplied like any weight, which shows only if the sum is NaN.
+template <class T>
+void sum_again_without_gaps(std::vector<T>& sums, const std::vector<T>& a, const std::vector<T>& b,
+                            int64_t columns, int64_t depth) {
+  for (int64_t i = 0; i < std::ssize(sums); i++) {
+    if (!std::isnan(sums[i])) continue;
+    sums[i] = 0;
+    for (int64_t k = 0; k < depth; k++) {
+      const T weight = b[i % columns * depth + k];
+      if (weight != 0 || !std::signbit(weight)) sums[i] += a[i / columns * depth + k] * weight;
+    }
+  }
+}
+
 class Contraction {
  public:
   explicit Contraction(const Job& job)
@@ -87,6 +102,7 @@ class Contraction {
       if constexpr (std::is_same_v<T, float>)
         if (a_.dtype == DType::i8) result = multiply_codes(a, b, tile.rows, tile.columns, depth);
       if (result.empty()) result = multiply(a, b, tile.rows, tile.columns, depth);
+      if (job_.step.gaps) sum_again_without_gaps(result, a, b, tile.columns, depth);
       std::vector<T> bias(tile.columns, 0), scale(tile.columns, 1);
       for (auto [x, to] : {std::pair(&bias_, &bias), std::pair(&scale_, &scale)})
         if (x->data) load_run(x->dtype, x->data, tile.first_column, to->data(), tile.columns);
@@ -180,12 +196,20 @@ class Contraction {
   int64_t taps_ = 1;
 };
 
-// Turns a row of scores into weights. A row that sees nothing becomes zeros.
+// What an element of a b8 or i32 mask makes of a score.
 template <class T>
-void softmax(std::span<T> scores) {
+T masked(T score, int64_t element, DType dtype, bool spelled) {
+  if (dtype == DType::b8) return element ? score : spelled ? -INFINITY : score - INFINITY;
+  const auto number = std::bit_cast<float>(static_cast<int32_t>(element & ~1));
+  return element & 1 ? number : score + number;
+}
+
+// Turns a row of scores into weights. Unless `spelled`, a row that sees nothing becomes zeros.
+template <class T>
+void softmax(std::span<T> scores, bool spelled) {
   T highest = -INFINITY, sum = 0;
   for (T s : scores) highest = s > highest || std::isnan(s) ? s : highest;
-  if (highest == -INFINITY) return std::ranges::fill(scores, 0), void();
+  if (highest == -INFINITY && !spelled) return std::ranges::fill(scores, 0), void();
   for (T& s : scores) sum += s = std::exp(s - highest);
   for (T& s : scores) s /= sum;
 }
@@ -210,11 +234,15 @@ void attend(const Job& job) {
         with_register_type(mask.dtype, [&]<class M>(M) {
           const std::vector<M> m = mask.rows<M>(start(mask), first + r, 1);
           for (int64_t j = 0; j < keys; j++)
-            row[j] = std::is_integral_v<M> ? (m[j] ? row[j] : -INFINITY) : row[j] + m[j];
+            if constexpr (std::is_integral_v<M>) {
+              row[j] = masked(row[j], m[j], mask.dtype, job.step.spelled);
+            } else {
+              row[j] += m[j];
+            }
         });
       }
       for (int64_t j = first + r + 1; job.step.causal && j < keys; j++) row[j] = -INFINITY;
-      softmax(row);
+      softmax(row, job.step.spelled);
     }
     const std::vector<T> values = v.rows<T>(start(v), 0, keys);
     std::vector<T> across(values.size());
