@@ -6,9 +6,6 @@ import pytest
 import torch
 from ir_cases import HAS_GPU, IS_HOPPER, Case, among, on_gpu
 
-__test__ = HAS_GPU
-pytestmark = on_gpu
-
 NOT_FINITE = torch.tensor([math.nan, math.inf, -math.inf])
 
 
@@ -18,19 +15,12 @@ def spoiled(shape):
     return x
 
 
-FILTERS = {"tiled": [24, 3, 2, 8], "stem": [16, 3, 3, 3]}
-if IS_HOPPER:
-    FILTERS |= {"wgmma": [128, 3, 2, 64], "halo": [128, 3, 3, 64]}
-
-
-@pytest.mark.parametrize("dtype", ["f16", "f32"])
-@pytest.mark.parametrize("family", FILTERS)
-def test_a_gap_multiplies_nothing(family, dtype):
-    g, filters = Case(), FILTERS[family]
-    x = g.input(dtype, [2, 9, 10, filters[3] * (1 if family == "stem" else 2)], spoiled)
+def with_gaps(dtype, filters, groups=2):
+    g = Case()
+    x = g.input(dtype, [2, 9, 10, filters[3] * groups], spoiled)
     w = g.weight(dtype, filters, among([-0.0, -0.0, -0.0, 0.0, 1.0, -1.0]))
     attributes = "gaps" + " tf32" * (dtype == "f32")
-    g.output(g.conv(x, w, padding=1, affine=2, attributes=attributes)).check(family=family)
+    return g.output(g.conv(x, w, padding=1, affine=2, attributes=attributes))
 
 
 def spoiled_keys(shape):
@@ -50,13 +40,34 @@ def filling(shape):
     return numbers.view(torch.int32) & ~1 | (~visible(shape)).int()
 
 
-@pytest.mark.parametrize("family", ["flash 4x16", "flash 1x16", *["flash wgmma"] * IS_HOPPER])
-@pytest.mark.parametrize("rows", [1, 70], ids=["by_key", "by_score"])
-@pytest.mark.parametrize(("mask", "kind"), [("b8", ""), ("b8", "spelled"), ("i32", "spelled")])
-def test_masks_add_or_replace(mask, kind, rows, family):
+def masked(mask, kind, rows):
     g, shape = Case(), [3, 1, 70, 64]
     q, k, v = (g.input("f16", shape, fill) for fill in (torch.randn, spoiled_keys, torch.randn))
     given = g.input(mask, [3, 1, rows, 70], visible if mask == "b8" else filling)
     operands = [q, k, v, g.spread(given, [3, 1, 70, 70])]
-    g.output(g.node("attention", operands, "f16", shape, f"value=0.125 {kind}"))
-    g.check(exact=False, family=family)
+    return g.output(g.node("attention", operands, "f16", shape, f"value=0.125 {kind}"))
+
+
+FILTERS = {"tiled": [24, 3, 2, 8], "stem": [16, 3, 3, 3]}
+if IS_HOPPER:
+    FILTERS |= {"wgmma": [128, 3, 2, 64], "wgmma halo": [128, 3, 3, 64]}
+
+if HAS_GPU:
+    pytestmark = on_gpu
+
+    @pytest.mark.parametrize("dtype", ["f16", "f32"])
+    @pytest.mark.parametrize("family", FILTERS)
+    def test_a_gap_multiplies_nothing(family, dtype):
+        with_gaps(dtype, FILTERS[family], 1 if family == "stem" else 2).check(family=family)
+
+    @pytest.mark.parametrize("family", ["flash 4x16", "flash 1x16", *["flash wgmma"] * IS_HOPPER])
+    @pytest.mark.parametrize("rows", [1, 70], ids=["by_key", "by_score"])
+    @pytest.mark.parametrize(("mask", "kind"), [("b8", ""), ("b8", "spelled"), ("i32", "spelled")])
+    def test_masks_add_or_replace(mask, kind, rows, family):
+        masked(mask, kind, rows).check(exact=False, family=family)
+
+else:
+
+    @pytest.mark.slow
+    def test_on_the_emulator(on_emulator):
+        on_emulator("--hopper", __file__)

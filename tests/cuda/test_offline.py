@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from ir_cases import EMULATED, Case
+from test_not_finite import masked, with_gaps
 from test_portable import attention
 from test_tactics import coded, conv, eight_bit, matmul, reduction, scan, sparse
 
@@ -40,6 +41,8 @@ PROBLEMS = {
     "tf32": (lambda: matmul("f32", 1, 97, 76, 772, 2, "residual"), "wgmma", "tiled"),
     "conv": (lambda: conv("f16", [3, 13, 11, 64], [136, 3, 3, 64], padding=1), "wgmma", "tiled"),
     "attention": (lambda: flash("f16", 131, 64, "padding", True), "flash", "flash"),
+    "gaps": (lambda: with_gaps("f16", [128, 3, 3, 64]), "wgmma", "tiled"),
+    "fills": (lambda: masked("i32", "spelled", 70), "flash", "flash"),
     "int4": (lambda: coded("f16", 3, 203, 1056, "u8", 32, 2), "thin", "thin"),
     "int4 by TMA": (lambda: coded("f16", 3, 203, 1056, "u8", 32, 2), "wgmma decoding", "thin"),
     "int8 weights": (lambda: coded("f16", 131, 264, 1024, "i8"), "wgmma decoding", "tiled"),

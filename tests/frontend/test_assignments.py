@@ -25,12 +25,12 @@ def delay(m, x):
 
 
 def shift(m, x):
-    oldest, m.first, m.second = m.second, x * 2, m.first
+    oldest, m.first, m.second = m.second, x * 2, m.first.view(4)
     return oldest + x
 
 
 def swap(m, x):
-    m.first, m.second = m.second, m.first
+    m.first, m.second = m.second.view(4), m.first.view(4)
     return m.first * x, m.second
 
 

@@ -102,8 +102,8 @@ def test_spelled_rows_that_see_nothing_keep_eagers_answer(how, fill, causal, dty
     else:
         built = Built(model, *qkv(), padding(), device=device, dtype=dtype)
     is_causal, strides = only_attention(built.agrees())
-    assert is_causal == (causal and fill == "-inf")
-    assert strides[1] == 0 and (causal or strides[2] == 0)
+    assert is_causal == (causal and fill == "-inf" and how == "fill")
+    assert strides[1] == 0 and (strides[2] == 0) == (is_causal or not causal)
 
 
 TRIANGLES = {

@@ -25,12 +25,13 @@ def last_step(built):
 
 
 @DTYPES
-def test_batch_norm_folds(dtype, device):
-    model = randomise_norms(nn.Sequential(nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16)))
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_batch_norm_folds_or_runs_in_the_epilogue(has_bias, dtype, device):
+    model = randomise_norms(nn.Sequential(nn.Conv2d(8, 16, 3, bias=has_bias), nn.BatchNorm2d(16)))
     built = Built(model, image(), device=device, dtype=dtype).agrees()
     (conv,) = built.nodes("conv")
-    assert conv.count("%") == (4 if dtype == torch.float32 else 5)
-    assert built.steps[-1] == "conv" and " map " not in last_step(built)
+    assert conv.count("%") == (4 if has_bias else 5)
+    assert built.steps[-1] == "conv" and (" map " in last_step(built)) == has_bias
 
 
 @DTYPES

@@ -247,7 +247,7 @@ def test_heads_that_were_joined_with_the_batch_are_read_in_place(device):
     args = torch.randn(9, 2, 8), torch.randn(6, 9, 9)
     built = Built(Module(attend, nn.Linear(8, 144)), *args, device=device, dtype=torch.half)
     assert_as_accurate_as_eager(built.compiled, built.model, *built.args)
-    assert built.waves() == ["matmul+loop", "attention"]
+    assert built.waves() == ["matmul", "attention"]
 
 
 def test_a_softmax_pads_its_own_rows(device):

@@ -9,7 +9,6 @@ from torch import nn
 
 import torch_kiln
 from comparing import Function, assert_same
-from torch_kiln import _core
 
 from .building import Built
 
@@ -130,7 +129,7 @@ def test_a_refit_may_bring_an_infinite_factor(device):
     make = lambda s: Function(lambda x, conv, s: conv(x) * s, conv=nn.Conv2d(3, 8, 3), s=s)
     first, second = make(torch.ones(8, 1, 1)), make(FACTORS.view(8, 1, 1).clone()).to(device)
     built = Built(first, torch.randn(1, 3, 6, 6), device=device, immutable_weights=False)
-    torch_kiln.refit(built.compiled, second)
+    torch_kiln.refit(built.compiled, second.state_dict())
     assert_same(built.compiled(*built.args), second(*built.args).detach())
 
 
@@ -176,15 +175,12 @@ def test_sums_of_negative_zeros_are_positive(device):
     Built(model, torch.full((3, 4), -0.0), device=device).agrees()
 
 
-def test_infinite_deviations_from_what_is_no_mean():
-    def nodes(centre):
-        built = Built(
-            lambda x, c: ((x - centre(x, c)) ** 2).sum(), torch.ones(2**17), torch.ones(1)
-        )
-        return _core.text.optimize(built.lowered, parallelism=132).count("= select(")
-
-    # Only the form for variances, which gives NaN for an infinite term, has a choice in it.
-    assert nodes(lambda x, c: c / 3) == 0
+@pytest.mark.parametrize("is_mean", [False, True])
+def test_only_a_variance_is_summed_around_the_means_of_its_chunks(is_mean):
+    """That form gives NaN for an infinite term. Only it has a choice in it."""
+    model = lambda x, c: ((x - (x.mean() if is_mean else c / 3)) ** 2).sum()
+    built = Built(model, torch.ones(2**17 - 1), torch.ones(1))
+    assert bool(built.nodes("select", parallelism=132)) == is_mean
 
 
 ANGLES = {
