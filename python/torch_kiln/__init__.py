@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from . import _core, _registration, distributed, logging, ptq, runtime
 from . import _launch as _launch  # Saved programs may call its op.
+from . import _quantize_ops as _quantize_ops  # And these.
+from . import _records as _records  # Saved programs may return its classes.
 from ._alias import alias_torch_tensorrt
 from ._borrowing import refresh_weights
 from ._core import Error, InputError, InternalError, PlatformError, Unsupported

@@ -73,6 +73,7 @@ def compile_program(
         ],
         codings=coded.codings,
         sparse=sparse,
+        zeroed_state=[name for name, x in built.attributes.items() if _is_zeroed_state(name, x)],
     )
     if not built.is_whole and not settings.dryrun:
         interface.checked = [
@@ -142,6 +143,11 @@ def assemble(
         if unexpected := {n: why for n, why in reasons.items() if n not in excluded}:
             _logger.warning("These ops run in PyTorch:\n%s", list_ops(unexpected))
         return built
+
+
+def _is_zeroed_state(name: str, value: Any) -> bool:
+    is_state = isinstance(value, torch.Tensor) and not name.startswith("_frozen_")
+    return is_state and value.layout == torch.strided and not (value != 0).any()
 
 
 @contextlib.contextmanager

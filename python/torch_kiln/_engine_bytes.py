@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from . import _core
 from ._engine_file import input_names, read_engine, write_engine
 from ._module import CompiledModule, compiled_module_of
-from ._saving import load, save
+from ._saving import load, require_weights, save
 from ._script_writer import to_script
 from ._settings import CompilationSettings, parse_settings
 from .logging import _logger
@@ -94,9 +94,9 @@ def embed_engine_in_new_module(
 ) -> torch.jit.ScriptModule:
     """TorchScript that takes the engine's inputs by position, and gives one output or a tuple."""
     settings = parse_settings({"device": device})
-    return to_script(
-        _embedded(serialized_engine, input_binding_names, output_binding_names, settings)
-    )
+    module = _embedded(serialized_engine, input_binding_names, output_binding_names, settings)
+    require_weights(module, "torchscript")
+    return to_script(module)
 
 
 class TorchTensorRTModule(torch.nn.Module):

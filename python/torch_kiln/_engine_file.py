@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import operator
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from ._engine import WRITTEN, EngineModule, library_dirs, open_program, read_spe
 from ._module import CompiledModule, Interface
 from ._settings import CompilationSettings
 from ._signature import Example, Signature
+from ._structures import LoadedSignature, dump, leaf_paths, restore
 
 _ENGINE = "_run_on_acc_0"
 
@@ -55,12 +57,16 @@ def write_engine(
     manifest.outputs = output_names or _output_names(interface.signature.result, results)
     manifest.python = _describe(interface, engine.spec, state, results)
 
-    left_out = set(engine.missing)
-    if interface.settings.strip_engine_weights if weights is None else not weights:
-        # No state dict brings the others back.
-        given = (names[name] for name in names if name not in interface.constants)
-        left_out.update(k for each in given for k in each if k < len(engine.weight_names))
     tensors = {k: operator.attrgetter(path)(module) for path, k in positions.items()}
+    left_out = {*engine.missing, *map(positions.get, interface.missing_state)}
+    if interface.settings.strip_engine_weights if weights is None else not weights:
+        # No state dict brings the constants back.
+        left_out.update(k for name in names if name not in interface.constants for k in names[name])
+        # State holds what earlier calls left there.
+        left_out.update(map(positions.get, state))
+        for k in map(positions.__getitem__, interface.zeroed_state):
+            tensors[k] = torch.zeros_like(tensors[k], device="cpu")
+            left_out.remove(k)
     manifest.write(file.graph, {k: x for k, x in tensors.items() if k not in left_out}, sink)
 
 
@@ -91,47 +97,12 @@ def _only_engine(module: CompiledModule) -> tuple[EngineModule, list[str], list[
 
 def _output_names(structure: pytree.TreeSpec, results: Sequence[Any]) -> list[str]:
     names: dict[int, str] = {}
-    leaves = pytree.tree_leaves_with_path(_skeleton(_plain(structure)))
-    for (path, _), result in zip(leaves, results, strict=True):
-        name = ".".join(str(getattr(key, "key", getattr(key, "idx", ""))) for key in path) or "0"
+    for path, result in zip(leaf_paths(structure), results, strict=True):
+        name = ".".join(path) or "0"
         name = f"output{name}" if name[0].isdigit() else name
         if isinstance(result, list):
             names.setdefault(result[0], name + "_" * list(names.values()).count(name))
     return [names[k] for k in range(len(names))]
-
-
-def _plain(structure: pytree.TreeSpec) -> Any:
-    """As JSON, with a dict or a tuple in the place of each class of the model's own."""
-    if structure.is_leaf():
-        return None
-    parts, keys = [_plain(each) for each in structure.children()], structure.context
-    if isinstance(keys, list) and len(keys) == len(parts):
-        return ["dict", list(zip(keys, parts, strict=True))]
-    return ["list" if structure.type is list else "tuple", parts]
-
-
-def _skeleton(plain: Any) -> Any:
-    if plain is None:
-        return 0
-    kind, parts = plain
-    if kind == "dict":
-        return {key: _skeleton(part) for key, part in parts}
-    return (list if kind == "list" else tuple)(map(_skeleton, parts))
-
-
-def _dump(structure: pytree.TreeSpec) -> Any:
-    try:
-        return [pytree.treespec_dumps(structure), _plain(structure)]
-    except NotImplementedError:
-        return [None, _plain(structure)]
-
-
-def _restore(exact: str | None, plain: Any) -> pytree.TreeSpec:
-    """A class comes back if it has been registered with PyTorch in this process too."""
-    try:
-        return pytree.treespec_loads(exact or "")
-    except (NotImplementedError, ValueError):
-        return pytree.tree_structure(_skeleton(plain))
 
 
 def _describe(interface: Interface, spec: str, state: list[str], results: list[Any]) -> str:
@@ -141,10 +112,10 @@ def _describe(interface: Interface, spec: str, state: list[str], results: list[A
         "state": state,
         "results": results,
         "positional": signature.positional,
-        "arguments": {name: _dump(each) for name, each in signature.arguments.items()},
+        "arguments": {name: dump(each) for name, each in signature.arguments.items()},
         "leaves": signature.leaves,
         "fixed": list(signature.fixed.items()),
-        "result": _dump(signature.result),
+        "result": dump(signature.result),
         "examples": [
             [x.dtype and str(x.dtype).removeprefix("torch."), x.sizes, x.varying]
             for x in interface.examples
@@ -153,6 +124,7 @@ def _describe(interface: Interface, spec: str, state: list[str], results: list[A
         "constants": list(interface.constants),
         "codings": [dataclasses.asdict(each) for each in interface.codings],
         "sparse": interface.sparse,
+        "zeroed_state": list(interface.zeroed_state),
     }
     try:
         return json.dumps(described)
@@ -175,18 +147,21 @@ def read_engine(
     )
 
     state: list[str] = described["state"]
+    if any(re.search(r'["\\\r\n]', name) for name in state):  # FX writes them into Python code.
+        raise _core.InputError(f"the file is damaged: its state has the names {state}")
+    count = file.weight_count()
     buffers: list[torch.Tensor] = []
 
     def weights(packed: Collection[int]) -> list[Any]:
         home = None if settings.enable_weight_streaming else device.index
         with torch.inference_mode(False):
             tensors = file.tensors(home, device.index, list(packed))
-        count = len(tensors) - len(state)
         buffers.extend(tensors[count:])
         return [file if x is None else x for x in tensors[:count]]
 
     cache = Cache.of(settings)
-    engine = EngineModule(file.graph, weights, spec, device, cache, file, file.missing())
+    missing = [k for k in file.missing() if k < count]
+    engine = EngineModule(file.graph, weights, spec, device, cache, file, missing)
     paths = [f"{_ENGINE}.{name}" for name in engine.weight_names] + state
     examples = [
         Example(dtype and getattr(torch, dtype), tuple(sizes), tuple(varying))
@@ -211,6 +186,8 @@ def read_engine(
         constants=described["constants"],
         codings=[Coding(**each) for each in described.get("codings", ())],
         sparse=[(name, axis) for name, axis in described.get("sparse", ())],
+        zeroed_state=described.get("zeroed_state", ()),
+        missing_state=[paths[k] for k in file.missing() if k >= count],
     )
     graph = _graph(order, state, len(manifest.outputs), results)
     attributes = {_ENGINE: engine, **dict(zip(state, buffers, strict=True))}
@@ -229,12 +206,12 @@ def _with_settings(spec: str, settings: CompilationSettings) -> str:
 
 
 def _signature(described: Mapping[str, Any]) -> Signature:
-    return Signature(
+    return LoadedSignature(
         tuple(described["positional"]),
-        {name: _restore(*each) for name, each in described["arguments"].items()},
+        {name: restore(*each) for name, each in described["arguments"].items()},
         tuple(described["leaves"]),
         dict(described["fixed"]),
-        _restore(*described["result"]),
+        restore(*described["result"]),
     )
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from ._coding import Coding
-from ._core import InputError
+from ._core import InputError, portable_source
 from ._device import resolve_device
 from ._engine import EngineModule, Run, is_being_traced
 from ._moving import move
@@ -50,6 +51,30 @@ class Interface:
     codings: Sequence[Coding] = ()
     # The weights that engines take to have the 2:4 pattern, each with its axis.
     sparse: Sequence[tuple[str, int]] = ()
+    # The attributes with state that was all zeros at compile time, as an empty KV cache is.
+    zeroed_state: Sequence[str] = ()
+    # Those that a file without weights left out, and that no refit has brought yet.
+    missing_state: Sequence[str] = ()
+
+    def portable(self) -> Interface:
+        """Without the paths of this machine, for a file to hold."""
+
+        def cut(report: str) -> str:
+            return re.sub(r"(?<= at ).+?:\d+(?=: )", lambda at: portable_source(at[0]), report)
+
+        dryrun = bool(self.settings.dryrun)
+        settings = dataclasses.replace(self.settings, engine_cache_dir=None, dryrun=dryrun)
+        return dataclasses.replace(
+            self, settings=settings, fallbacks=cut(self.fallbacks), kept_wide=cut(self.kept_wide)
+        )
+
+    def require_state(self) -> None:
+        missing = set(self.missing_state)
+        if names := [name for name, paths in self.weights.items() if missing.intersection(paths)]:
+            raise InputError(
+                f"this module has no weights yet: it was saved without its state {names}. "
+                "Bring that with torch_kiln.refit."
+            )
 
     def needs_moving(self, inputs: Sequence[Any]) -> bool:
         return any(map(_is_elsewhere, inputs, self.input_devices))
@@ -126,6 +151,8 @@ class CompiledModule(fx.GraphModule):
 
     def _structured_forward(self, *args: Any, **kwargs: Any) -> Any:
         interface = self._interface
+        if interface.missing_state:
+            interface.require_state()
         given = interface.signature.flatten(args, kwargs)
         inputs = interface.moved(given) if interface.needs_moving(given) else given
         if interface.checker is not None and not is_being_traced():
@@ -142,7 +169,7 @@ class CompiledModule(fx.GraphModule):
         signature = self._interface.signature
         placeholders = self.graph.find_nodes(op="placeholder")
         calls = self.graph.find_nodes(op="call_module")
-        if len(calls) != 1 or not signature.is_flat:
+        if len(calls) != 1 or not signature.is_flat or self._interface.missing_state:
             return None
         engine, count = self.get_submodule(calls[0].target), len(placeholders)
         if not isinstance(engine, EngineModule) or list(calls[0].args[:count]) != placeholders:
@@ -156,6 +183,14 @@ class CompiledModule(fx.GraphModule):
         if attributes:
             run = _with_state(engine.run, [self._slot(node.target) for node in attributes])
         return count, run, None if signature.result.is_leaf() else signature.result.unflatten
+
+    def _note_refit(self, names: Collection[str]) -> None:
+        interface = self._interface
+        if interface.missing_state:
+            brought = {path for name in names for path in interface.weights[name]}
+            missing = [path for path in interface.missing_state if path not in brought]
+            vars(self)["_interface"] = dataclasses.replace(interface, missing_state=missing)
+            self.recompile()
 
     def _slot(self, path: str) -> tuple[dict[str, Any], str]:
         parent, _, name = path.rpartition(".")
@@ -179,7 +214,7 @@ class CompiledModule(fx.GraphModule):
         return _from_plain(*copy.deepcopy((self._plain(), self._interface), memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (PackedModule(self), self._interface)
+        return _unpickle, (PackedModule(self), self._interface.portable())
 
 
 def is_reserved(name: str) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ._archives import checked_archive
 from ._compiler import compile_program
 from ._core import InputError
 from ._module import CompiledModule, cloned
@@ -145,7 +146,10 @@ class MutableTorchTensorRTModule:
     def load(path: str | os.PathLike[str]) -> MutableTorchTensorRTModule:
         """The file is a pickle, which can run code: load only what you trust."""
         module = object.__new__(MutableTorchTensorRTModule)
-        vars(module).update(torch.load(path, weights_only=False))
+        with open(path, "rb") as file:
+            checked_archive(file, path)
+            file.seek(0)
+            vars(module).update(torch.load(file, weights_only=False))
         return module
 
     def _doubt(self, flag: RefitFlag) -> None:

@@ -60,6 +60,7 @@ def refit(compiled: torch.nn.Module, weights: Weights) -> None:
     except Exception:
         _overwrite(module, before)
         raise
+    module._note_refit(weights)
 
 
 def _held(module: CompiledModule) -> dict[str, torch.Tensor]:

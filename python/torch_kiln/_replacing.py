@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import shutil
 import uuid
 from collections.abc import Iterator
 from typing import IO, Any
+
+from ._core import create_replacement
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -38,7 +39,9 @@ def replacing(file: File) -> Iterator[IO[bytes]]:
     path = os.path.realpath(file)
     draft = f"{path}.{uuid.uuid4().hex[:8]}.partial"
     try:
-        with _Draft(io.FileIO(draft, "x+")) as opened:
+        if code := create_replacement(os.fsencode(draft), os.fsencode(path)):
+            raise OSError(code, os.strerror(code))
+        with _Draft(io.FileIO(draft, "r+")) as opened:
             try:
                 yield opened
             finally:
@@ -46,8 +49,6 @@ def replacing(file: File) -> Iterator[IO[bytes]]:
                     raise opened.failure
             opened.flush()
             os.fsync(opened.fileno())
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(path, draft)
         os.replace(draft, path)
     except OSError as error:
         if error.errno is None or error.filename not in (None, draft):

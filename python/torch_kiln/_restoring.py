@@ -15,6 +15,7 @@ import torch
 from torch.export import ExportedProgram
 
 from . import __version__
+from ._core import InputError
 from ._engine import content_of, tensor_of
 from ._module import CompiledModule
 from ._moving import move
@@ -64,6 +65,12 @@ def _restore(note: str, saved: Any, device: torch.device | None) -> CompiledModu
         def persistent_load(self, key: Any) -> torch.Tensor:
             return tensor_of(key, torch.device("cpu")) if isinstance(key, bytes) else tensors[key]
 
+        def find_class(self, module: str, name: str) -> Any:
+            try:
+                return super().find_class(module, name)
+            except (ImportError, AttributeError) as error:
+                raise InputError(f"the saved module needs {module}.{name}: {error}") from None
+
     module: CompiledModule = Unpickler(io.BytesIO(base64.b64decode(note[len(_HEAD) :]))).load()
     if device not in (None, module._interface.device):
         move(module, device)  # type: ignore[arg-type]
@@ -84,6 +91,13 @@ class _SavedProgram(ExportedProgram):
                 if (old := self._state_dict.get(name)) is not None and old.device == weight.device:
                     self._state_dict[name] = weight
         return vars(self)["_restored"]  # type: ignore[no-any-return]
+
+
+def restored_module(loaded: Any) -> CompiledModule | None:
+    """The compiled module in what `load` gave, if there is one."""
+    found = loaded.module() if isinstance(loaded, _SavedProgram) else loaded
+    found = getattr(found, "_kiln_module", found)
+    return found if isinstance(found, CompiledModule) else None
 
 
 def restoring_program(

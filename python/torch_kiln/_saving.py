@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import io
 import os
-import zipfile
 from collections.abc import Mapping, Sequence
-from typing import IO, Any
+from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from . import _core, _jit
+from ._archives import checked_archive, format_of, require_classes
 from ._core import InputError, Unsupported
 from ._device import resolve_device
 from ._engine import without_writes
@@ -24,17 +25,31 @@ from ._script_writer import to_script
 from ._settings import parse_settings
 
 _FORMATS = "kiln", "exported_program", "torchscript", "aot_inductor"
-_REBUILD = "Kiln cannot run that. Rebuild it: compile the model again with Kiln."
+# Torch-TensorRT's arguments of `save` that say how to trace the module again.
+_TRACING = "inputs arg_inputs kwarg_inputs retrace use_legacy_exporter dynamic_shapes".split()
 
 
 def export(gm: torch.nn.Module, **_: Any) -> ExportedProgram:
     """A compiled module as an exported program that accepts the same shapes. It needs no inputs."""
-    program = _export(compiled_module_of(gm))
-    program.example_inputs = None  # type: ignore[assignment]
-    return program
+    compiled = compiled_module_of(gm)
+    require_weights(
+        compiled, "exported_program", not compiled._interface.settings.strip_engine_weights
+    )
+    return _export(compiled)
 
 
-def _export(module: CompiledModule) -> ExportedProgram:
+def require_weights(module: CompiledModule, output_format: str, may_store: bool = True) -> None:
+    """Only a .kiln file can leave the weights out."""
+    if not may_store:
+        raise ValueError(
+            f"the module was compiled with strip_engine_weights, but '{output_format}' always "
+            "holds the weights. Save it as a .kiln file, or pass weights=True to `save`."
+        )
+    if module._interface.missing_state or any(engine.missing for engine in module.engines()):
+        raise InputError(f"'{output_format}' needs the weights, which this module lacks")
+
+
+def _export(module: CompiledModule, keeps_examples: bool = False) -> ExportedProgram:
     interface, dynamic = module._interface, ShapesCollection()
     examples: list[Any] = []
     for example, device in zip(interface.examples, interface.input_devices, strict=True):
@@ -46,12 +61,34 @@ def _export(module: CompiledModule) -> ExportedProgram:
     args, kwargs = interface.signature.arrange(examples)
     is_dynamic = any(example.varying for example in interface.examples)
     with torch.no_grad():
-        return torch.export.export(
+        program = torch.export.export(
             module,
             args,
             kwargs,
             dynamic_shapes=dynamic if is_dynamic else None,  # type: ignore[arg-type]
         )
+    if not keeps_examples:
+        program.example_inputs = None  # type: ignore[assignment]
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # Lines of Kiln's, by their paths on this machine.
+    return program
+
+
+def _is_named_kiln(file: File) -> bool:
+    name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", "")
+    return isinstance(name, str | bytes | os.PathLike) and os.fsdecode(name).lower().endswith(
+        ".kiln"
+    )
+
+
+def _refuse_unknown(keywords: Mapping[str, Any]) -> None:
+    """To ignore one could store what the caller meant to keep out."""
+    known = [*_TRACING, *save.__kwdefaults__]  # type: ignore[misc]
+    for name in keywords.keys() - known:
+        nearest = ["weights"] if "weight" in name else difflib.get_close_matches(name, known, n=1)
+        suggestion = f" Did you mean '{nearest[0]}'?" if nearest else ""
+        raise TypeError(f"save has no argument '{name}'.{suggestion}")
 
 
 def save(
@@ -64,7 +101,7 @@ def save(
     weights: bool | None = None,
     pickle_protocol: int = 2,
     inductor_configs: Mapping[str, Any] | None = None,
-    **_: Any,
+    **others: Any,
 ) -> None:
     """Saves a compiled module. If that fails, a file that was there stays whole.
 
@@ -75,14 +112,20 @@ def save(
         output_format: "kiln", "exported_program", "torchscript" or "aot_inductor". The default is
             "kiln" for a name that ends in .kiln, and else "exported_program".
         targets: More GPUs for a .kiln file to hold code for, such as "sm_80". None need be here.
-        weights: False leaves the state dict out of a .kiln file, for a later `refit` to bring.
+        weights: False leaves the state dict, and what calls have written to buffers, out of a
+            .kiln file. A later `refit` brings them.
     """
-    is_kiln = str(getattr(file_path, "name", file_path)).lower().endswith(".kiln")
+    is_kiln = _is_named_kiln(file_path)
     output_format = output_format or ("kiln" if is_kiln else "exported_program")
     if output_format == "executorch":
         raise Unsupported("Kiln does not write 'executorch'. Use 'kiln' or 'exported_program'.")
     if output_format not in _FORMATS:
         raise ValueError(f"output_format must be one of {_FORMATS}, not {output_format!r}")
+    _refuse_unknown(others)
+    if not isinstance(weights, bool | None):
+        raise TypeError(f"weights is True or False, not {type(weights).__name__}")
+    if is_kiln and output_format != "kiln":
+        raise ValueError(f"a name that ends in .kiln is not for the format '{output_format}'")
     if not file_path:
         raise ValueError("save needs a file_path")
     if output_format != "kiln" and (targets or weights is False):
@@ -103,11 +146,11 @@ def save(
         if output_format == "kiln":
             with replacing(file_path) as file:
                 return write_engine(compiled, file.write, targets=targets, weights=weights)
-        if any(engine.missing for engine in compiled.engines()):
-            raise InputError(f"'{output_format}' needs the weights, which this module lacks")
+        may_store = weights or not compiled._interface.settings.strip_engine_weights
+        require_weights(compiled, output_format, may_store)
         if output_format == "aot_inductor":
             return _save_package(compiled, file_path, inductor_configs)
-        saved = to_script(compiled) if output_format == "torchscript" else export(compiled)
+        saved = to_script(compiled) if output_format == "torchscript" else _export(compiled)
         extras[NOTE] = note_on(compiled, saved)
     with replacing(file_path) as file:
         if isinstance(saved, ExportedProgram):
@@ -118,7 +161,7 @@ def save(
 
 def _save_package(module: CompiledModule, path: File, configs: Mapping[str, Any] | None) -> None:
     with without_writes():
-        program = _export(module)
+        program = _export(module, keeps_examples=True)
     with replacing(path) as file:
         torch._inductor.aoti_compile_and_package(
             program, package_path=file, inductor_configs=dict(configs or {})
@@ -135,10 +178,14 @@ def load(
     """Loads what `save` wrote. Every format holds code, so load only what you trust.
 
     A .kiln file gives a compiled module, and the others what PyTorch's loader for them gives.
+    `format` is the only one to accept. It defaults to "kiln" for a name that ends in .kiln.
     `settings` may be `device`, and for a .kiln file those about caches, tuning and streaming.
     """
     if format == "executorch":
         raise Unsupported("Kiln does not read 'executorch'")
+    if format not in (None, *_FORMATS):
+        raise ValueError(f"format must be one of {_FORMATS}, not {format!r}")
+    format = format or ("kiln" if _is_named_kiln(file_path) else None)
     parsed = parse_settings(settings)
     with contextlib.ExitStack() as stack:
         is_path = isinstance(file_path, str | os.PathLike)
@@ -148,12 +195,23 @@ def load(
         start = file.tell()
         is_archive = file.read(2) == b"PK"
         file.seek(start)
+        if is_archive and format == "kiln":
+            raise InputError(
+                f"{file_path} is no Kiln engine but a zip archive, which may hold a pickle. If you "
+                "trust it, name its format, as in torch_kiln.load(..., format='exported_program')."
+            )
+        if not is_archive and format not in (None, "kiln"):
+            raise InputError(f"{file_path} is no archive, so it is not of the format '{format}'")
         if not is_archive:
             if is_path:
                 return read_engine(_core.File.open(os.fsencode(file_path)), parsed)  # type: ignore[arg-type]
             return read_engine(_core.File.from_bytes(file.read()), parsed)
 
-        kind = _kind_of(file, file_path)
+        archive = checked_archive(file, file_path)
+        kind = format_of(archive, file_path)
+        if format not in (None, kind):
+            raise InputError(f"{file_path} is of the format '{kind}', not '{format}'")
+        require_classes(archive, file_path)
         file.seek(start)
         device = None if parsed.device is None else resolve_device(parsed.device)
         if kind == "aot_inductor":
@@ -169,26 +227,3 @@ def load(
         extra_files.update(extras)
     restore = restoring_program if kind == "exported_program" else restoring_script
     return restore(loaded, note, device)
-
-
-def _kind_of(file: IO[bytes], name: File) -> str:
-    try:
-        archive = zipfile.ZipFile(file)
-        members = {each.partition("/")[2]: each for each in archive.namelist()}
-        for member, full in members.items():
-            if member.startswith(("models/", "code/", "data/aotinductor/")):
-                text = archive.read(full) if member.endswith((".json", ".py")) else b""
-                if b"tensorrt.execute_engine" in text or b"tensorrt::execute_engine" in text:
-                    raise InputError(f"{name} holds a TensorRT engine. {_REBUILD}")
-    except zipfile.BadZipFile as error:
-        raise InputError(f"{name} is a truncated or damaged archive: {error}") from None
-    if any(member.startswith("data/aotinductor/") for member in members):
-        return "aot_inductor"
-    if "archive_format" in members:
-        return "exported_program"
-    if "constants.pkl" in members:
-        return "torchscript"
-    raise InputError(
-        f"{name} is neither an engine, an exported program nor TorchScript. If torch.save wrote "
-        "it, torch.load reads it."
-    )

@@ -12,6 +12,7 @@
 #else
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <link.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -88,6 +89,15 @@ MappedFile::~MappedFile() {
 // Unlocking pages that are not locked removes them from the working set.
 void MappedFile::release(std::string_view part) const {
   if (!part.empty()) VirtualUnlock(const_cast<char*>(part.data()), part.size());
+}
+
+// `open_library` has put the folder on the search path.
+void Library::preload_neighbour(const std::string&) const {}
+
+// Windows gives a new file the rights of its folder.
+std::error_code create_replacement(const std::string& path, const std::string&) {
+  if (std::ofstream(as_path(path))) return {};
+  return {errno, std::generic_category()};
 }
 
 bool errors_go_to_terminal() { return _isatty(2) != 0; }
@@ -214,6 +224,31 @@ void MappedFile::release(std::string_view part) const {
     madvise(const_cast<char*>(part.data()) - before, before + part.size(), MADV_DONTNEED);
 }
 
+void Library::preload_neighbour(const std::string& file) const {
+  const link_map* loaded = nullptr;
+  if (dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&loaded)) != 0) return;
+  std::error_code ignored;
+  open_library(fs::canonical(loaded->l_name, ignored).parent_path() / file);
+}
+
+std::error_code create_replacement(const std::string& path, const std::string& original) {
+  auto last = [] { return std::error_code(errno, std::generic_category()); };
+  struct stat old{};
+  const bool exists = stat(original.c_str(), &old) == 0;
+  if (exists && access(original.c_str(), W_OK) != 0) return last();
+  const int file =
+      open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, exists ? 0600 : 0666);
+  if (file < 0) return last();
+  if (exists) {
+    // Only root can give a file away. The old group's rights must not pass to another group.
+    const bool keeps_group =
+        fchown(file, old.st_uid, old.st_gid) == 0 || fchown(file, -1, old.st_gid) == 0;
+    fchmod(file, old.st_mode & (keeps_group ? 0777 : 0707));
+  }
+  close(file);
+  return {};
+}
+
 bool errors_go_to_terminal() { return isatty(2) != 0; }
 
 int usable_cores() {
@@ -247,11 +282,12 @@ int run_python(std::vector<std::string> arguments) {
 #endif
 
 Library::Library(std::string title, std::span<const char* const> files,
-                 std::span<const std::string> folders, std::string remedy)
+                 std::span<const std::string> folders, std::string remedy,
+                 std::span<const char* const> last_resorts)
     : title_(std::move(title)), remedy_(std::move(remedy)) {
-  const std::vector<std::string> names = mapped(files, native_name);
   const std::optional<fs::path> chosen = path_in("KILN_LIBRARY_DIR");
   std::string cause;
+  // Says whether there was a file to try.
   auto open = [&](const fs::path& path) {
     std::error_code ignored;
     if (handle_ || (path.has_parent_path() && !fs::exists(path, ignored))) return false;
@@ -259,14 +295,19 @@ Library::Library(std::string title, std::span<const char* const> files,
     if (!handle_ && cause.empty()) cause = why_not_opened();
     return true;
   };
-  for (const std::string& name : names) {
-    if (handle_ || (chosen && open(*chosen / name))) break;
-    handle_ = loaded_library(name);
-    for (const std::string& folder : folders) open(as_path(folder) / name);
-    open(name);
+  for (const auto& names : {mapped(files, native_name), mapped(last_resorts, native_name)}) {
+    auto open_in = [&](const fs::path& folder) {
+      return std::ranges::count_if(names, [&](auto& name) { return open(folder / name); }) > 0;
+    };
+    if (chosen && open_in(*chosen)) break;
+    for (const std::string& name : names)
+      if (!handle_) handle_ = loaded_library(name);
+    for (const std::string& folder : folders) open_in(as_path(folder));
+    open_in({});
   }
   if (!handle_)
-    fail<PlatformError>("{} ({}) could not be loaded: {}. {}", title_, names[0], cause, remedy_);
+    fail<PlatformError>("{} ({}) could not be loaded: {}. {}", title_,
+                        native_name((files.empty() ? last_resorts : files)[0]), cause, remedy_);
 }
 
 void* Library::symbol(const char* name) const {

@@ -1,6 +1,8 @@
 // What depends on the operating system. Paths are UTF-8.
 #pragma once
 
+#include <system_error>
+
 #include "base/common.h"
 
 namespace kiln {
@@ -8,11 +10,16 @@ namespace kiln {
 // A shared library. It stays loaded until the process ends.
 class Library {
  public:
-  // Takes the first of `files`, which are named as on Linux, that is loaded already, or lies in
-  // `folders` or on the system's path. If there is none, the PlatformError names `title` and gives
-  // `remedy`. A file in the folder that KILN_LIBRARY_DIR names overrides all of these.
+  // Takes one of `files`, which are named as on Linux, from the first place that has any: the
+  // folder that KILN_LIBRARY_DIR names, what is loaded already, `folders`, or the system's path.
+  // If none has, it seeks `last_resorts` likewise. If that fails too, the PlatformError names
+  // `title` and gives `remedy`.
   Library(std::string title, std::span<const char* const> files,
-          std::span<const std::string> folders, std::string remedy);
+          std::span<const std::string> folders, std::string remedy,
+          std::span<const char* const> last_resorts = {});
+
+  // Loads a file from this library's folder, if it is there, so that its name alone finds it later.
+  void preload_neighbour(const std::string& file) const;
 
   template <class Function>
   Function* function(const char* name) const {
@@ -50,6 +57,10 @@ class MappedFile {
  private:
   std::string_view bytes_;
 };
+
+// Creates an empty file to take the place of `original`. If that exists, the new one has its owner
+// and mode from the start.
+std::error_code create_replacement(const std::string& path, const std::string& original);
 
 // What the process's affinity and its container's CPU limit allow.
 int usable_cores();

@@ -3,6 +3,7 @@
 
 #include <chrono>
 
+#include "base/system.h"
 #include "bindings/bindings.h"
 #include "bindings/building.h"
 #include "engine/engine.h"
@@ -162,7 +163,7 @@ void bind_files(nb::module_& m) {
           "__init__",
           [](Manifest* self, const Graph& graph, const std::optional<std::string>& precision,
              int level) {
-            new (self) Manifest{print(graph, true),
+            new (self) Manifest{print_portable(graph),
                                 precision_named(precision),
                                 level,
                                 {},
@@ -196,9 +197,17 @@ void bind_files(nb::module_& m) {
                            [&](int64_t k) { return file.tensors[k].address != nullptr; });
              return positions;
            })
+      .def("weight_count", [](const EngineFile& file) { return file.signature.weights.size(); })
       .def("tensors", &read_tensors, "gpu_of_weights"_a.none(), "gpu_of_state"_a.none(),
            "skipped"_a);
 
+  m.def(
+      "create_replacement",
+      [](const nb::bytes& path, const nb::bytes& original) {
+        return create_replacement(path.c_str(), original.c_str()).value();
+      },
+      "path"_a, "original"_a, "Gives the errno, or 0.");
+  m.def("portable_source", &portable_source, "source"_a);
   m.def("library_folders", &library_folders, "package_dirs"_a);
   m.def("default_cache_dir", &default_cache_dir);
 }

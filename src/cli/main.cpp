@@ -60,7 +60,7 @@ Arguments::Arguments(std::span<const std::string> words, const std::vector<std::
       given_.emplace(word, "");
     } else if (!contains(valued, option)) {
       fail<UsageError>("there is no option {}", word);
-    } else if (sign == word.npos && ++k == words.size()) {
+    } else if (sign == word.npos && (++k == words.size() || words[k].starts_with("--"))) {
       fail<UsageError>("{} needs a value", word);
     } else {
       given_.emplace(option, sign == word.npos ? words[k] : word.substr(sign + 1));

@@ -1,10 +1,9 @@
 // `kiln run` and `kiln bench`.
 #include <chrono>
-#include <fstream>
 #include <random>
 
-#include "base/paths.h"
 #include "cli/cli.h"
+#include "cli/output_files.h"
 #include "engine/machine.h"
 
 namespace kiln::cli {
@@ -144,29 +143,13 @@ void make_up_the_rest(const Arguments& arguments, const Ports& ports, Inputs& in
     }
   }
   assign(shapes, ports, inputs);
-  for (size_t k = 0; k < ports.size(); k++)
-    if (!inputs[k] || !inputs[k]->data)
-      inputs[k] = made_up(ports[k], inputs[k] ? inputs[k]->shape : ports[k].typical);
-}
-
-// A failure leaves the old file whole.
-void write_file(const std::string& name, const std::string& header, const NamedTensors& tensors) {
-  std::error_code error;
-  const fs::path given = as_path(name);
-  const bool is_special = fs::exists(given, error) && !fs::is_regular_file(given, error);
-  const fs::path path =
-      fs::is_symlink(given, error) && !is_special ? fs::weakly_canonical(given) : given;
-  const fs::path draft =
-      is_special ? given
-                 : as_path(fmt::format("{}.{:x}.partial", as_text(path), std::random_device()()));
-  std::ofstream file(draft, std::ios::binary);
-  file << header;
-  for (const auto& [_, x] : tensors) file.write(static_cast<const char*>(x.data), x.bytes());
-  file.close();
-  error = file ? std::error_code() : std::error_code(errno ? errno : EIO, std::generic_category());
-  if (!error && !is_special) fs::rename(draft, path, error);
-  if (std::error_code ignored; !is_special) fs::remove(draft, ignored);
-  if (error) fail<PlatformError>("cannot write '{}': {}", name, error.message());
+  for (size_t k = 0; k < ports.size(); k++) {
+    if (inputs[k] && inputs[k]->data) continue;
+    if (inputs[k] && ports[k].is_int)
+      fail<UsageError>("input '{0}' is an int, which has no --shape. Give it as {0}=N",
+                       ports[k].name);
+    inputs[k] = made_up(ports[k], inputs[k] ? inputs[k]->shape : ports[k].typical);
+  }
 }
 
 std::string summary(const std::string& name, const Tensor& y) {
@@ -192,11 +175,12 @@ double seconds_now() {
 int run(std::span<const std::string> words) {
   const Arguments arguments(words, with_loading_options({"--output"}), {});
   options_of(arguments);
+  const OutputFiles files(arguments.all("--output"));
   const runtime::Engine engine = load(arguments);
+  for (const std::string& word : joined(arguments.positional, arguments.all("--weights")))
+    files.refuse_to_replace(split_name(word, engine.inputs()).second);
   const Ports& ports = engine.outputs();
-  const std::vector<std::string> paths = arguments.all("--output");
-  const bool is_one_file = paths.size() == 1 && paths[0].ends_with(".safetensors");
-  if (!is_one_file && !paths.empty() && paths.size() != ports.size())
+  if (!files.empty() && !files.can_hold(ports.size()))
     fail<UsageError>(
         "the engine gives {}, so it needs one -o FILE.safetensors or {} times -o FILE.npy",
         names_of(ports), ports.size());
@@ -210,22 +194,9 @@ int run(std::span<const std::string> words) {
   const auto outputs = mapped(context.run(inputs), [&](auto& y) { return context.to_host(y); });
   context.wait();
 
-  NamedTensors all;
-  for (size_t k = 0; k < ports.size(); k++) {
-    const std::string& name = ports[k].name;
-    const Tensor& y = all[name] = outputs[k];
-    if (paths.empty()) say(summary(name, y));
-    if (paths.empty() || is_one_file) continue;
-    if (paths[k].ends_with(".safetensors")) {
-      write_file(paths[k], runtime::safetensors_header({{name, y}}), {{name, y}});
-    } else {
-      // NumPy has no bfloat16 or float8.
-      const Tensor wide =
-          runtime::converted(y, y.dtype == DType::f16 ? y.dtype : compute_type(y.dtype), name);
-      write_file(paths[k], runtime::npy_header(wide), {{name, wide}});
-    }
-  }
-  if (is_one_file) write_file(paths[0], runtime::safetensors_header(all), all);
+  if (!files.empty()) files.write(ports, outputs);
+  for (size_t k = 0; files.empty() && k < ports.size(); k++)
+    say(summary(ports[k].name, outputs[k]));
   return 0;
 }
 

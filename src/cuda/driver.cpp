@@ -2,13 +2,41 @@
 
 namespace kiln::cuda {
 
-const Driver& driver(std::span<const std::string> folders) {
+namespace {
+
+constexpr int kOldestCuda = 12;
+
+Library open_driver(std::span<const std::string> folders) {
   constexpr const char* kFiles[] = {"libcuda.so.1"};
-  static const Driver loaded{
-      {"the NVIDIA driver", kFiles, folders,
-       "Install version 545 or later from https://www.nvidia.com/drivers, or compile for the CPU "
-       "with device=\"cpu\"."}};
+  return {"the NVIDIA driver", kFiles, folders,
+          "Install version 545 or later from https://www.nvidia.com/drivers, or compile for the "
+          "CPU with device=\"cpu\"."};
+}
+
+// The major version. Without a driver, kernels are only compiled, and any CUDA will do.
+int newest_usable_cuda(std::span<const std::string> folders) try {
+  const Library library = open_driver(folders);
+  KILN_IMPORT(cuDriverGetVersion);
+  int version = 0;
+  return cuDriverGetVersion(&version) == CUDA_SUCCESS ? version / 1000 : INT32_MAX;
+} catch (const PlatformError&) {
+  return INT32_MAX;
+}
+
+}  // namespace
+
+const Driver& driver(std::span<const std::string> folders) {
+  static const Driver loaded{open_driver(folders)};
   return loaded;
+}
+
+Library toolkit_library(std::string title, std::initializer_list<ToolkitFile> files,
+                        std::span<const std::string> folders, std::string remedy) {
+  const int newest = newest_usable_cuda(folders);
+  std::vector<const char*> usable, others;
+  for (const auto& [name, cuda] : files)
+    (kOldestCuda <= cuda && cuda <= newest ? usable : others).push_back(name);
+  return {std::move(title), usable, folders, std::move(remedy), others};
 }
 
 void check(CUresult result, const char* call) {
@@ -17,8 +45,11 @@ void check(CUresult result, const char* call) {
   const char *name = nullptr, *meaning = nullptr;
   driver().cuGetErrorName(result, &name);
   driver().cuGetErrorString(result, &meaning);
-  fail<PlatformError>("the NVIDIA driver failed in {}: {} ({})", call,
-                      meaning ? meaning : "unknown error", name ? name : "no name");
+  const bool refuses_code =
+      result == CUDA_ERROR_INVALID_IMAGE || result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+  fail<PlatformError>("the NVIDIA driver failed in {}: {} ({}){}", call,
+                      meaning ? meaning : "unknown error", name ? name : "no name",
+                      refuses_code ? ". It may be older than NVRTC; run `kiln doctor`." : "");
 }
 
 }  // namespace kiln::cuda

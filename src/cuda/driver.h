@@ -54,6 +54,15 @@ struct Driver {
 // `folders` is searched by the first call that succeeds.
 const Driver& driver(std::span<const std::string> folders = {});
 
+// A file of a library of NVIDIA's, and the major version of the CUDA that it comes with.
+struct ToolkitFile {
+  const char* name;
+  int cuda;
+};
+// Takes a file that is newer than the driver, or older than CUDA 12, only if there is no other.
+Library toolkit_library(std::string title, std::initializer_list<ToolkitFile> files,
+                        std::span<const std::string> folders, std::string remedy);
+
 void check(CUresult result, const char* call);
 // KILN_CU(cuInit, 0) throws a PlatformError if the call fails.
 #define KILN_CU(function, ...) \

@@ -3,7 +3,7 @@
 #include <nvrtc.h>
 
 #include "base/digest.h"
-#include "base/system.h"
+#include "cuda/driver.h"
 
 namespace kiln::cuda {
 
@@ -42,10 +42,16 @@ Jit::Jit(const Architecture& architecture, DiskCache cache,
 }
 
 const Jit::Nvrtc& Jit::nvrtc() const {
-  constexpr const char* kFiles[] = {"libnvrtc.so.13", "libnvrtc.so.12"};
-  static const Nvrtc loaded{
-      {"NVRTC", kFiles, library_dirs_,
-       "It comes with PyTorch's CUDA builds, or with: pip install nvidia-cuda-nvrtc"}};
+  static const Nvrtc loaded = [&] {
+    Nvrtc api{toolkit_library(
+        "NVRTC", {{"libnvrtc.so.13", 13}, {"libnvrtc.so.12", 12}}, library_dirs_,
+        "It comes with PyTorch's CUDA builds, or with: pip install nvidia-cuda-nvrtc")};
+    // NVRTC opens this file by name alone, and the wheel of 13.0 has no RUNPATH to find it by.
+    int major = 0, minor = 0;
+    api.check(api.nvrtcVersion(&major, &minor));
+    api.library.preload_neighbour(fmt::format("libnvrtc-builtins.so.{}.{}", major, minor));
+    return api;
+  }();
   return loaded;
 }
 

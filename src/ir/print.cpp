@@ -17,8 +17,18 @@ std::string list(const std::vector<T>& items) {
   return fmt::format("[{}]", fmt::join(items, ", "));
 }
 
+enum class Origins : uint8_t { none, whole, portable };
+
+std::string origin_text(const Node& node, Origins origins) {
+  if (origins == Origins::none || !node.origin) return "";
+  const Origin& origin = *node.origin;
+  return fmt::format(
+      " origin=[{}, {}, {}]", quote(origin.op), quote(origin.module),
+      quote(origins == Origins::portable ? portable_source(origin.source) : origin.source));
+}
+
 // Appends to `symbols` those that it meets.
-void print_lines(const Graph& graph, bool with_origins, const std::string& indent,
+void print_lines(const Graph& graph, Origins origins, const std::string& indent,
                  std::vector<Expr>& symbols, std::string& out) {
   auto declare = [&](const std::vector<Expr>& more) {
     for (Expr symbol : more)
@@ -28,11 +38,11 @@ void print_lines(const Graph& graph, bool with_origins, const std::string& inden
   for (const auto& node : graph.nodes) {
     for (const auto& body : node->bodies) {
       line("body");
-      print_lines(*body, with_origins, indent + "  ", symbols, out);
+      print_lines(*body, origins, indent + "  ", symbols, out);
       line("end");
     }
     declare(symbols_of(*node));
-    line(print(*node, with_origins));
+    line(print(*node) + origin_text(*node, origins));
   }
   for (const auto& [margin, reason] : graph.requirements) {
     declare(margin.leaves());
@@ -46,6 +56,20 @@ void print_lines(const Graph& graph, bool with_origins, const std::string& inden
     line(fmt::format("output %{}{}{}{}", output.value->id,
                      output.order.empty() ? "" : " order=" + list(output.order),
                      output.is_size ? " size" : "", output.is_complex ? " complex" : ""));
+}
+
+std::string print_graph(const Graph& graph, Origins origins) {
+  std::vector<Expr> symbols;
+  std::string body;
+  print_lines(graph, origins, "", symbols, body);
+  std::string head;
+  for (Expr symbol : symbols) {
+    const Atom& atom = *symbol.atom();
+    head += fmt::format("symbol {} min={}{} hint={}\n", symbol, atom.range.min,
+                        atom.range.max == kMaxSize ? "" : fmt::format(" max={}", atom.range.max),
+                        atom.hint);
+  }
+  return head + body;
 }
 
 }  // namespace
@@ -69,24 +93,23 @@ std::string print(const Node& node, bool with_origin) {
   if (node.tf32) out += " tf32";
   if (node.wide) out += " wide";
   if (node.sparse) out += " sparse";
-  if (with_origin && node.origin)
-    out += fmt::format(" origin=[{}, {}, {}]", quote(node.origin->op), quote(node.origin->module),
-                       quote(node.origin->source));
-  return out;
+  return out + origin_text(node, with_origin ? Origins::whole : Origins::none);
 }
 
 std::string print(const Graph& graph, bool with_origins) {
-  std::vector<Expr> symbols;
-  std::string body;
-  print_lines(graph, with_origins, "", symbols, body);
-  std::string head;
-  for (Expr symbol : symbols) {
-    const Atom& atom = *symbol.atom();
-    head += fmt::format("symbol {} min={}{} hint={}\n", symbol, atom.range.min,
-                        atom.range.max == kMaxSize ? "" : fmt::format(" max={}", atom.range.max),
-                        atom.hint);
-  }
-  return head + body;
+  return print_graph(graph, with_origins ? Origins::whole : Origins::none);
+}
+
+std::string print_portable(const Graph& graph) { return print_graph(graph, Origins::portable); }
+
+std::string portable_source(std::string source) {
+  std::ranges::replace(source, '\\', '/');
+  for (const std::string_view packages : {"/site-packages/", "/dist-packages/"})
+    if (const size_t at = source.rfind(packages); at != source.npos)
+      return source.substr(at + packages.size());
+  // A relative path may be one that has been cut already.
+  const bool is_absolute = source.starts_with('/') || source.find(":/") != source.npos;
+  return is_absolute || source.starts_with('.') ? source.substr(source.rfind('/') + 1) : source;
 }
 
 }  // namespace kiln

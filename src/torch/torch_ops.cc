@@ -1,9 +1,10 @@
-// The ops `kiln::run` and `kiln::call` for libtorch, over libkiln. python/torch_kiln/_engine.py
-// describes them. The program that links kiln::torch_ops compiles this file.
+// Kiln's ops for libtorch, over libkiln. _engine.py and _quantize_ops.py in python/torch_kiln
+// describe them. The program that links kiln::torch_ops compiles this file.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_permuted.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -166,6 +167,30 @@ std::vector<at::Tensor> call(const at::Tensor& program, at::TensorList weights,
   return results;
 }
 
+at::Tensor quantize(const at::Tensor& x, const std::optional<at::Tensor>& multiplier,
+                    at::ScalarType dtype, int64_t zero) {
+  const at::Tensor wide = x.to(at::kFloat);
+  const at::Tensor scaled = (multiplier ? wide.mul(*multiplier) : wide).add(zero);
+  return (dtype == at::kChar ? scaled.round().clamp(-128, 127) : scaled.clamp(-448, 448)).to(dtype);
+}
+
+at::Tensor dequantize(const at::Tensor& given, const at::Tensor& scale, at::ScalarType dtype,
+                      int64_t zero) {
+  at::Tensor codes = given, steps = scale.to(at::kFloat);
+  if (codes.scalar_type() == at::kByte) {
+    const at::Tensor halves = at::stack({codes.bitwise_left_shift(4), codes}, -1).flatten(-2);
+    codes = halves.view(at::kChar).bitwise_right_shift(4);
+  }
+  if (steps.dim() > 0 && steps.size(-1) > 1)
+    steps = steps.repeat_interleave(codes.size(-1) / steps.size(-1), -1);
+  return codes.to(at::kFloat).sub(zero).mul(steps).to(dtype);
+}
+
+at::Tensor assuming(const at::Tensor& x, const at::Tensor& holds, std::string_view reason) {
+  TORCH_CHECK(holds.item<bool>(), "the engine was compiled for ", reason);
+  return x.clone();
+}
+
 }  // namespace
 
 TORCH_LIBRARY(kiln, m) {
@@ -175,11 +200,17 @@ TORCH_LIBRARY(kiln, m) {
   m.def(
       "call(Tensor program, Tensor[] weights, Tensor[] state, Tensor[] inputs, SymInt[] sizes, "
       "str spec) -> Tensor[]");
+  m.def("quantize(Tensor x, Tensor? multiplier, ScalarType dtype, int zero) -> Tensor");
+  m.def("dequantize(Tensor codes, Tensor scale, ScalarType dtype, int zero) -> Tensor");
+  m.def("assuming(Tensor x, Tensor holds, str reason) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(kiln, CompositeExplicitAutograd, m) {
   m.impl("run", run);
   m.impl("call", call);
+  m.impl("quantize", quantize);
+  m.impl("dequantize", dequantize);
+  m.impl("assuming", assuming);
 }
 
 TORCH_LIBRARY_IMPL(kiln, Autograd, m) {

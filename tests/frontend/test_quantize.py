@@ -402,6 +402,26 @@ def test_the_old_calibrators_and_their_cache(tmp_path, warnings):
     assert cache.read_text() == theirs
 
 
+def test_a_calibration_cache_serves_only_what_it_was_made_for(tmp_path, warnings):
+    model, x, cache = stack(32, 64, 32), torch.randn(64, 32), str(tmp_path / "ranges.json")
+
+    def result(calibrator):
+        settings = {"enabled_precisions": {torch.int8}, "calibrator": calibrator}
+        return torch_kiln.compile(model, inputs=[x], device="cpu", **settings)(x)
+
+    def calibrator(algo=ptq.CalibrationAlgo.MINMAX_CALIBRATION, **options):
+        return ptq.DataLoaderCalibrator([x], algo_type=algo, **options)
+
+    result(calibrator(cache_file=cache))
+    model[0].weight.mul_(10)
+    assert_same(result(ptq.CacheCalibrator(cache)), model(x))
+    assert "other weights" in warnings()[0]
+    for algo in ptq.CalibrationAlgo.MINMAX_CALIBRATION, ptq.CalibrationAlgo.LEGACY_CALIBRATION:
+        cached = result(calibrator(algo, cache_file=cache, use_cache=True))
+        assert torch.equal(cached, result(calibrator(algo)))
+    assert "another calibration method" in warnings()[-1]
+
+
 @pytest.mark.parametrize("scheme", ["int8_weights", "int4_weights"])
 def test_torch_compile_quantizes_weights_and_follows_them(scheme, device, engine_calls):
     model, x = stack(64, 128, 32).to(device), torch.randn(4, 64, device=device)

@@ -3,8 +3,12 @@
 import copy
 import json
 import os
+import re
+import subprocess
+from pathlib import Path
 
 import numpy as np
+import pytest
 import safetensors.torch
 import torch
 from torch import nn
@@ -12,6 +16,7 @@ from torch import nn
 import torch_kiln
 from comparing import Function, assert_same
 from torch_kiln import _build
+from torch_kiln._engine import library_dirs
 
 from .models import ROWS, Tally, classifier, compile_tally, deep, saved
 
@@ -115,6 +120,75 @@ def test_torchscript_is_built_with_torchtrtcs_shapes_and_flags(tmp_path, capsys,
     ]:
         assert build(*words) == 1 and cause in capsys.readouterr().err
     assert not os.path.exists("m.kiln")
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch, capsys):
+    """Runs `kiln build` in `tmp_path`, and gives its error, or None."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        status = _build.main([*words, "-d", "cpu"])
+        return capsys.readouterr().err if status else None
+
+    return run
+
+
+def test_build_does_what_it_is_asked_or_fails(build):
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.ReLU()), torch.randn(4, 32)
+    rows = torch_kiln.Input(min_shape=(1, 32), opt_shape=(4, 32), max_shape=(8, 32))
+    program = torch_kiln.dynamo.trace(model, [rows])
+    torch.export.save(program, "m.pt2")
+    torch.jit.trace(nn.ReLU(), x).save("relu.ts")
+    assert not build("m.pt2", "-o", "m.kiln") and not build("m.kiln", "-o", "m.ep")
+    for words, cause in [
+        ("m.kiln (8,32) -p f16", "takes no shapes, --enable-precision"),
+        ("m.ep --quantize=int4_weights", "takes no --quantize"),
+        ("m.kiln --optimization-level=0", "takes no --optimization-level"),
+        ("m.kiln --embed-engine", "writes TorchScript"),
+        ("m.pt2 -p f64", "-p takes f32"),
+        ("m.pt2 -p int8", "needs --calibration-cache-file"),
+        ("m.pt2 -p int8 --calibration-cache-file=typo.json", "quantized with typo.json"),
+        ("m.pt2 --calibration-cache-file=typo.json", "is for -p int8"),
+        ("m.pt2 (4,32)@f16", "takes only float32 (1..8, 32)"),
+        ("m.pt2 [(1,32);(4,32);(16,32)]", "takes only float32 (1..8, 32)"),
+        ("m.pt2 --gpu-id=1", "contradicts"),
+        ("relu.ts (4,32) --quantize=int8_weights", "no layer"),
+    ]:
+        assert cause in build(*words.split(), "-o", "out.kiln")
+    assert "is no shape" in build("relu.ts", "(4 32)", "-o", "out.kiln")
+    assert not os.path.exists("out.kiln")
+
+    calibrator = torch_kiln.ptq.DataLoaderCalibrator([x], cache_file="ranges.json")
+    settings = {"enabled_precisions": {torch.int8}, "calibrator": calibrator, "device": "cpu"}
+    expected = torch_kiln.compile(torch.export.load("m.pt2"), **settings)(x)
+    words = "m.pt2", "-p", "int8", "--calibration-cache-file=ranges.json"
+    assert not build(*words, "-o", "out.kiln")
+    assert torch.equal(torch_kiln.load("out.kiln", device="cpu")(x), expected)
+
+    os.symlink("m.pt2", "link.pt2")
+    for output in "./m.pt2", "link.pt2", "ranges.json":
+        assert "which this command reads" in build(*words, "-o", output)
+
+
+def test_run_replaces_only_its_outputs(kiln, host_engine, tmp_path):
+    (model, engine), x = host_engine, torch.randn(4, 8)
+    np.save(tmp_path / "x.npy", x)
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "w.safetensors")
+    (tmp_path / "engine").write_bytes(engine.read_bytes())
+    (tmp_path / "link.npy").symlink_to("x.npy")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    words = "run", "engine", "input=x.npy", "--weights=w.safetensors", "--device=cpu", "-o"
+    for name in "engine", "./x.npy", "link.npy", "w.safetensors":
+        assert "which this command reads" in kiln(*words, name, status=2).stderr
+    assert "'y.csv' is neither" in kiln(*words, "y.csv", status=2).stderr
+    assert "two outputs" in kiln(*words, "y.npy", "-o", "./y.npy", status=2).stderr
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+    (tmp_path / "y.npy").touch(0o600)
+    kiln(*words, "y.npy", umask=0o022)
+    assert (tmp_path / "y.npy").stat().st_mode & 0o777 == 0o600
+    assert_same(output(tmp_path / "y.npy"), model(x))
 
 
 def test_arrays_as_numpy_saves_them(kiln, host_engine, tmp_path):
@@ -243,3 +317,30 @@ def test_doctor_names_what_to_fix(kiln, tmp_path):
     report = kiln("doctor", status=1, env={"KILN_LIBRARY_DIR": str(tmp_path), **unset}).stdout
     for advice in ("nvidia.com/drivers", "nvidia-cuda-nvrtc", "nvidia-cudnn", "KILN_CACHE_DIR"):
         assert advice in report
+
+
+def test_nvrtc_compiles_with_no_toolkit_on_the_system():
+    folder = next(each for each in library_dirs() if any(Path(each).glob("libnvrtc.so.*")))
+    command = Path(torch_kiln.cmake_prefix_path, "bin/kiln")
+    loader = re.search(rb"/[\w/]+/ld-linux[\w.-]+", command.read_bytes())[0]
+    report = subprocess.run(
+        [loader, "--inhibit-cache", command, "doctor"],
+        env={"KILN_LIBRARY_DIR": folder},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert "ok    NVRTC" in report.stdout
+
+
+def test_a_library_comes_from_the_first_place_and_fits_the_driver(kiln, tmp_path):
+    """The files are empty, so the error names the one that was chosen."""
+    doctor = lambda: kiln("doctor", status=1, env={"KILN_LIBRARY_DIR": str(tmp_path)}).stdout
+    (tmp_path / "libnvrtc.so.12").touch()
+    assert f"{tmp_path}/libnvrtc.so.12" in doctor()
+    (tmp_path / "libnvrtc.so.13").touch()
+    for version in 12, 13:
+        source = f"int cuDriverGetVersion(int* version) {{ *version = {version}000; return 0; }}"
+        command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
+        subprocess.run(command, input=source, text=True, check=True)
+        assert f"{tmp_path}/libnvrtc.so.{version}" in doctor()

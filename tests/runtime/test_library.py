@@ -68,6 +68,15 @@ def test_torchscript_runs_from_libtorch(device, environment, tmp_path):
     expected = [model(torch.ones(3, 8)).sum().item() for _ in range(2)]
     assert list(map(float, sums)) == pytest.approx(expected, rel=1e-4)
 
+    # PyTorch's segments of a quantized model call Kiln's ops.
+    wide = torch.randn(3, 64, device=device)
+    for scheme in {"quantize": "int4_weights"}, {"quantize": "int8", "calibration": [wide]}:
+        settings = {"torch_executed_ops": {"aten.linear"}, "device": device, **scheme}
+        coded = torch_kiln.compile(nn.Linear(64, 16).to(device), inputs=[wide], **settings)
+        torch_kiln.save(coded, path, output_format="torchscript")
+        sums = run(environment, tmp_path / "run_torchscript", path, device, "3", "64").split()
+        assert float(sums[0]) == pytest.approx(coded(torch.ones_like(wide)).sum().item(), abs=1e-3)
+
 
 @pytest.mark.slow
 def test_aot_inductor_keeps_ranges_segments_and_state(device):

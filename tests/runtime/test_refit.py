@@ -49,6 +49,9 @@ def test_an_engine_without_weights_gets_them_in_parts(device):
         with pytest.raises(InputError, match="no weights yet"):
             loaded(x, gain=x[0], flip=True)
         torch_kiln.refit(loaded, getattr(eager, part).state_dict(prefix=f"{part}."))
+    with pytest.raises(InputError, match="no weights yet.*'total'"):
+        loaded(x, gain=x[0], flip=True)
+    torch_kiln.refit(loaded, {"total": eager.total})
     assert_same(loaded(x, gain=x[0], flip=True), eager(x, gain=x[0], flip=True))
 
 

@@ -62,9 +62,29 @@ def test_a_malformed_request_is_refused_by_its_cause():
     header = body(BINARY)
     with pytest.raises(torch_kiln.InputError, match="3 bytes after the JSON"):
         parse(contract, header + bytes(19), str(len(header)))
-    for length in ("-1", "x", "0", "9" * 5000, str(len(header) + 17)):
+    for length in ("-1", "x", "9" * 5000, str(len(header) + 17)):
         with pytest.raises(torch_kiln.InputError, match="Inference-Header-Content-Length is"):
             parse(contract, header + bytes(16), length)
+
+
+def test_a_raw_binary_request_takes_its_shape_from_its_size():
+    def contract_of(function, *axes):
+        return Contract(file_of(Function(function), ranged(*axes)))
+
+    x = np.arange(6, dtype="<f4")
+    rows = contract_of(torch.neg, (1, 4), 3)
+    for contract, shape in (rows, (2, 3)), (contract_of(torch.neg, (1, 4), (1, 8)), (1, 6)):
+        request = parse(contract, x.tobytes(), "0")
+        assert np.array_equal(request.inputs[0], x.reshape(shape))
+        assert request.outputs == [(0, True)]
+    for contract, size, cause in [
+        (rows, 20, r"of 20 bytes does not fit input .* FP32 \[-1, 3\]"),
+        (rows, 60, r"has shape \[5, 3\], but the engine accepts"),
+        (contract_of(torch.sum, (1, 4), (1, 8)), 24, "cannot tell the sizes"),
+        (tagger()[2], 16, "one input, not 2"),
+    ]:
+        with pytest.raises(torch_kiln.InputError, match=cause):
+            parse(contract, bytes(size), "0")
 
 
 def test_data_may_be_flat_nested_or_binary():

@@ -247,6 +247,21 @@ def test_a_stuck_replica_is_replaced_and_sigterm_answers_what_is_pending(environ
         assert server.wait(120) == 0
 
 
+@pytest.mark.slow
+def test_sigterm_does_not_wait_for_a_client_that_does_not_read(environment, tmp_path):
+    model = Function(lambda x: x.repeat(1 << 23))
+    (path := tmp_path / "large.kiln").write_bytes(content_of(model, torch.ones(1)))
+    with serving(path, environment, "--timeout", 5, "--device", "cpu") as (server, address):
+        with socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2]))) as client:
+            client.sendall(
+                b"POST /v2/models/large/infer HTTP/1.1\r\nHost: kiln\r\nContent-Length: 4\r\n"
+                b"Inference-Header-Content-Length: 0\r\n\r\n" + bytes(4)
+            )
+            assert b" 200 " in client.recv(20)
+            server.terminate()
+            assert server.wait(60) == 0
+
+
 CLUSTER = """
 import sys, ray, torch_kiln.serving
 torch_kiln.serving.init_ray(log_to_driver=False)

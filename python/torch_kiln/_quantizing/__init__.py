@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 import os
 from collections.abc import Sequence
 
@@ -18,7 +19,7 @@ from ..logging import _logger
 from ..ptq import CacheCalibrator, CalibrationAlgo
 from .activations import Activation, find_activations
 from .budget import most_sensitive
-from .cache import read_ranges, write_ranges
+from .cache import read_ranges, weights_digest, write_ranges
 from .layers import Layer, find_layers, follows_stem, names_of, without
 from .ranges import Range, Watched, find_ranges
 from .rewriting import Rewriter
@@ -92,23 +93,29 @@ def _ranges(
 ) -> dict[str, Range] | None:
     calibrator = settings.calibrator
     activations = find_activations(capture.gm.graph, layers)
-    cache = getattr(calibrator, "cache_file", None)
-    key = f"{settings.quantize} {capture.fingerprint()}"
-    is_only_source = isinstance(calibrator, CacheCalibrator)
-    if cache and (is_only_source or (calibrator.use_cache and os.path.exists(cache))):
-        cached = read_ranges(cache, key, [x.name for x in activations if not x.pooled])
-        if cached is not None or is_only_source:
-            return cached
+    # One outlier coarsens every INT8 step, but costs FP8 nothing.
+    method = settings.calibration_method or ("percentile" if settings.quantize == "int8" else "max")
+    method = _METHODS[calibrator.algo_type] if calibrator else method
+    if cache := getattr(calibrator, "cache_file", None):
+        made_for = {
+            "graph": f"{settings.quantize} {capture.fingerprint()}",
+            "weights": weights_digest(capture),
+            "method": f"{method} {float(settings.quantize_smoothing)}",
+        }
+        only_reads = isinstance(calibrator, CacheCalibrator)
+        if only_reads or (calibrator.use_cache and os.path.exists(cache)):
+            has_no_data = only_reads or not operator.length_hint(calibrator.dataloader, 1)
+            needed = [x.name for x in activations if not x.pooled]
+            cached = read_ranges(cache, made_for, needed, has_no_data)
+            if cached is not None or only_reads:
+                return cached
     if batches is None:
         raise InputError(f"quantize={settings.quantize!r} needs calibration=batches")
 
     watched = {x.name: _watched(x, capture, settings) for x in activations if not x.pooled}
-    # One outlier coarsens every INT8 step, but costs FP8 nothing.
-    method = settings.calibration_method or ("percentile" if settings.quantize == "int8" else "max")
-    method = _METHODS[calibrator.algo_type] if calibrator else method
     ranges = find_ranges(Runner(capture), batches, watched, method, settings.quantize == "int8")
     if cache:
-        write_ranges(cache, key, ranges)
+        write_ranges(cache, made_for, ranges)
     return ranges
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import fx
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from .. import _quantize_ops as ops
 from .._capture import Capture
 from .._editing import Editor
 from .._partition import calls_of, op_name
-from . import ops
 
 aten = torch.ops.aten
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from .. import _quantize_ops as ops
 from .._capture import Capture
 from .._coding import LARGEST, Coding
 from .._editing import Editor
-from . import ops
 from .activations import Activation, find_activations
 from .layers import Layer, packet_of
 from .ranges import Range

@@ -76,6 +76,11 @@ class Contract:
         self._counted = next(((k, a) for k, a in enumerate(self._input_axes) if a >= 0), None)
 
     @property
+    def row_axis(self) -> int | None:
+        """Of the first input that has rows."""
+        return self._counted[1] if self._counted else None
+
+    @property
     def max_rows(self) -> int:
         """Of a batch, or 0 if calls are not joined."""
         return self.inputs[self._counted[0]].port.max[self._counted[1]] if self._counted else 0

@@ -67,7 +67,10 @@ def inflated(body: bytes, encoding: str, limit: int) -> bytes:
 
 def parse(contract: Contract, body: bytes, json_length: str | None = None) -> Request:
     """Raises InputError unless the request is whole, and its shapes are in the engine's range."""
-    header, binary = _header(body, json_length)
+    if json_length == "0":
+        header, binary = _raw_header(contract, len(body)), memoryview(body)
+    else:
+        header, binary = _header(body, json_length)
     given: dict[int, Array] = {}
     for entry in _typed(header.get("inputs"), list, "'inputs'"):
         k = _position(entry, contract.inputs, "input")
@@ -82,6 +85,31 @@ def parse(contract: Contract, body: bytes, json_length: str | None = None) -> Re
     contract.check(inputs)
     identifier = None if header.get("id") is None else _typed(header["id"], str, "'id'")
     return Request(identifier, inputs, _wanted(contract, header))
+
+
+def _raw_header(contract: Contract, size: int) -> dict[str, Any]:
+    """The JSON that a raw binary request leaves out. Its size has to tell its shape."""
+    raw = f"a raw binary request ({JSON_LENGTH} is 0)"
+    if len(contract.inputs) != 1:
+        raise InputError(f"{raw} is for a model with one input, not {len(contract.inputs)}")
+    tensor = contract.inputs[0]
+    shape = tensor.shape
+    if shape.count(-1) > 1 and contract.row_axis is not None:
+        shape[contract.row_axis] = 1
+    if shape.count(-1) > 1:
+        raise InputError(f"{raw} cannot tell the sizes of input '{tensor.name}', {tensor.shape}")
+    step = abs(math.prod(shape)) * tensor.dtype.itemsize
+    shape = [size // max(step, 1) if each == -1 else each for each in shape]
+    if math.prod(shape) * tensor.dtype.itemsize != size:
+        raise InputError(
+            f"{raw} of {size} bytes does not fit input '{tensor.name}', which is "
+            f"{tensor.datatype} {tensor.shape}"
+        )
+    entry = {"name": tensor.name, "datatype": tensor.datatype, "shape": shape}
+    return {
+        "inputs": [entry | {"parameters": {"binary_data_size": size}}],
+        "parameters": {"binary_data_output": True},
+    }
 
 
 def _header(body: bytes, json_length: str | None) -> tuple[dict[str, Any], memoryview]:

@@ -6,6 +6,7 @@ import argparse
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import signal
 import socket
@@ -23,6 +24,7 @@ from ._replicas import LANES_PER_REPLICA, Replicas
 
 # A number takes up to 24 characters of JSON, and may be indented.
 _BYTES_PER_ELEMENT, _SPARE_BYTES, _MOST_BYTES = 32, 1 << 20, 256 << 20
+_SECONDS_TO_SEND = 2
 
 
 def serve(options: argparse.Namespace) -> None:
@@ -49,7 +51,14 @@ def serve(options: argparse.Namespace) -> None:
             seconds=options.timeout,
         )
         service = Service(options.name, contract, limits, replicas.run, lambda: replicas.running)
-        config = uvicorn.Config(service.app, log_level="warning", lifespan="off", ws="none")
+        config = uvicorn.Config(
+            service.app,
+            log_level="warning",
+            lifespan="off",
+            ws="none",
+            # By then every request has its answer, and only clients that do not read are left.
+            timeout_graceful_shutdown=math.ceil(options.timeout) + _SECONDS_TO_SEND,
+        )
         listener.listen(config.backlog)
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
