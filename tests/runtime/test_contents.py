@@ -147,8 +147,13 @@ def unpacked(content):
     return b"".join([*members.values(), *notes])
 
 
+class Wavy(nn.Linear):
+    def forward(self, x):
+        return (x @ self.weight).sin().cos()
+
+
 def test_no_file_holds_a_path_of_this_machine(tmp_path):
-    model = Function(lambda x, model: model(x).sin().cos(), model=classifier())
+    model = nn.Sequential(Wavy(8, 8), classifier())
     whole = compiled_on(model, ROWS, engine_cache_dir=tmp_path)
     parts = compiled_on(
         model, ROWS, engine_cache_dir=tmp_path, torch_executed_ops={"aten.sin"}, min_block_size=1
