@@ -141,6 +141,13 @@ def test_a_foreign_or_newer_file_is_refused_with_the_cause(host_engine, tmp_path
     assert "no regular file" in kiln("inspect", ".", status=1).stderr
 
 
+def test_a_file_whose_state_has_an_invalid_name_is_refused():
+    manifest, data = split(saved(compile_tally(Tally(), "cpu")))
+    described = json.loads(manifest["python"]) | {"state": ['to"tal']}
+    with pytest.raises(InputError, match="damaged: its state has the names"):
+        load(join(manifest | {"python": json.dumps(described)}, data))
+
+
 @pytest.mark.parametrize("member", ["models/model.json", "code/__torch__/module.py"])
 def test_an_archive_with_a_tensorrt_engine_says_to_rebuild(member):
     file = io.BytesIO()
