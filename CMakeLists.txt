@@ -40,7 +40,8 @@ file(GLOB host_kernels CONFIGURE_DEPENDS src/host/kernels/*.cpp)
 set_source_files_properties(${host_kernels} PROPERTIES
   COMPILE_OPTIONS "-O3;-ffp-contract=off;-fwrapv;-fno-math-errno" SKIP_PRECOMPILE_HEADERS ON)
 
-set_source_files_properties(src/engine/file.cpp src/runtime/tensor_files.cpp PROPERTIES
+set_source_files_properties(src/engine/checkpoints.cpp src/engine/file.cpp
+  src/engine/refitting.cpp src/runtime/tensor_files.cpp PROPERTIES
   COMPILE_OPTIONS "-isystem;${JSON_INCLUDE};-DKILN_VERSION=\"${PROJECT_VERSION}\"")
 
 set(KILN_PREFIX "")

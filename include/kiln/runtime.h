@@ -70,7 +70,8 @@ struct StepTime {
 // A loaded file. Copies share it, and any thread may use it.
 class KILN_API Engine {
  public:
-  // The file must not be overwritten while the engine lives. Replacing or removing it is fine.
+  // A refit of only some weights reads the others from the file again, and fails if that has been
+  // overwritten. Replacing or removing it is fine.
   static Engine load(const std::string& path, const Options& options = {});
   static Engine from_bytes(std::string bytes, const Options& options = {});
 
@@ -82,9 +83,10 @@ class KILN_API Engine {
   std::vector<std::string> notes() const;
 
   // Replaces some or all weights by their names in the model, after the calls under way. Floats
-  // are cast. If it fails, the old weights stay.
+  // are cast, or quantized as they were at compile time. The engine keeps a copy on the host. If it
+  // fails, the old weights stay.
   void refit(const std::map<std::string, Tensor>& weights);
-  // The same, from a safetensors file, which must then not be overwritten either.
+  // The same, from a safetensors file, an index of shards, or a folder that holds either.
   void refit(const std::string& path);
   // Reads all `weights()` where they are, until this is called again. Not for use with `refit`.
   void borrow(const std::vector<Tensor>& weights, Stream stream);

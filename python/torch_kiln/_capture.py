@@ -62,12 +62,28 @@ class Capture:
 
     def fingerprint(self) -> str:
         """Equal for two captures that apply the same ops in the same way."""
-        index = {node: f"%{k}" for k, node in enumerate(self.gm.graph.nodes)}
-        lines = (
-            (getattr(n.target, "__name__", n.op), fx.map_arg((n.args, n.kwargs), index.__getitem__))
-            for n in index
-        )
-        return hashlib.sha256(repr(list(lines)).encode()).hexdigest()
+        return _fingerprint(self.gm)
+
+    def identity(self) -> str:
+        """Equal for two captures that also give each weight, by its name, the same role."""
+        names = [self.names.get(key, key) for key in self.owned]
+        order = sorted(range(len(names)), key=names.__getitem__)
+        return self.fingerprint() + hashlib.sha256(repr(order).encode()).hexdigest()[:16]
+
+
+def _fingerprint(gm: fx.GraphModule) -> str:
+    index = {node: f"%{k}" for k, node in enumerate(gm.graph.nodes)}
+    lines: list[Any] = [
+        (getattr(n.target, "__name__", n.op), fx.map_arg((n.args, n.kwargs), index.__getitem__))
+        for n in index
+    ]
+    for node in gm.graph.find_nodes(op="get_attr"):
+        value = operator.attrgetter(node.target)(gm)
+        if isinstance(value, fx.GraphModule):  # The body of a branch or of a loop.
+            lines.append(_fingerprint(value))
+        elif isinstance(value, torch.Tensor):
+            lines.append(value.tolist())
+    return hashlib.sha256(repr(lines).encode()).hexdigest()
 
 
 def uses_vmap(gm: fx.GraphModule) -> bool:

@@ -17,6 +17,7 @@ from ._autocast import calibrated, mark_wide
 from ._capture import Capture, device_of
 from ._core import Unsupported
 from ._debugger import note_module
+from ._dependents import find_dependents
 from ._device import resolve_device
 from ._export import capture_program
 from ._lower import unsupported_nodes
@@ -43,7 +44,8 @@ def compile_program(
     device = resolve_device(settings.device)
     capture, signature = capture_program(program, args, kwargs, settings)
     settings, kept_wide = calibrated(capture, signature, settings)
-    fingerprint, given = capture.fingerprint(), set(capture.owned)
+    fingerprint, given = capture.identity(), set(capture.owned)
+    dependents = find_dependents(program, capture)
     coded = quantized(capture, signature, settings)
     capture, settings = coded.capture, settings.without_calibration()
     sparse = list(mark_sparse(capture)) if settings.sparse_weights else []
@@ -73,6 +75,7 @@ def compile_program(
         ],
         codings=coded.codings,
         sparse=sparse,
+        dependents=dependents,
     )
     if not built.is_whole and not settings.dryrun:
         interface.checked = [

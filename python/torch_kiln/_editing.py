@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from ._capture import Capture, _origin_of, graph_module
 from ._partition import has_effect
@@ -74,17 +73,6 @@ class Editor:
         with self._mode, torch.no_grad(), torch._C._DisableAutocast():
             node.meta = self._origin | {"val": op(*examples[0], **examples[1])}
         return node
-
-    def trace(self, function: Callable[..., Any], *operands: fx.Node) -> Any:
-        """Adds the ops that `function` runs, and gives its results."""
-        with self._mode, torch.no_grad(), torch._C._DisableAutocast():
-            parts = make_fx(lambda *xs: function(*xs), pre_dispatch=True)(
-                *(each.meta["val"] for each in operands)
-            )
-        values = dict(zip(parts.graph.find_nodes(op="placeholder"), operands, strict=True))
-        for node in parts.graph.nodes:
-            node.meta |= self._origin
-        return self._graph.graph_copy(parts.graph, values)
 
     def finish(self) -> Capture:
         """Without what the edits have left unused."""

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from . import _core
 from ._caching import Cache, manifest_of
 from ._coding import Coding
+from ._dependents import Dependent
 from ._device import resolve_device
 from ._engine import WRITTEN, EngineModule, library_dirs, open_program, read_spec
 from ._module import CompiledModule, Interface
@@ -54,6 +55,8 @@ def write_engine(
         raise ValueError(f"{len(engine.returns_size)} distinct output names are needed")
     manifest.outputs = output_names or _output_names(interface.signature.result, results)
     manifest.python = _describe(interface, engine.spec, state, results)
+    rules = {"codings": interface.codings, "dependents": interface.dependents}
+    manifest.refit = json.dumps(rules, default=vars)
 
     left_out = set(engine.missing)
     if interface.settings.strip_engine_weights if weights is None else not weights:
@@ -151,7 +154,6 @@ def _describe(interface: Interface, spec: str, state: list[str], results: list[A
         ],
         "fingerprint": interface.fingerprint,
         "constants": list(interface.constants),
-        "codings": [dataclasses.asdict(each) for each in interface.codings],
         "sparse": interface.sparse,
     }
     try:
@@ -167,7 +169,7 @@ def read_engine(
 ) -> CompiledModule:
     """With `ports`, the module takes just these inputs of the engine, and gives these outputs."""
     manifest, device = file.manifest(), resolve_device(settings.device)
-    described = _described(manifest)
+    described, rules = _described(manifest), json.loads(manifest.refit)
     spec = _with_settings(described["spec"], settings)
     precision = read_spec(spec)["options"].get("precision")
     settings = dataclasses.replace(
@@ -178,6 +180,7 @@ def read_engine(
     buffers: list[torch.Tensor] = []
 
     def weights(packed: Collection[int]) -> list[Any]:
+        file.require_unchanged()  # Building the kernels may have taken long.
         home = None if settings.enable_weight_streaming else device.index
         with torch.inference_mode(False):
             tensors = file.tensors(home, device.index, list(packed))
@@ -187,6 +190,7 @@ def read_engine(
 
     cache = Cache.of(settings)
     engine = EngineModule(file.graph, weights, spec, device, cache, file, file.missing())
+    file.require_unchanged()
     paths = [f"{_ENGINE}.{name}" for name in engine.weight_names] + state
     examples = [
         Example(dtype and getattr(torch, dtype), tuple(sizes), tuple(varying))
@@ -209,7 +213,8 @@ def read_engine(
         fingerprint=described["fingerprint"],
         fallbacks="",
         constants=described["constants"],
-        codings=[Coding(**each) for each in described.get("codings", ())],
+        codings=[Coding(**each) for each in rules.get("codings", ())],
+        dependents=[Dependent(**each) for each in rules.get("dependents", ())],
         sparse=[(name, axis) for name, axis in described.get("sparse", ())],
     )
     graph = _graph(order, state, len(manifest.outputs), results)

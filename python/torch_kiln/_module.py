@@ -14,8 +14,10 @@ from torch.utils import _pytree as pytree
 
 from ._coding import Coding
 from ._core import InputError
+from ._dependents import Dependent
 from ._device import resolve_device
 from ._engine import EngineModule, Run, is_being_traced
+from ._gate import Gate
 from ._moving import move
 from ._pickling import PackedModule
 from ._settings import CompilationSettings
@@ -50,6 +52,8 @@ class Interface:
     codings: Sequence[Coding] = ()
     # The weights that engines take to have the 2:4 pattern, each with its axis.
     sparse: Sequence[tuple[str, int]] = ()
+    # The tensors that a refit must bring with certain weights.
+    dependents: Sequence[Dependent] = ()
 
     def needs_moving(self, inputs: Sequence[Any]) -> bool:
         return any(map(_is_elsewhere, inputs, self.input_devices))
@@ -90,10 +94,12 @@ class CompiledModule(fx.GraphModule):
     """
 
     _interface: Interface
+    _gate: Gate
     _flat_forward: Callable[..., tuple[Any, ...]]
 
     def __init__(self, root: Any, graph: fx.Graph, interface: Interface) -> None:
         vars(self)["_interface"] = interface
+        vars(self)["_gate"] = Gate()
         super().__init__(root, graph, "CompiledModule")
         self.train(False)
 
@@ -130,7 +136,7 @@ class CompiledModule(fx.GraphModule):
         inputs = interface.moved(given) if interface.needs_moving(given) else given
         if interface.checker is not None and not is_being_traced():
             interface.checker.run(*(inputs[position] for position in interface.checked))
-        with torch.no_grad():
+        with torch.no_grad(), contextlib.nullcontext() if is_being_traced() else self._gate:
             outputs = self._flat_forward(*inputs)
             for position in interface.written:
                 if inputs[position] is not given[position]:
@@ -173,7 +179,9 @@ class CompiledModule(fx.GraphModule):
         return fx.GraphModule(self, copy.deepcopy(self.graph))
 
     def __copy__(self) -> CompiledModule:
-        return _from_plain(self._plain(), self._interface)
+        twin = _from_plain(self._plain(), self._interface)
+        vars(twin)["_gate"] = self._gate  # They share their weights.
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModule:
         return _from_plain(*copy.deepcopy((self._plain(), self._interface), memo))

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import os
+import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
+from . import _core
+from ._caching import Cache
+from ._checkpoints import read_checkpoint
 from ._core import InputError
-from ._engine import EngineModule
+from ._dependents import after_refit
+from ._engine import EngineModule, open_program
 from ._export import capture_program, gather_inputs
+from ._gate import refitting
 from ._module import CompiledModule, compiled_module_of
 from ._quantizing.foreign import plain_weights
 from ._quantizing.sparsity import has_pattern
@@ -25,41 +32,51 @@ Weights = Mapping[str, torch.Tensor] | str | os.PathLike[str]
 # A tensor of the module's, and its next value.
 _Change = tuple[torch.Tensor, torch.Tensor]
 
+# For each engine, the positions of the weights that indices are computed from.
+_indexing: weakref.WeakKeyDictionary[EngineModule, list[int]] = weakref.WeakKeyDictionary()
+
 
 def refit(compiled: torch.nn.Module, weights: Weights) -> None:
-    """Overwrites weights and buffers, from all or part of a state dict or of a safetensors file.
+    """Overwrites weights and buffers, so that the module answers as a fresh compile would.
 
-    Values are cast as `load_state_dict` does. If it fails, nothing changes.
+    If it fails, nothing changes.
+
+    Args:
+        compiled: A compiled or loaded module.
+        weights: All or part of a state dict, or the path of one: a safetensors file, a file of
+            `torch.save`, an index of shards, or a folder of safetensors files.
     """
     module = compiled_module_of(compiled)
-    weights = weights if isinstance(weights, Mapping) else _read(weights)
+    if isinstance(weights, str | os.PathLike):
+        weights = read_checkpoint(weights)
+    elif not isinstance(weights, Mapping):
+        raise TypeError(f"refit takes a state dict or a path, not a {type(weights).__name__}")
+    with refitting, torch.no_grad():
+        given = _with_known_names(module, weights)
+        dependents = after_refit(module._interface.dependents, given)
+        given |= _encoded(module, given)
+        values = _values(module, given)
+        with module._gate.closed():
+            _drop_lost_sparsity(module, given)
+            held = _held(module)
+            _overwrite_or_keep(module, [(held[path], new) for path, new in values.items()])
+        vars(module)["_interface"] = dataclasses.replace(module._interface, dependents=dependents)
+
+
+def _with_known_names(
+    module: CompiledModule, weights: Mapping[str, Any]
+) -> dict[str, torch.Tensor]:
     places = module._interface.weights
-    weights = plain_weights(weights, places)
-    if unknown := [name for name in weights if name not in places]:
-        listed = ", ".join(map(repr, unknown[:10])) + ", ..." * (len(unknown) > 10)
-        raise InputError(f"the compiled model has no weights named {listed}")
-    weights = {**weights, **_encoded(module, weights)}
-    _drop_lost_sparsity(module, weights)
-    held = _held(module)
-    shapes = {
-        id(weight): torch.Size(shape)
-        for each in module.engines()
-        for weight, shape in zip(each.weights(), each.engine.weight_shapes(), strict=True)
-    }
-    changes = {
-        id(old := held[path]): (old, _checked(name, value, old, shapes.get(id(old), old.shape)))
-        for name, value in weights.items()
-        for path in places[name]
-    }
-    # Only integers can be refused once they are in place: an index among them may be out of range.
-    integers = [pair for pair in changes.values() if not pair[0].is_floating_point()]
-    before = [(old, old.clone()) for old, _ in integers]
-    try:
-        _overwrite(module, integers)
-        _overwrite(module, [pair for pair in changes.values() if pair[0].is_floating_point()])
-    except Exception:
-        _overwrite(module, before)
-        raise
+    if not weights and places.keys() - module._interface.constants:
+        raise InputError("a refit needs at least one weight")
+    names = _core.resolve_names(list(map(str, weights)), list(places))
+    given = plain_weights(dict(zip(names, weights.values(), strict=True)), places)
+    for name, value in given.items():
+        if not isinstance(value, torch.Tensor):
+            raise InputError(f"weight '{name}' is a {type(value).__name__}, not a tensor")
+        if places[name] and (value.is_meta or value.is_quantized or value.layout != torch.strided):
+            raise InputError(f"weight '{name}' must be a dense tensor with data")
+    return given
 
 
 def _held(module: CompiledModule) -> dict[str, torch.Tensor]:
@@ -67,7 +84,6 @@ def _held(module: CompiledModule) -> dict[str, torch.Tensor]:
     return held | dict(module.named_parameters(remove_duplicate=False))
 
 
-@torch.no_grad()
 def _encoded(module: CompiledModule, weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """The codes and scales of the quantized ones. The ranges of activations stay."""
     interface, held = module._interface, _held(module)
@@ -75,23 +91,75 @@ def _encoded(module: CompiledModule, weights: Mapping[str, Any]) -> dict[str, to
     for coding in interface.codings:
         if not (names := [name for name in coding.names_of_weight() if name in weights]):
             continue
-        _check(names[0], value := weights[names[0]], torch.Size(coding.shape))
-        smoothing = None
-        if coding.smoothed:
-            places = (interface.weights[f"{coding.smoothed}.{x}"] for x in ("multiplier", "scale"))
-            multiplier, scale = (held[paths[0]].flatten() for paths in places)
-            smoothing = multiplier * scale
-        value = value.to(interface.device, getattr(torch, coding.source))
-        codes.update(zip(coding.names(), coding.encode(value, smoothing), strict=True))
+        dtype = getattr(torch, coding.source)
+        for name in names:
+            _check(name, weights[name], torch.Size(coding.shape), dtype)
+            _require_same_values(names[0], name, weights, dtype)
+        factors = [
+            weights.get(name, held[interface.weights[name][0]]).float()
+            for name in coding.names_of_factors()
+        ]
+        value = weights[names[0]].to(interface.device, dtype)
+        parts = coding.encode(value, factors, Cache.of(interface.settings))
+        codes.update(zip(coding.names(), parts, strict=True))
     return codes
+
+
+def _values(module: CompiledModule, weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """By one path of each tensor of the module that changes: its value, ready to be copied."""
+    held = _held(module)
+    # One that is a view of its packed form has more axes than in the model.
+    shapes = {
+        id(weight): torch.Size(shape)
+        for each in module.engines()
+        for weight, shape in zip(each.weights(), each.engine.weight_shapes(), strict=True)
+    }
+    given_as: dict[int, str] = {}
+    values = {}
+    for name, value in weights.items():
+        for path in module._interface.weights[name]:
+            old = held[path]
+            _check(name, value, shapes.get(id(old), old.shape), old.dtype)
+            if id(old) in given_as:
+                _require_same_values(given_as[id(old)], name, weights, old.dtype)
+            else:
+                given_as[id(old)], values[path] = name, value
+    return values
+
+
+def _check(name: str, value: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> None:
+    if value.is_meta or value.is_quantized or value.layout != torch.strided:
+        raise InputError(f"weight '{name}' must be a dense tensor with data")
+    if value.shape != shape:
+        raise InputError(
+            f"weight '{name}' has shape {tuple(value.shape)}, but must have {tuple(shape)}"
+        )
+    if value.dtype == dtype or (value.is_complex() and dtype.is_complex):
+        return
+    _core.require_castable(name, *(str(x).removeprefix("torch.") for x in (value.dtype, dtype)))
+    if not dtype.is_floating_point and not torch.equal(value.to(dtype).double(), value.double()):
+        raise InputError(f"weight '{name}' has values that do not fit the model's {dtype}")
+
+
+def _require_same_values(
+    first: str, second: str, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
+) -> None:
+    """For two names of a tied weight."""
+    a, b = weights[first], weights[second]
+    if a.device == b.device and a.dtype == b.dtype and a.is_set_to(b):
+        return
+    if not _have_same_bits(a.to(dtype), b):
+        _core.refuse_untying(first, second)
+
+
+def _have_same_bits(held: torch.Tensor, value: torch.Tensor) -> bool:
+    a, b = (x.to(held).resolve_conj().contiguous().view(-1) for x in (held, value))
+    return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
 
 
 def _drop_lost_sparsity(module: CompiledModule, weights: Mapping[str, Any]) -> None:
     interface = module._interface
-    given = ((name, weights.get(name), axis) for name, axis in interface.sparse)
-    lost = [
-        n for n, x, axis in given if torch.is_tensor(x) and x.dim() > 1 and not has_pattern(x, axis)
-    ]
+    lost = [n for n, axis in interface.sparse if n in weights and not has_pattern(weights[n], axis)]
     if lost:
         _logger.warning("'%s' no longer has the 2:4 pattern, so dense engines are built.", lost[0])
         children = dict(module.named_children())
@@ -101,55 +169,80 @@ def _drop_lost_sparsity(module: CompiledModule, weights: Mapping[str, Any]) -> N
         module.recompile()
 
 
-def _read(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
-    import safetensors.torch
-
+def _overwrite_or_keep(module: CompiledModule, changes: Sequence[_Change]) -> None:
+    changes = [(old, _fitted(new, old)) for old, new in changes]
+    # Only indices are refused after they are in place. If any change, the old weights are kept.
+    indexing = {id(x) for engine in module.engines() for x in _indexing_weights(engine)}
+    may_fail = any(id(old) in indexing and not _have_same_bits(old, new) for old, new in changes)
+    before = [(old, old.to("cpu", copy=True)) for old, _ in changes] if may_fail else []
     try:
-        return safetensors.torch.load_file(os.fspath(path))
-    except safetensors.SafetensorError as error:
-        raise InputError(f"{path} cannot be read as safetensors: {error}") from None
+        _overwrite(module, changes)
+    except InputError:
+        _overwrite(module, before)
+        raise
 
 
-def _check(name: str, value: Any, shape: torch.Size) -> None:
-    if not isinstance(value, torch.Tensor):
-        raise InputError(f"weight '{name}' is a {type(value).__name__}, not a tensor")
-    if value.is_meta or value.is_quantized or value.layout != torch.strided:
-        raise InputError(f"weight '{name}' must be a dense tensor with data")
-    if value.shape != shape:
-        raise InputError(
-            f"weight '{name}' has shape {tuple(value.shape)}, but must have {tuple(shape)}"
-        )
-
-
-def _checked(name: str, value: torch.Tensor, held: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """`value`, in a form that can be copied to `held`."""
-    _check(name, value, shape)
-    new = value if shape == held.shape else value.reshape(held.shape)
+def _fitted(value: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
+    """`value`, in a form that can be copied to `held` with no more memory."""
+    new = value.detach().reshape(held.shape)
     return new if new.device == held.device else new.to(held.dtype).contiguous()
 
 
+def _indexing_weights(engine: EngineModule) -> list[torch.Tensor]:
+    if engine not in _indexing:
+        _indexing[engine] = _core.indexing_weights(open_program(engine.program).graph)
+    return [getattr(engine, engine.weight_names[k]) for k in _indexing[engine]]
+
+
 def _overwrite(module: CompiledModule, changes: Sequence[_Change]) -> None:
-    """Every engine that is affected first gets its memory and stops its calls."""
+    """Every engine that is affected first shows that it can get the memory for a load."""
     changed = {id(old) for old, _ in changes}
+    engines = [x for x in module.engines() if not changed.isdisjoint(map(id, x.weights()))]
+    device = module._interface.device
+    # An engine waits for its own calls, but those of PyTorch's segments may be on any stream.
+    waits = device.type == "cuda" and module._interface.checker is not None
+
+    def copy_all() -> None:
+        if waits:
+            torch.cuda.synchronize(device)
+        _copy(changes)
+        if waits:
+            torch.cuda.synchronize(device)
+
+    for engine in engines[1:]:
+        _rehearse(engine, changed)
+    if not engines:
+        copy_all()
+    for engine in engines:
+        engine.reload(changed, copy_all if engine is engines[0] else None)
+
+
+class _Rehearsed(Exception):
+    pass
+
+
+def _rehearse(engine: EngineModule, changed: Collection[int]) -> None:
+    """Stops a load once it has its memory, which then stays at hand in PyTorch's allocator."""
+
+    def stop() -> None:
+        raise _Rehearsed
+
+    with contextlib.suppress(_Rehearsed):
+        engine.reload(changed, stop)
+
+
+def _copy(changes: Sequence[_Change]) -> None:
     groups: dict[Any, list[_Change]] = defaultdict(list)
     for old, new in changes:
-        groups[old.dtype, old.device, new.dtype, new.device, old.stride() == new.stride()].append(
-            (old, new)
-        )
-
-    def proceed(engines: Sequence[EngineModule]) -> None:
-        if engines:
-            return engines[0].reload(changed, lambda: proceed(engines[1:]))
-        if staged := [x for x, new in changes if x.device != new.device and not x.is_contiguous()]:
-            # Such a copy goes through a block of its size, which PyTorch then has at hand.
-            torch.empty_like(max(staged, key=lambda x: x.nbytes))
-        with torch.inference_mode():
-            for group in groups.values():
-                targets, sources = zip(*group, strict=True)
-                torch._foreach_copy_(targets, sources)
-
-    if changes:
-        proceed([x for x in module.engines() if not changed.isdisjoint(map(id, x.weights()))])
+        kind = old.dtype, old.device, new.dtype, new.device, old.stride() == new.stride()
+        groups[kind].append((old, new))
+    if staged := [x for x, new in changes if x.device != new.device and not x.is_contiguous()]:
+        # Such a copy goes through a block of its size, which PyTorch then has at hand.
+        torch.empty_like(max(staged, key=lambda x: x.nbytes))
+    with torch.inference_mode():
+        for group in groups.values():
+            targets, sources = zip(*group, strict=True)
+            torch._foreach_copy_(targets, sources)
 
 
 def refit_module_weights(
@@ -170,7 +263,8 @@ def refit_module_weights(
     module = compiled_module_of(compiled_module.module() if is_loaded else compiled_module)  # type: ignore[operator]
     if isinstance(new_weight_module, ExportedProgram):
         capture, _ = capture_program(new_weight_module, (), {}, module._interface.settings)
-        if capture.fingerprint() != module._interface.fingerprint:
+        # Files of Kiln 0.1.0 hold only the first part of an identity.
+        if not capture.identity().startswith(module._interface.fingerprint):
             raise AssertionError("the new program's graph differs from the compiled one")
         weights: Weights = {capture.names.get(key, key): x for key, x in capture.owned.items()}
     elif verify_output:

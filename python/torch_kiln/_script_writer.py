@@ -65,8 +65,7 @@ def to_script(compiled: CompiledModule) -> torch.jit.ScriptModule:
     script.define(f"def forward({', '.join(['self', *parameters])}):\n{body}")
     vars(script)["_kiln_module"] = compiled
     vars(script)["_apply"] = functools.partial(_apply, script)
-    if not writer.has_state:
-        _call_directly(script, compiled)
+    _call_directly(script, compiled, writer.has_state)
     return script
 
 
@@ -80,13 +79,16 @@ def _apply(script: Any, fn: Any, recurse: bool = True) -> Any:
     return script
 
 
-def _call_directly(script: torch.jit.ScriptModule, compiled: CompiledModule) -> None:
+def _call_directly(script: torch.jit.ScriptModule, compiled: CompiledModule, has_state: bool) -> None:
     """A call from Python skips the interpreter and the dispatcher, and keeps its errors' types."""
     state = vars(script)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_being_traced() or state["_forward_hooks"] or state["_forward_pre_hooks"]:
+        if is_being_traced():
             return script._call_impl(*args, **kwargs)
+        if has_state or state["_forward_hooks"] or state["_forward_pre_hooks"]:
+            with compiled._gate:
+                return script._call_impl(*args, **kwargs)
         return compiled(*args, **kwargs)
 
     state["_compiled_call_impl"] = call

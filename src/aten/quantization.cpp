@@ -1,6 +1,7 @@
 // The ops of quantized models: Kiln's own, PyTorch's, PT2E's and ModelOpt's. Each becomes codes and
 // their scales, which the pass fuse-dequantize takes into contractions.
 #include "aten/families.h"
+#include "aten/weight_codes.h"
 #include "ir/packed_weights.h"
 
 namespace kiln::aten {
@@ -194,6 +195,10 @@ void add_quantization(Rules& rules) {
     const Val wide = codes.cast(DType::f32);
     return (c["zero"].integer() ? wide - c["zero"].integer() : wide) *
            spread(single(c, c[1]), codes);
+  });
+  rules.add("kiln.quantize_weight", [](const Call& c) {
+    const Vals parts = encode_weight(c[0].val(), c.dtype(), c["group"].integer());
+    return Arg(Arg::List{parts[0], parts[1]});
   });
   rules.add(kAssumption, assuming);
   rules.add("quantized_decomposed.quantize_per_tensor quantized_decomposed.quantize_per_channel",

@@ -176,6 +176,7 @@ void bind_files(nb::module_& m) {
       .def_rw("names", &Manifest::names)
       .def_rw("code", &Manifest::code, nb::rv_policy::copy)
       .def_rw("python", &Manifest::python)
+      .def_rw("refit", &Manifest::refit)
       .def("write", &write, "graph"_a, "tensors"_a, "sink"_a,
            "`tensors` holds those to store, by position.");
 
@@ -189,6 +190,7 @@ void bind_files(nb::module_& m) {
              copy.producer = Manifest().producer;
              return copy;
            })
+      .def("require_unchanged", &EngineFile::require_unchanged)
       .def("missing",
            [](const EngineFile& file) {
              Ints positions = sequence(0, std::ssize(file.tensors));

@@ -24,6 +24,7 @@ NB_MODULE(_core, m) {
   bindings::bind_graph(m);
   bindings::bind_lowering(m);
   bindings::bind_passes(m);
+  bindings::bind_refitting(m);
   bindings::bind_files(m);
   bindings::bind_engine(m);
   bindings::bind_process_groups();

@@ -1,7 +1,10 @@
 #include "engine/file.h"
 
+#include <fstream>
+
 #include "base/digest.h"
 #include "base/parallel.h"
+#include "base/paths.h"
 #include "engine/json.h"
 #include "ir/text.h"
 
@@ -47,6 +50,16 @@ std::pair<std::string_view, std::string_view> checked_parts(std::string_view byt
   const int64_t data = round_up(kHeaderBytes + manifest_bytes, kSectionAlignment);
   if (data > std::ssize(body)) fail<InputError>("its manifest does not fit in it");
   return {body.substr(kHeaderBytes, manifest_bytes), body.substr(data)};
+}
+
+// Kiln 0.1.0 kept them in the manifest's part for Python.
+std::string codings_in(const std::string& python) {
+  auto is_wanted = [](int depth, Json::parse_event_t event, const Json& value) {
+    return depth <= kMaxJsonDepth &&
+           (depth != 1 || event != Json::parse_event_t::key || value == "codings");
+  };
+  const Json kept = Json::parse(python, is_wanted, false);
+  return kept.is_object() ? text_of(kept) : "{}";
 }
 
 // Collects a file's bytes into blocks, and appends the checksum.
@@ -111,15 +124,59 @@ int64_t bytes_of(const Port& port) {
   return *bytes;
 }
 
+struct EngineFile::Opened {
+  std::string path;
+  std::filebuf file;
+  uint64_t checksum = 0;
+  std::mutex mutex;  // For the position in `file`.
+
+  bool read(int64_t offset, void* to, int64_t bytes) {
+    const std::scoped_lock lock(mutex);
+    return file.pubseekpos(offset) == offset && file.sgetn(static_cast<char*>(to), bytes) == bytes;
+  }
+  [[noreturn]] void refuse() const {
+    fail<InputError>(
+        "'{}' was overwritten after it was opened, and the weights that it held are gone. Load it "
+        "again. To update a file that is in use, rename a new one over it",
+        path);
+  }
+};
+
 std::shared_ptr<EngineFile> EngineFile::open(const std::string& path) {
   auto file = std::make_shared<EngineFile>();
   const std::string_view bytes = file->mapping_.emplace(path).bytes();
+  Opened& opened = *(file->opened_ = std::make_shared<Opened>());
+  opened.path = path;
+  opened.file.pubsetbuf(nullptr, 0);
+  opened.file.open(as_path(path), std::ios::in | std::ios::binary);
+  if (bytes.size() >= kChecksumBytes)
+    opened.checksum = read_number<uint64_t>(&bytes[bytes.size() - kChecksumBytes]);
   try {
     file->read(bytes);
   } catch (const Error& error) {
     fail<InputError>("cannot load '{}': {}", path, error.what());
   }
   return file;
+}
+
+void EngineFile::require_unchanged() const {
+  if (!opened_) return;
+  uint64_t last = 0;
+  const int64_t offset = std::ssize(mapping_->bytes()) - kChecksumBytes;
+  if (!opened_->read(offset, &last, kChecksumBytes) || last != opened_->checksum) opened_->refuse();
+}
+
+EngineFile::Snapshot EngineFile::snapshot() const {
+  if (!opened_) return {tensors};
+  const int64_t bytes = std::ssize(mapping_->bytes()) - kChecksumBytes;
+  Snapshot copy{tensors, Machine::host().allocate(bytes)};
+  const std::string_view body(reinterpret_cast<const char*>(copy.memory.get()), bytes);
+  if (!opened_->read(0, copy.memory.get(), bytes) || checksum(body) != opened_->checksum)
+    opened_->refuse();
+  const Address start = stored(mapping_->bytes()).address;
+  for (Source& x : copy.tensors)
+    if (x.address) x = {copy.memory.get() + (x.address - start), true};
+  return copy;
 }
 
 std::shared_ptr<EngineFile> EngineFile::from_bytes(std::string_view bytes,
@@ -181,6 +238,9 @@ void EngineFile::read(std::string_view bytes) {
     for (const auto& [name, list] : json.at("names").get_ref<const Json::object_t&>())
       m.names[name] = counts_in(list, std::ssize(ports) - 1);
 
+    m.refit = json.contains("refit") ? text_of(json.at("refit")) : codings_in(m.python);
+    refit_rules = RefitRules::parse(m.refit);
+
     int64_t room = std::ssize(data);
     for (const Json& entry : json.at("code").get_ref<const Json::array_t&>()) {
       cuda::Code& code = m.code.emplace_back();
@@ -215,6 +275,7 @@ void write_engine_file(const Manifest& m, std::span<const Stored> tensors,
   json["graph"] = place(stored(m.graph));
   json["state"] = m.state;
   json["names"] = m.names;
+  read_json(m.refit, "the rules for a refit", [&](const Json& rules) { json["refit"] = rules; });
   json["code"] = Json::array();
   for (const cuda::Code& code : m.code) {
     Json& entry = json["code"].emplace_back();

@@ -3,6 +3,7 @@
 
 #include "cuda/code.h"
 #include "engine/machine.h"
+#include "engine/refitting.h"
 #include "engine/signature.h"
 
 namespace kiln {
@@ -20,7 +21,8 @@ struct Manifest {
   // For each name in the model's state dict, the tensors that hold its value, if any do.
   std::map<std::string, Ints> names;
   std::vector<cuda::Code> code;
-  std::string python;  // What torch_kiln needs to call it like the model. Opaque here.
+  std::string python;        // What torch_kiln needs to call it like the model. Opaque here.
+  std::string refit = "{}";  // RefitRules, as JSON.
   std::string producer = fmt::format("Kiln {}", kVersion);
 };
 
@@ -32,14 +34,28 @@ class EngineFile {
   static std::shared_ptr<EngineFile> from_bytes(std::string_view bytes,
                                                 std::shared_ptr<const void> owner);
 
+  // Throws InputError if the mapped file has been overwritten since it was checked.
+  void require_unchanged() const;
+  // `tensors` again, in memory of their own. Throws InputError unless they are as they were.
+  struct Snapshot {
+    std::vector<Source> tensors;
+    Memory memory;
+  };
+  Snapshot snapshot() const;
+
   Manifest manifest;
+  RefitRules refit_rules;
   Graph graph;
   Signature signature{graph};
-  std::vector<Source> tensors;  // One that was left out has no address.
+  // One that was left out has no address. They are for the first load: later ones take a snapshot.
+  std::vector<Source> tensors;
 
  private:
   void read(std::string_view bytes);
   std::optional<MappedFile> mapping_;
+  // The mapping shows whatever is written to the file later, and faults past the file's new end.
+  struct Opened;
+  std::shared_ptr<Opened> opened_;
   std::shared_ptr<const void> owner_;
 };
 

@@ -4,7 +4,7 @@
 namespace kiln {
 namespace {
 
-constexpr int64_t kMaxProbes = 1 << 20;
+constexpr int64_t kMaxProbes = 1 << 20, kMaxBoxes = 1 << 12;
 
 // A loop that stores, at each point, an element of a weight or a constant.
 class Packer {
@@ -60,20 +60,66 @@ class Packer {
     return elements == 1 && holds(view, load, points) ? std::optional(view) : std::nullopt;
   }
 
+  // How many points store an element of a weight, and not a constant. Splits the points into boxes,
+  // with a side for each digit of a point, until all those of a box store from one source.
+  std::optional<int64_t> loaded_points() const {
+    std::vector<Expr> margins;
+    for (const Instruction& x : code_)
+      if (x.kind == Instruction::holds) margins.push_back(x.expr);
+    int next_id = point_.atom()->id + 1;
+    const Index digits = split_into_digits({point_}, margins, next_id).of_variable[0];
+    const Shape radices = mapped(digits, [](Expr digit) { return digit.atom()->a; });
+
+    struct Box {
+      Ints first, extents;
+    };
+    std::vector<Box> boxes{{Ints(digits.size()), Sizes()(radices)}};
+    int64_t count = 0;
+    for (int64_t visited = 0; !boxes.empty(); visited++) {
+      if (visited == kMaxBoxes) return std::nullopt;
+      Box box = std::move(boxes.back());
+      boxes.pop_back();
+      const Shape shape(box.extents.begin(), box.extents.end());
+      const Index axes = axes_of(shape, next_id);
+      const Expr point =
+          flatten({box.first.begin(), box.first.end()}, radices) + flatten(axes, radices);
+      std::optional<Expr> undecided;
+      const int load = source([&](Expr margin) {
+        const std::optional<bool> known = prove(margin, point);
+        if (!known) undecided = substitute(margin, {{point_, point}});
+        return known;
+      });
+      if (load != kNone) count += Sizes()(numel(shape));
+      if (load != kNone || !undecided) continue;
+      const auto axis = std::ranges::find_first_of(axes, undecided->leaves());
+      if (axis == axes.end()) return std::nullopt;
+      const size_t k = axis - axes.begin();
+      Box& lower = boxes.emplace_back(box);
+      lower.extents[k] /= 2;
+      box.first[k] += lower.extents[k];
+      box.extents[k] -= lower.extents[k];
+      boxes.push_back(std::move(box));
+    }
+    return count;
+  }
+
  private:
   using Judge = std::function<std::optional<bool>(Expr margin)>;
+
+  // Whether `margin` >= 0, if that is the same for all values of `point`.
+  std::optional<bool> prove(Expr margin, Expr point) const {
+    const Expr there = substitute(margin, {{point_, point}});
+    if (provably_le(0, there)) return true;
+    return provably_lt(there, 0) ? std::optional(false) : std::nullopt;
+  }
 
   bool holds(const Packing& view, int load, int64_t points) const {
     const Shape shape(view.shape.begin(), view.shape.end());
     const Index index = axes_of(shape, point_.atom()->id + 1);
     const Expr point = view.offset + dot(index, {view.strides.begin(), view.strides.end()});
-    auto there = [&](Expr e) { return substitute(e, {{point_, point}}); };
-    auto prove = [&](Expr margin) -> std::optional<bool> {
-      if (provably_le(0, there(margin))) return true;
-      return provably_lt(there(margin), 0) ? std::optional(false) : std::nullopt;
-    };
-    return provably_lt(point, points) && source(prove) == load &&
-           there(code_[load].expr) == flatten(index, shape);
+    return provably_lt(point, points) &&
+           source([&](Expr margin) { return prove(margin, point); }) == load &&
+           substitute(code_[load].expr, {{point_, point}}) == flatten(index, shape);
   }
 
   std::optional<bool> truth(int i, const Judge& judge) const {
@@ -114,6 +160,7 @@ std::vector<Packing> packings_of(const Plan& plan) {
   }
   // A model's layers repeat.
   std::map<std::pair<std::string, Ints>, std::optional<Packing>> known;
+  std::map<std::string, std::optional<int64_t>> counts;
   std::vector<Packing> all;
   for (int i = 0; i < plan.prepare.size(); i++) {
     const Step& step = plan.prepare[i];
@@ -124,6 +171,8 @@ std::vector<Packing> packings_of(const Plan& plan) {
     bool is_whole = packed.storage == Storage::prepared && writers[target] == 1 &&
                     packed.dtype == loop.code.back().dtype;
     const size_t first = all.size();
+    const int64_t points = Sizes()(loop.outer[0].extent);
+    int64_t viewed = 0;
     for (int load = 0; is_whole && load < loop.code.size(); load++) {
       if (loop.code[load].kind != Instruction::load) continue;
       const int from = step.slots[loop.code[load].slot].buffer;
@@ -133,13 +182,20 @@ std::vector<Packing> packings_of(const Plan& plan) {
                  !contains(mapped(std::span(all).subspan(first), std::mem_fn(&Packing::weight)),
                            weight.position);
       if (!is_whole) break;
-      const int64_t elements = Sizes()(weight.elements), points = Sizes()(loop.outer[0].extent);
+      const int64_t elements = Sizes()(weight.elements);
+      viewed += elements;
       const auto [found, is_new] = known.try_emplace({loop.text(), {load, elements}});
       if (is_new) found->second = Packer(loop).view_of(load, elements, points);
       const std::optional<Packing>& view = found->second;
       is_whole = view.has_value();
       if (view)
         all.push_back({weight.position, i, target, view->shape, view->strides, view->offset});
+    }
+    // What the views leave out must be padding. A write to a view would miss a second copy.
+    if (is_whole && viewed != points) {
+      const auto [count, is_new] = counts.try_emplace(loop.text());
+      if (is_new) count->second = Packer(loop).loaded_points();
+      is_whole = count->second == viewed;
     }
     if (!is_whole) all.resize(first);
   }

@@ -1,5 +1,5 @@
-// Weights that `prepare` only rearranges. Each can be read back from its prepared form as a strided
-// view, so no other copy of it has to be kept.
+// Weights that `prepare` only rearranges, storing each element once. Each can be read and written
+// in its prepared form as a strided view, so no other copy of it has to be kept.
 #pragma once
 
 #include "plan/plan.h"

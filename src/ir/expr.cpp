@@ -49,7 +49,7 @@ class Interned {
   }
 
  private:
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::unordered_multimap<uint64_t, T> objects_;
 };
 

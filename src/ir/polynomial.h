@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "base/forking.h"
 #include "ir/expr.h"
 
 namespace kiln {
@@ -66,7 +67,7 @@ class Memo {
   struct Hash {
     size_t operator()(const Key& key) const { return key.first.hash() * 31 + key.second.hash(); }
   };
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::unordered_map<Key, Result, Hash> results_;
 };
 

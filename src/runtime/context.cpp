@@ -65,6 +65,8 @@ std::vector<Tensor> Context::State::run(const std::vector<Tensor>& inputs,
     fail<InputError>("{} inputs came, but the engine takes {}: {}", inputs.size(),
                      e->ports.inputs.size(),
                      fmt::join(mapped(e->ports.inputs, std::mem_fn(&Port::name)), ", "));
+  if (e->has_lost_weights)
+    fail<InputError>("a refit failed, and the old weights could not be read again. Refit it anew");
   std::vector<const Tensor*> given;
   Ints sizes;
   for (size_t next = 0; const kiln::Port& port : signature.inputs) {
@@ -174,8 +176,7 @@ void Context::reset_state() {
   const std::scoped_lock lock(e.mutex);
   for (size_t k = e.ports.weights.size(); int64_t position : e.file->manifest.state) {
     const Tensor& x = state_->buffers.at(position);
-    e.machine.fetch(static_cast<Address>(x.data), e.source_of(e.refitted, k++), x.bytes(),
-                    state_->stream);
+    e.machine.copy(x.data, e.refitted[k++].data, x.bytes(), state_->stream);
   }
 }
 

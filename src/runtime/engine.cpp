@@ -59,13 +59,6 @@ BuildOptions build_options(const std::shared_ptr<const EngineFile>& file, const 
   return build;
 }
 
-void check_weight(const Tensor& x, const kiln::Port& port, const std::string& name, int device) {
-  check_tensor(x, {name, port.dtype, port.shape}, "weight", device);
-  if (x.shape != Sizes()(port.shape))
-    fail<InputError>("weight '{}' has shape ({}), but the engine accepts {}", name,
-                     fmt::join(x.shape, ", "), port.accepted_shape());
-}
-
 }  // namespace
 
 void check_tensor(const Tensor& x, const kiln::Port& port, const char* role, int device) {
@@ -78,6 +71,13 @@ void check_tensor(const Tensor& x, const kiln::Port& port, const char* role, int
   if (x.on_gpu && !is_dense(x, port.order))
     fail<InputError>("{} '{}' is on the GPU, where it must have the strides ({})", role, port.name,
                      fmt::join(strides_for(x.shape, port.order), ", "));
+}
+
+void check_weight(const Tensor& x, const kiln::Port& port, const std::string& name, int device) {
+  check_tensor(x, {name, port.dtype, port.shape}, "weight", device);
+  if (x.shape != Sizes()(port.shape))
+    fail<InputError>("weight '{}' has shape ({}), but the engine accepts {}", name,
+                     fmt::join(x.shape, ", "), port.accepted_shape());
 }
 
 Ports::Ports(const EngineFile& file) {
@@ -97,10 +97,20 @@ Engine::State::State(std::shared_ptr<const EngineFile> opened, const Options& gi
       device(choose_device(options, notes)),
       machine(device == kHost ? Machine::host() : Machine::gpu(device, options.library_dirs)),
       refitted(stored.size()),
+      dependents(file->refit_rules.dependents),
       engine(
           file->graph, [this](int64_t bytes) { return allocate(bytes); },
           build_options(file, options, device)) {
-  take(refitted);
+  file->require_unchanged();
+  const auto weights = std::span(file->tensors).first(ports.weights.size());
+  if (std::ranges::all_of(weights, &Source::address)) load(weights);
+  for (size_t k = weights.size(); k < stored.size(); k++) {
+    if (!file->tensors[k].address) continue;
+    refitted[k] = empty_on_host(stored[k].dtype, Sizes()(stored[k].shape), stored[k].order);
+    Machine::host().fetch(static_cast<Address>(refitted[k].data), file->tensors[k],
+                          refitted[k].bytes(), nullptr);
+  }
+  file->require_unchanged();
 }
 
 Memory Engine::State::allocate(int64_t bytes) {
@@ -122,30 +132,17 @@ Tensor Engine::State::on_host(const Tensor& x, const Ints& order, Stream stream)
   return copy;
 }
 
-void Engine::State::take(std::vector<Tensor> next) {
-  auto load = [&](const std::vector<Tensor>& overrides, const std::function<void()>& overwrite) {
-    const auto sources = mapped(sequence(0, std::ssize(ports.weights)),
-                                [&](int64_t k) { return source_of(overrides, k); });
-    if (contains(mapped(sources, std::mem_fn(&Source::address)), nullptr)) return;
-    if (options.weight_budget == kAutomaticBudget)
-      options.weight_budget = engine.automatic_budget();
-    engine.load({sources, false, options.weight_budget.value_or(kInfinite)}, nullptr, overwrite);
-    is_loaded = true;
-  };
-  bool has_begun = false;
-  try {
-    load(next, [&] { has_begun = true; });
-  } catch (const Error&) {
-    if (has_begun && is_loaded) load(refitted, {});
-    throw;
-  }
-  refitted = std::move(next);
+void Engine::State::load(std::span<const Source> sources, const std::function<void()>& overwrite) {
+  if (options.weight_budget == kAutomaticBudget) options.weight_budget = engine.automatic_budget();
+  engine.load({sources, false, options.weight_budget.value_or(kInfinite)}, nullptr, overwrite);
+  is_loaded = true;
+  has_lost_weights = false;
 }
 
 void Engine::State::require_tensors() {
   const std::scoped_lock lock(mutex);
   for (size_t k = is_loaded ? ports.weights.size() : 0; k < stored.size(); k++)
-    if (!source_of(refitted, k).address)
+    if (!refitted[k].owner && !file->tensors[k].address)
       fail<InputError>("the engine was saved without weights, and still lacks '{}'. Refit it first",
                        stored[k].name);
 }
@@ -170,32 +167,6 @@ std::vector<std::string> Engine::notes() const {
   return notes;
 }
 
-namespace {
-
-// Without `copies`, the tensors that have an owner are kept as they are.
-template <class State>
-void refit_from(State& s, const NamedTensors& weights, bool copies) {
-  const std::scoped_lock lock(s.mutex);
-  std::vector<Tensor> next = s.refitted;
-  for (const auto& [name, x] : weights) {
-    const auto places = s.file->manifest.names.find(name);
-    if (places == s.file->manifest.names.end())
-      fail<InputError>("the engine has no weight named '{}'", name);
-    for (int64_t k : places->second) {
-      const kiln::Port& port = s.stored[k];
-      check_weight(x, port, name, s.device);
-      const Tensor held = copies ? s.on_host(x, {}, nullptr) : x;
-      next[k] = made_dense(converted(held, port.dtype, "weight '" + name + "'"), port.order);
-    }
-  }
-  s.take(std::move(next));
-}
-
-}  // namespace
-
-void Engine::refit(const NamedTensors& weights) { refit_from(*state_, weights, true); }
-void Engine::refit(const std::string& path) { refit_from(*state_, read_tensors(path), false); }
-
 void Engine::borrow(const std::vector<Tensor>& weights, Stream stream) {
   State& s = *state_;
   if (weights.size() != s.ports.weights.size())
@@ -217,6 +188,7 @@ void Engine::borrow(const std::vector<Tensor>& weights, Stream stream) {
     s.options.weight_budget = s.engine.automatic_budget();
   s.engine.load({sources, true, s.options.weight_budget.value_or(kInfinite)}, stream);
   s.is_loaded = true;
+  s.has_lost_weights = false;
 }
 
 const char* version() { return kVersion; }

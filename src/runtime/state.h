@@ -1,6 +1,7 @@
 // What the public Engine and its Contexts share.
 #pragma once
 
+#include "base/forking.h"
 #include "engine/engine.h"
 #include "engine/file.h"
 #include "runtime/host_tensors.h"
@@ -21,8 +22,9 @@ struct Engine::State {
   static inline thread_local bool is_capturing = false;
   // A copy that belongs to the host, and is dense in this order.
   Tensor on_host(const Tensor& x, const Ints& order, Stream stream) const;
-  // Loads `next`, if it has every weight, and then keeps it.
+  // Loads `next`, if with the file's it has every weight, and then keeps it.
   void take(std::vector<Tensor> next);
+  void load(std::span<const Source> sources, const std::function<void()>& overwrite = {});
   // Throws InputError if a tensor that the file lacks has not been given yet.
   void require_tensors();
 
@@ -34,23 +36,24 @@ struct Engine::State {
   int device;
   Machine& machine;
 
-  std::mutex mutex;              // For the next four.
-  std::vector<Tensor> refitted;  // Of `stored`. Those with an owner take the place of the file's.
+  ForkSafeMutex mutex;  // For the next four.
+  // Of `stored`: the weights that take the place of the file's, and the state's first values.
+  std::vector<Tensor> refitted;
+  std::vector<Dependent> dependents;  // With the digests of the weights as they are now.
   bool is_loaded = false;
   // The last Context on a stream makes the engine forget that.
   std::map<Stream, int> users;
+  // Set if a refit failed and could not be undone.
+  std::atomic<bool> has_lost_weights = false;
   std::mutex keeping;
   std::vector<Memory> kept;
 
   kiln::Engine engine;
-
-  Source source_of(const std::vector<Tensor>& overrides, size_t k) const {
-    return overrides[k].owner ? Source{static_cast<Address>(overrides[k].data), true}
-                              : file->tensors[k];
-  }
 };
 
 // Throws InputError if `x` has not the port's rank, or is where the engine cannot reach it.
 void check_tensor(const Tensor& x, const kiln::Port& port, const char* role, int device);
+// Also if it has not the port's shape.
+void check_weight(const Tensor& x, const kiln::Port& port, const std::string& name, int device);
 
 }  // namespace kiln::runtime

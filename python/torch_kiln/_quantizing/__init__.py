@@ -8,10 +8,12 @@ from collections.abc import Sequence
 
 import torch
 
+from .._caching import Cache
 from .._calibration import Batches, Runner
 from .._capture import Capture
 from .._coding import Coding
 from .._core import InputError
+from .._device import resolve_device
 from .._settings import CompilationSettings
 from .._signature import Signature
 from ..logging import _logger
@@ -69,7 +71,9 @@ def quantized(
     if ranges is None and not only_weights:
         _logger.warning("The model is not quantized, for want of calibration.")
         return Quantized(capture)
-    rewriter = Rewriter(capture, _DTYPES[kind], settings.quantize_group_size, ranges)
+    device = capture.device if capture.is_fragment else resolve_device(settings.device)
+    group, cache = settings.quantize_group_size, Cache.of(settings)
+    rewriter = Rewriter(capture, _DTYPES[kind], group, ranges, device, cache)
 
     report = ""
     if settings.quantize_error_budget is not None and batches:

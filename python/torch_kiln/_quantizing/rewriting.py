@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
+from .._caching import Cache
 from .._capture import Capture
-from .._coding import LARGEST, Coding
+from .._coding import LARGEST, Coding, quantize_weight
 from .._editing import Editor
 from . import ops
 from .activations import Activation, find_activations
@@ -30,9 +32,15 @@ class Rewriter:
     group: int
     # By the names of activations. None leaves them all as they are.
     ranges: Mapping[str, Range] | None
+    # Where weights are quantized.
+    device: torch.device
+    cache: Cache
 
     def __post_init__(self) -> None:
-        self._encoded: dict[Coding, list[torch.Tensor]] = {}
+        # By a coding and the scale of any input that it smooths.
+        self._encoded: dict[tuple[Coding, float], list[torch.Tensor]] = {}
+        # The multiplier and the scale of each activation.
+        self._factors: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self._by_tensor: dict[int, list[fx.Node]] = {}
         for node in self.capture.gm.graph.find_nodes(op="placeholder"):
             if node.name in self.capture.owned:
@@ -71,6 +79,7 @@ class Rewriter:
         def constant(kind: str, value: torch.Tensor) -> fx.Node:
             return editor.constant(f"{activation.name}.{kind}", value.to(example.device))
 
+        self._factors[activation.name] = smoothing / scale, scale
         multiplier: fx.Node | None = constant("multiplier", smoothing / scale)
         if before := activation.unpooled:
             with editor.before(activation.x):
@@ -124,13 +133,17 @@ class Rewriter:
     def _codes(self, editor: Editor, layer: Layer, coding: Coding) -> list[fx.Node]:
         if layer.weight.name in self.capture.borrowed:  # The engine encodes it when it changes.
             with editor.at_start(layer.node):
-                return list(editor.trace(coding.encode, editor[layer.weight]))
-        if coding not in self._encoded:
-            found = self.ranges and self.ranges.get(coding.smoothed)
-            smoothing = torch.tensor(found.smoothing) if found else None
+                rows = editor[layer.weight]
+                rows = editor.call(aten.t.default, rows) if coding.is_transposed else rows
+                dtype = getattr(torch, coding.dtype)
+                parts = editor.call(quantize_weight, rows, dtype, coding.group)
+                return [editor.call(operator.getitem, parts, k) for k in range(2)]
+        factors = self._factors[coding.smoothed] if coding.smoothed else ()
+        if (key := (coding, float(factors[1]) if factors else 0)) not in self._encoded:
             weight = self.capture.owned[layer.weight.name].detach()
-            self._encoded[coding] = coding.encode(weight, smoothing)
-        return list(map(editor.constant, coding.names(), self._encoded[coding]))
+            made = coding.encode(weight.to(self.device), factors, self.cache)
+            self._encoded[key] = [each.to(weight.device) for each in made]
+        return list(map(editor.constant, coding.names(), self._encoded[key]))
 
     def _decode(
         self,

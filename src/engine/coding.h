@@ -1,0 +1,38 @@
+// A weight that engines hold as codes, and the graph that makes those. Compiling and every refit
+// run that graph.
+#pragma once
+
+#include "ir/graph.h"
+
+namespace kiln {
+
+// The names are those of the compiled model's weights.
+struct Coding {
+  std::string weight;
+  Ints shape;
+  DType source = DType::f32, dtype = DType::i8;  // Of the weight, and of its codes.
+  // Whether the weight has its outputs along its second axis. Codes have them along the first.
+  bool is_transposed = false;
+  int64_t group = 0;  // How many 4-bit codes share a scale.
+  // The activation whose channels were scaled, so that the weight's are scaled the other way.
+  std::string smoothed;
+  std::vector<std::string> tied;  // Other names of the weight.
+  std::vector<float> means;       // Of each channel of a convolution's input.
+
+  // Throws InputError if the fields do not fit each other.
+  void validate() const;
+  int64_t channels() const { return shape[is_transposed ? 0 : 1]; }
+
+  // It takes the weight, then `factors()` as float32 vectors, and then any `means` as
+  // [groups, channels]. It gives `parts()`. The counts of outputs and channels are symbols, so that
+  // a model needs few such graphs.
+  Graph encoder() const;
+  // Equal for two codings that have the same encoder.
+  std::string encoder_key() const;
+  // The weights whose product is what each channel of `smoothed` was multiplied by.
+  std::vector<std::string> factors() const;
+  // The weights that stand for this one: the codes, their scales, and any shift.
+  std::vector<std::string> parts() const;
+};
+
+}  // namespace kiln
