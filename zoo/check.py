@@ -1,4 +1,4 @@
-"""Compiles one model of the zoo as one engine, and compares it with eager."""
+"""Compiles one model of the zoo as one engine, and compares it with eager and with a refit."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import copy
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,9 @@ class Mismatch(Exception):
 class Subject:
     """A model with its engine. Both take arguments in `dtype`, and `exact` takes float32."""
 
-    def __init__(self, recipe: Callable[[bool], Case], device: str, level: int) -> None:
+    def __init__(
+        self, recipe: Callable[[bool], Case], device: str, level: int | None = None
+    ) -> None:
         torch.manual_seed(0)
         torch.set_grad_enabled(False)
         torch.backends.cudnn.allow_tf32 = False
@@ -53,22 +55,20 @@ class Subject:
             self.eager = copy.deepcopy(self.exact).to(self.dtype)
             self.exact.load_state_dict(self.eager.state_dict())
         start = time.perf_counter()
-        self.compiled = self._compile(
-            device=device, optimization_level=level, require_full_compilation=True
-        )
+        self._level = level
+        self._source, self._inputs = self._traced()
+        self.module, self.compiled = self._compile()
         self.build_seconds = time.perf_counter() - start
 
     def arguments(self, position: int, dtype: torch.dtype | None = None) -> Any:
         with torch.device(self.device):
             return _cast(self.case.at(position), dtype or self.dtype)
 
-    def _compile(self, **settings: Any) -> Any:
+    def _traced(self) -> tuple[Any, Any]:
+        """A form of the model that shares its weights, and the inputs to compile that for."""
         case = self.case
         if case.is_detector:
-            script = _jit.script(self.eager)
-            compiled = torch_kiln.ts.compile(script, self.arguments(TYPICAL), **settings)
-            self.module = compiled._kiln_module
-            return lambda *args: compiled(*args)[1]
+            return _jit.script(self.eager), self.arguments(TYPICAL)
         with torch.device("meta"):
             examples = [_cast(case.at(k), self.dtype) for k in (LEAST, TYPICAL, LARGEST)]
         inputs = [
@@ -77,26 +77,60 @@ class Subject:
             )
             for low, opt, high in zip(*examples, strict=True)
         ]
-        source: Any = self.eager
-        if case.dynamic_shapes:
-            # Export takes a size of 1 for a constant.
-            args = tuple(torch.zeros_like(x, device=self.device) for x in examples[LARGEST])
-            source = torch.export.export(source, args, dynamic_shapes=case.dynamic_shapes)
-        self.module = torch_kiln.compile(source, inputs=inputs, **settings)
-        return self.module
+        if not case.dynamic_shapes:
+            return torch_kiln.dynamo.trace(self.eager, inputs), inputs
+        # Export takes a size of 1 for a constant.
+        args = tuple(torch.zeros_like(x, device=self.device) for x in examples[LARGEST])
+        return torch.export.export(self.eager, args, dynamic_shapes=case.dynamic_shapes), inputs
+
+    def _compile(self) -> tuple[Any, Callable[..., Any]]:
+        """The compiled module, and a function that gives what the model does."""
+        compiled = torch_kiln.compile(
+            self._source,
+            inputs=self._inputs,
+            device=self.device,
+            require_full_compilation=True,
+            optimization_level=self._level,
+        )
+        if self.case.is_detector:
+            return compiled._kiln_module, lambda *args: compiled(*args)[1]
+        return compiled, compiled
 
     def check(self) -> dict[str, Any]:
         """The errors at the typical size. Raises if there is a mismatch at any size."""
         names = [name for name, _ in self.module.named_children() if name.startswith("_run_on_")]
         if names != ["_run_on_acc_0"]:
             raise Mismatch(f"it is not one engine but {names}")
-        measure = self._compare_boxes if self.case.is_detector else self._compare
         for position in (LEAST, LARGEST) if self.case.ranges else ():
-            measure(self.arguments(position))
-        return measure(self.arguments(TYPICAL))
+            self._measure(self.compiled, self.arguments(position))
+        return self._measure(self.compiled, self.arguments(TYPICAL))
 
-    def _compare(self, args: Sequence[Any]) -> dict[str, Any]:
-        actual, eager = self.compiled(*args), self.eager(*args)
+    def check_refit(self) -> dict[str, Any]:
+        """Compiles the model with other weights, refits that, and compares it with `compiled`."""
+        with _other_weights(self.eager):
+            module, refitted = self._compile()
+        args = self.arguments(TYPICAL)
+        fresh = self.compiled(*args)
+        # With other weights a detector may find nothing, which its engine refuses.
+        if not self.case.is_detector and _are_equal(refitted(*args), fresh):
+            raise Mismatch("other weights give the same results")
+        torch_kiln.refit(module, self.eager.state_dict())
+        if not (is_equal := _are_equal(refitted(*args), fresh)):
+            # On a GPU the two may have other kernels, and some kernels add up in no fixed order.
+            if self.device == "cpu":
+                raise Mismatch("a refit gives other results than a fresh compile")
+            try:
+                self._measure(refitted, args)
+            except Mismatch as error:
+                raise Mismatch(f"after a refit, {error}") from None
+        return {"refit": "the same bits" if is_equal else "the same within rounding"}
+
+    def _measure(self, compiled: Callable[..., Any], args: Sequence[Any]) -> dict[str, Any]:
+        compare = self._compare_boxes if self.case.is_detector else self._compare
+        return compare(compiled(*args), args)
+
+    def _compare(self, actual: Any, args: Sequence[Any]) -> dict[str, Any]:
+        eager = self.eager(*args)
         if _describe(actual) != _describe(eager):
             raise Mismatch(f"the results are {_describe(actual)}, not {_describe(eager)}")
         wide = _cast(args, torch.float32)
@@ -113,8 +147,8 @@ class Subject:
                     raise Mismatch(f"the results of different inputs differ by only {spread:.1e}")
         return {"error": error, "eager_error": eager_error}
 
-    def _compare_boxes(self, args: Sequence[Any]) -> dict[str, Any]:
-        actual, (eager, unpasted) = self.compiled(*args), _detections(self.eager, args)
+    def _compare_boxes(self, actual: Any, args: Sequence[Any]) -> dict[str, Any]:
+        eager, unpasted = _detections(self.eager, args)
         if torch.equal(*(each["scores"][:_LEAST_BOXES] for each in eager)):
             raise Mismatch("different pictures give the same scores")
         errors = _errors_of_boxes(actual, eager, unpasted)
@@ -129,6 +163,24 @@ class Subject:
                 results.append((ours[key], theirs[key]))
         error, eager_error = max(results)
         return {"error": error, "eager_error": eager_error, "boxes": len(eager[-1]["boxes"])}
+
+
+@contextlib.contextmanager
+def _other_weights(model: torch.nn.Module) -> Iterator[None]:
+    """Changes each float of the state dict, and keeps its sign."""
+    own = copy.deepcopy(model.state_dict())
+    for x in model.state_dict().values():
+        if x.is_floating_point():
+            x *= 0.25 + torch.rand_like(x) / 2
+    try:
+        yield
+    finally:
+        for name, x in model.state_dict().items():
+            x.copy_(own[name])
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    return all(map(torch.equal, tree_leaves(a), tree_leaves(b)))
 
 
 def _detections(model: Any, args: Sequence[Any]) -> tuple[list[Found], list[Tensor]]:

@@ -28,7 +28,7 @@ RECIPES = frames.RECIPES | diffusion.RECIPES | transformer.RECIPES | vision.RECI
 
 
 def work(name: str, folder: Path, options: Any, parent: Connection) -> None:
-    """Sends None to `parent` when its build is over, and then its result."""
+    """Sends `parent` its result when the checks are over, and then again with the times."""
     warnings.simplefilter("ignore")
     logging.getLogger("transformers").setLevel(logging.ERROR)
     torch.set_num_threads(1)
@@ -36,7 +36,8 @@ def work(name: str, folder: Path, options: Any, parent: Connection) -> None:
     try:
         with _locked(folder, fcntl.LOCK_SH), _limited(options.timeout):
             subject = Subject(RECIPES[name], options.device, options.level)
-            result = subject.check() | {
+            result = subject.check() | subject.check_refit()
+            result |= {
                 "ranges": subject.case.ranges,
                 "dtype": str(subject.dtype).removeprefix("torch."),
                 "build_seconds": subject.build_seconds,
@@ -47,8 +48,8 @@ def work(name: str, folder: Path, options: Any, parent: Connection) -> None:
                 torch.cuda.empty_cache()
     except Exception as error:
         result = {"failure": f"{type(error).__name__}: {error}", "log": traceback.format_exc()}
-    parent.send(None)
-    if options.device == "cuda" and "failure" not in result:
+    parent.send(result)
+    if options.device == "cuda" and options.timing and "failure" not in result:
         with _locked(folder, fcntl.LOCK_EX), _limited(options.timeout):
             result |= _times(subject)
     parent.send(result)

@@ -60,7 +60,9 @@ def find_dependents(program: ExportedProgram, capture: Capture) -> list[Dependen
     pairs = dict.fromkeys(_tables(program, unread, read & frozen.keys()), "table")
     pairs |= {pair: "alias" for pair in _overlapping(frozen) if pair[0] in read}
     stamps = {weight: _stamp(tensors[weight]) for weight in {weight for _, weight in pairs}}
-    found = [Dependent(name, weight, kind, *stamps[weight]) for (name, weight), kind in pairs.items()]
+    found = [
+        Dependent(name, weight, kind, *stamps[weight]) for (name, weight), kind in pairs.items()
+    ]
     for weight, x in tensors.items():
         if is_traceable_wrapper_subclass(x):
             parts = [name for name in read if name.startswith(f"{weight}.")]

@@ -97,12 +97,13 @@ class MutableTorchTensorRTModule:
         )
         if self.gm is not None and flag is not RefitFlag.NEEDS_RECOMPILE and is_same:
             stamps = self._stamps_of(weights)
-            if flag is RefitFlag.NEEDS_REFIT or stamps != self._stamps:
-                known = self.gm._interface.weights
-                refit(self.gm, {name: x for name, x in weights.items() if name in known})
-                self._stamps = stamps
-            self.refit_state.set_state(RefitFlag.LIVE)
+            # A refit refuses what needs a new engine, such as weights that are no longer tied.
             with contextlib.suppress(InputError):
+                if flag is RefitFlag.NEEDS_REFIT or stamps != self._stamps:
+                    known = self.gm._interface.weights
+                    refit(self.gm, {name: x for name, x in weights.items() if name in known})
+                    self._stamps = stamps
+                self.refit_state.set_state(RefitFlag.LIVE)
                 return self.gm(*args, **kwargs)
         self.gm, self._layout = self._compile(args, kwargs), layout
         self._switches = _switches(model)
@@ -123,6 +124,7 @@ class MutableTorchTensorRTModule:
             for name, places in interface.weights.items()
             if name in weights and places and not _is_shared(self.gm, places[0], weights[name])
         ]
+        copied += [weights[x.weight] for x in interface.codings if x.weight in weights]
         return stamp_of(copied, interface.settings)
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CompiledModule:

@@ -79,7 +79,9 @@ def _apply(script: Any, fn: Any, recurse: bool = True) -> Any:
     return script
 
 
-def _call_directly(script: torch.jit.ScriptModule, compiled: CompiledModule, has_state: bool) -> None:
+def _call_directly(
+    script: torch.jit.ScriptModule, compiled: CompiledModule, has_state: bool
+) -> None:
     """A call from Python skips the interpreter and the dispatcher, and keeps its errors' types."""
     state = vars(script)
 

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <shared_mutex>
 
+#include "base/forking.h"
 #include "cuda/backend.h"
 #include "engine/constants.h"
 #include "engine/packings.h"
@@ -108,6 +109,8 @@ class Engine {
 
   std::mutex pool_;
   std::map<StreamKey, std::unique_ptr<Context>> contexts_;
+  // The calls that were under way have no thread in the child, so they never end there.
+  AfterFork forget_calls_{[this] { renew(gate_, is_stopping_, loading_, pool_, contexts_); }};
 };
 
 }  // namespace kiln

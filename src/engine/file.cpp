@@ -1,10 +1,7 @@
 #include "engine/file.h"
 
-#include <fstream>
-
 #include "base/digest.h"
 #include "base/parallel.h"
-#include "base/paths.h"
 #include "engine/json.h"
 #include "ir/text.h"
 
@@ -30,6 +27,13 @@ constexpr int64_t kBlockBytes = 4 << 20, kMaxGraphBytes = 64 << 20;
   if (bytes.substr(0, 8).find("KILN") != bytes.npos)
     fail<InputError>("it is damaged, as by a transfer in text mode");
   fail<InputError>("it is no Kiln engine");
+}
+
+[[noreturn]] void refuse_overwritten(const std::string& path) {
+  fail<InputError>(
+      "'{}' was overwritten after it was opened, and the weights that it held are gone. Load it "
+      "again. To update a file that is in use, rename a new one over it",
+      path);
 }
 
 // Gives the manifest's text and the data.
@@ -124,33 +128,13 @@ int64_t bytes_of(const Port& port) {
   return *bytes;
 }
 
-struct EngineFile::Opened {
-  std::string path;
-  std::filebuf file;
-  uint64_t checksum = 0;
-  std::mutex mutex;  // For the position in `file`.
-
-  bool read(int64_t offset, void* to, int64_t bytes) {
-    const std::scoped_lock lock(mutex);
-    return file.pubseekpos(offset) == offset && file.sgetn(static_cast<char*>(to), bytes) == bytes;
-  }
-  [[noreturn]] void refuse() const {
-    fail<InputError>(
-        "'{}' was overwritten after it was opened, and the weights that it held are gone. Load it "
-        "again. To update a file that is in use, rename a new one over it",
-        path);
-  }
-};
-
 std::shared_ptr<EngineFile> EngineFile::open(const std::string& path) {
   auto file = std::make_shared<EngineFile>();
   const std::string_view bytes = file->mapping_.emplace(path).bytes();
-  Opened& opened = *(file->opened_ = std::make_shared<Opened>());
-  opened.path = path;
-  opened.file.pubsetbuf(nullptr, 0);
-  opened.file.open(as_path(path), std::ios::in | std::ios::binary);
+  file->reader_.emplace(path);
+  file->path_ = path;
   if (bytes.size() >= kChecksumBytes)
-    opened.checksum = read_number<uint64_t>(&bytes[bytes.size() - kChecksumBytes]);
+    file->checksum_ = read_number<uint64_t>(&bytes[bytes.size() - kChecksumBytes]);
   try {
     file->read(bytes);
   } catch (const Error& error) {
@@ -160,19 +144,19 @@ std::shared_ptr<EngineFile> EngineFile::open(const std::string& path) {
 }
 
 void EngineFile::require_unchanged() const {
-  if (!opened_) return;
+  if (!reader_) return;
   uint64_t last = 0;
   const int64_t offset = std::ssize(mapping_->bytes()) - kChecksumBytes;
-  if (!opened_->read(offset, &last, kChecksumBytes) || last != opened_->checksum) opened_->refuse();
+  if (!reader_->read(offset, &last, kChecksumBytes) || last != checksum_) refuse_overwritten(path_);
 }
 
 EngineFile::Snapshot EngineFile::snapshot() const {
-  if (!opened_) return {tensors};
+  if (!reader_) return {tensors};
   const int64_t bytes = std::ssize(mapping_->bytes()) - kChecksumBytes;
   Snapshot copy{tensors, Machine::host().allocate(bytes)};
   const std::string_view body(reinterpret_cast<const char*>(copy.memory.get()), bytes);
-  if (!opened_->read(0, copy.memory.get(), bytes) || checksum(body) != opened_->checksum)
-    opened_->refuse();
+  if (!reader_->read(0, copy.memory.get(), bytes) || checksum(body) != checksum_)
+    refuse_overwritten(path_);
   const Address start = stored(mapping_->bytes()).address;
   for (Source& x : copy.tensors)
     if (x.address) x = {copy.memory.get() + (x.address - start), true};

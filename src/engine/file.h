@@ -1,6 +1,7 @@
 // The .kiln file. docs/format.md specifies it.
 #pragma once
 
+#include "base/file_reader.h"
 #include "cuda/code.h"
 #include "engine/machine.h"
 #include "engine/refitting.h"
@@ -54,8 +55,9 @@ class EngineFile {
   void read(std::string_view bytes);
   std::optional<MappedFile> mapping_;
   // The mapping shows whatever is written to the file later, and faults past the file's new end.
-  struct Opened;
-  std::shared_ptr<Opened> opened_;
+  std::optional<FileReader> reader_;
+  std::string path_;
+  uint64_t checksum_ = 0;
   std::shared_ptr<const void> owner_;
 };
 

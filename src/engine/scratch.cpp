@@ -1,5 +1,7 @@
 #include "engine/scratch.h"
 
+#include "base/forking.h"
+
 namespace kiln {
 namespace {
 
@@ -22,7 +24,7 @@ std::shared_ptr<Scratch> Scratch::of(Machine& machine, StreamKey key) {
     std::map<StreamKey, std::weak_ptr<Scratch>> streams;
     std::atomic<int64_t> kept_bytes = 0;
   };
-  static std::mutex mutex;
+  static auto& mutex = *new ForkSafeMutex;
   static auto& all = *new std::map<Machine*, OfMachine>;
   const std::scoped_lock lock(mutex);
   auto& [streams, kept_bytes] = all[&machine];

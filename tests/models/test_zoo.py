@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import torch_kiln
 from zoo import table, worker
 from zoo.__main__ import results_of
 from zoo.check import Mismatch, Subject
@@ -17,6 +18,14 @@ def _no_gradients():
 
 def test_one_engine_matches_eager_on_the_host():
     assert Subject(worker.RECIPES["diffusers/dit"], "cpu", 0).check()["error"] < 1e-4
+
+
+def test_a_refit_matches_and_one_that_misses_a_weight_is_caught(monkeypatch):
+    subject, refit = Subject(worker.RECIPES["frames/rrdbnet"], "cpu"), torch_kiln.refit
+    assert subject.check_refit() == {"refit": "the same bits"}
+    monkeypatch.setattr(torch_kiln, "refit", lambda m, w: refit(m, dict(list(w.items())[1:])))
+    with pytest.raises(Mismatch, match="fresh compile"):
+        subject.check_refit()
 
 
 def test_a_detector_matches_and_a_moved_mask_is_caught():

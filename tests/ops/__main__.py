@@ -8,23 +8,32 @@ import os
 import pathlib
 import re
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import TimeoutError as OutOfTime
 
 TESTS = pathlib.Path(__file__).resolve().parent.parent
 sys.path[0] = str(TESTS)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-from ops import conformance, fuzzing, report, samples  # noqa: E402
+from ops import conformance, fuzzing, report, samples, workflows  # noqa: E402
 
 SAMPLES_IN_OTHER_DTYPES = 3
 ENTRIES_PER_TASK = 8
 
 
-def in_parallel(function, items, per_task, jobs):
-    """Yields what `function` makes of each run of `items`."""
+def in_parallel(function, items, per_task, jobs, seconds=None):
+    """Yields what `function` makes of each run of `items`. After `seconds` it raises OutOfTime."""
     tasks = [items[start : start + per_task] for start in range(0, len(items), per_task)]
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        yield from pool.map(function, tasks)
+        if seconds is None:
+            yield from pool.map(function, tasks)
+            return
+        try:
+            for done in as_completed([pool.submit(function, task) for task in tasks], seconds):
+                yield done.result()
+        finally:
+            for worker in multiprocessing.active_children():
+                worker.kill()
 
 
 def check_conformance(given):
@@ -47,17 +56,26 @@ def check_conformance(given):
 
 
 def fuzz(given):
-    seeds = range(given.seed, given.seed + given.graphs)
-    search = functools.partial(
-        fuzzing.fuzz, device=given.device, from_data=given.from_data, falls_back=given.fall_back
-    )
-    counts = collections.Counter(failures=0)
-    for tally in in_parallel(search, seeds, fuzzing.PROGRAMS_PER_ENGINE, given.jobs):
-        counts.update(tally.counts, failures=len(tally.failures))
-        for program, failure in tally.failures:
-            print(f"{program}\n# {failure}\n", flush=True)
+    if given.workflows:
+        count, per_task = given.workflows, workflows.SEQUENCES_PER_TASK
+        search = functools.partial(workflows.fuzz, device=given.device)
+    else:
+        count, per_task = given.graphs, fuzzing.PROGRAMS_PER_ENGINE
+        search = functools.partial(
+            fuzzing.fuzz, device=given.device, from_data=given.from_data, falls_back=given.fall_back
+        )
+    seeds = range(given.seed, given.seed + count)
+    counts, is_finished = collections.Counter(failures=0), False
+    try:
+        for tally in in_parallel(search, seeds, per_task, given.jobs, given.time_limit):
+            counts.update(tally.counts, failures=len(tally.failures))
+            for program, failure in tally.failures:
+                print(f"{program}\n# {failure}\n", flush=True)
+        is_finished = True
+    except OutOfTime:
+        print(f"The time limit came before all {count} were done.")
     print(", ".join(f"{count} {what}" for what, count in counts.items()))
-    return counts["failures"] > 0
+    return counts["failures"] > 0 or not is_finished
 
 
 def main():
@@ -78,13 +96,20 @@ def main():
     suite.add_argument("--show", choices=outcomes, default="wrong", help="and what is worse")
     suite.add_argument("--write", action="store_true", help="write docs/operators.md")
 
-    fuzzer = commands.add_parser("fuzz", parents=[common], help="random graphs")
+    fuzzer = commands.add_parser("fuzz", parents=[common], help="random graphs or workflows")
     fuzzer.set_defaults(run=fuzz)
     fuzzer.add_argument("--graphs", type=int, default=5000)
     fuzzer.add_argument(
         "--from-data", action="store_true", help="with masks, items, branches, loops"
     )
     fuzzer.add_argument("--fall-back", action="store_true", help="leave random ops to PyTorch")
+    fuzzer.add_argument(
+        "--workflows",
+        type=int,
+        metavar="N",
+        help="instead of graphs, N sequences of calls, refits, writes, saves and loads",
+    )
+    fuzzer.add_argument("--time-limit", type=float, metavar="SECONDS")
     given = parser.parse_args()
     return given.run(given)
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from . import entry_points, workflows
 from .fuzzing import assert_matches, fuzz, shrink
 from .programs import generate
 
@@ -40,3 +41,15 @@ def test_shrinking_keeps_only_what_fails():
     program = next(p for p in map(generate, range(200)) if fails(p) and len(p.lines) > 8)
     small = shrink(program, fails)
     assert (len(small.lines), len(small.outputs), len(small.calls)) == (1, 1, 1)
+
+
+def test_random_workflows_match_eager(device):
+    tally = workflows.fuzz(range(18), device)
+    assert not tally.failures, "\n\n".join(f"{p}\n# {why}" for p, why in tally.failures)
+    assert tally.counts["sequences"] == 18 and tally.counts["calls"] > 60
+
+
+def test_workflows_catch_a_refit_that_does_nothing(monkeypatch):
+    monkeypatch.setattr(entry_points.Compiled, "refit", lambda *_: None)
+    ((_, why),) = workflows.fuzz([0], "cpu").failures
+    assert "the error is" in why

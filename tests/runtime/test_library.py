@@ -80,7 +80,7 @@ def test_aot_inductor_keeps_ranges_segments_and_state(device):
 
 
 Int64s = ctypes.POINTER(ctypes.c_int64)
-DTYPES = {torch.int64: 5, torch.float32: 8, torch.float64: 9}
+DTYPES = {torch.int8: 2, torch.int64: 5, torch.half: 6, torch.float32: 8, torch.float64: 9}
 
 
 class Tensor(ctypes.Structure):
@@ -112,6 +112,9 @@ class Engine:
         self.library, self.handle = ctypes.CDLL(LIBRARY), ctypes.c_void_p()
         self.library.kiln_last_error.restype = ctypes.c_char_p
         place, budget = 0 if device == "cuda" else -1, ctypes.c_int64(-2)
+        if isinstance(content, Path):
+            self.call("load", bytes(content), place, budget, ctypes.byref(self.handle))
+            return
         self.call(
             "load_bytes",
             content,
