@@ -15,8 +15,10 @@ from torch.utils import _pytree as pytree
 
 from ._coding import Coding
 from ._core import InputError, portable_source
+from ._dependents import Dependent
 from ._device import resolve_device
 from ._engine import EngineModule, Run, is_being_traced
+from ._gate import Gate
 from ._moving import move
 from ._pickling import PackedModule
 from ._settings import CompilationSettings
@@ -51,6 +53,8 @@ class Interface:
     codings: Sequence[Coding] = ()
     # The weights that engines take to have the 2:4 pattern, each with its axis.
     sparse: Sequence[tuple[str, int]] = ()
+    # The tensors that a refit must bring with certain weights.
+    dependents: Sequence[Dependent] = ()
     # The attributes with state that was all zeros at compile time, as an empty KV cache is.
     zeroed_state: Sequence[str] = ()
     # Those that a file without weights left out, and that no refit has brought yet.
@@ -115,10 +119,12 @@ class CompiledModule(fx.GraphModule):
     """
 
     _interface: Interface
+    _gate: Gate
     _flat_forward: Callable[..., tuple[Any, ...]]
 
     def __init__(self, root: Any, graph: fx.Graph, interface: Interface) -> None:
         vars(self)["_interface"] = interface
+        vars(self)["_gate"] = Gate()
         super().__init__(root, graph, "CompiledModule")
         self.train(False)
 
@@ -157,7 +163,7 @@ class CompiledModule(fx.GraphModule):
         inputs = interface.moved(given) if interface.needs_moving(given) else given
         if interface.checker is not None and not is_being_traced():
             interface.checker.run(*(inputs[position] for position in interface.checked))
-        with torch.no_grad():
+        with torch.no_grad(), contextlib.nullcontext() if is_being_traced() else self._gate:
             outputs = self._flat_forward(*inputs)
             for position in interface.written:
                 if inputs[position] is not given[position]:
@@ -208,7 +214,9 @@ class CompiledModule(fx.GraphModule):
         return fx.GraphModule(self, copy.deepcopy(self.graph))
 
     def __copy__(self) -> CompiledModule:
-        return _from_plain(self._plain(), self._interface)
+        twin = _from_plain(self._plain(), self._interface)
+        vars(twin)["_gate"] = self._gate  # They share their weights.
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModule:
         return _from_plain(*copy.deepcopy((self._plain(), self._interface), memo))

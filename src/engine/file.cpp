@@ -29,6 +29,13 @@ constexpr int64_t kBlockBytes = 4 << 20, kMaxGraphBytes = 64 << 20;
   fail<InputError>("it is no Kiln engine");
 }
 
+[[noreturn]] void refuse_overwritten(const std::string& path) {
+  fail<InputError>(
+      "'{}' was overwritten after it was opened, and the weights that it held are gone. Load it "
+      "again. To update a file that is in use, rename a new one over it",
+      path);
+}
+
 // Gives the manifest's text and the data.
 std::pair<std::string_view, std::string_view> checked_parts(std::string_view bytes) {
   if (bytes.empty() || !kMagic.starts_with(bytes.substr(0, kMagic.size()))) refuse_foreign(bytes);
@@ -47,6 +54,16 @@ std::pair<std::string_view, std::string_view> checked_parts(std::string_view byt
   const int64_t data = round_up(kHeaderBytes + manifest_bytes, kSectionAlignment);
   if (data > std::ssize(body)) fail<InputError>("its manifest does not fit in it");
   return {body.substr(kHeaderBytes, manifest_bytes), body.substr(data)};
+}
+
+// Kiln 0.1.0 kept them in the manifest's part for Python.
+std::string codings_in(const std::string& python) {
+  auto is_wanted = [](int depth, Json::parse_event_t event, const Json& value) {
+    return depth <= kMaxJsonDepth &&
+           (depth != 1 || event != Json::parse_event_t::key || value == "codings");
+  };
+  const Json kept = Json::parse(python, is_wanted, false);
+  return kept.is_object() ? text_of(kept) : "{}";
 }
 
 // Collects a file's bytes into blocks, and appends the checksum.
@@ -114,12 +131,36 @@ int64_t bytes_of(const Port& port) {
 std::shared_ptr<EngineFile> EngineFile::open(const std::string& path) {
   auto file = std::make_shared<EngineFile>();
   const std::string_view bytes = file->mapping_.emplace(path).bytes();
+  file->reader_.emplace(path);
+  file->path_ = path;
+  if (bytes.size() >= kChecksumBytes)
+    file->checksum_ = read_number<uint64_t>(&bytes[bytes.size() - kChecksumBytes]);
   try {
     file->read(bytes);
   } catch (const Error& error) {
     fail<InputError>("cannot load '{}': {}", path, error.what());
   }
   return file;
+}
+
+void EngineFile::require_unchanged() const {
+  if (!reader_) return;
+  uint64_t last = 0;
+  const int64_t offset = std::ssize(mapping_->bytes()) - kChecksumBytes;
+  if (!reader_->read(offset, &last, kChecksumBytes) || last != checksum_) refuse_overwritten(path_);
+}
+
+EngineFile::Snapshot EngineFile::snapshot() const {
+  if (!reader_) return {tensors};
+  const int64_t bytes = std::ssize(mapping_->bytes()) - kChecksumBytes;
+  Snapshot copy{tensors, Machine::host().allocate(bytes)};
+  const std::string_view body(reinterpret_cast<const char*>(copy.memory.get()), bytes);
+  if (!reader_->read(0, copy.memory.get(), bytes) || checksum(body) != checksum_)
+    refuse_overwritten(path_);
+  const Address start = stored(mapping_->bytes()).address;
+  for (Source& x : copy.tensors)
+    if (x.address) x = {copy.memory.get() + (x.address - start), true};
+  return copy;
 }
 
 std::shared_ptr<EngineFile> EngineFile::from_bytes(std::string_view bytes,
@@ -181,6 +222,9 @@ void EngineFile::read(std::string_view bytes) {
     for (const auto& [name, list] : json.at("names").get_ref<const Json::object_t&>())
       m.names[name] = counts_in(list, std::ssize(ports) - 1);
 
+    m.refit = json.contains("refit") ? text_of(json.at("refit")) : codings_in(m.python);
+    refit_rules = RefitRules::parse(m.refit);
+
     int64_t room = std::ssize(data);
     for (const Json& entry : json.at("code").get_ref<const Json::array_t&>()) {
       cuda::Code& code = m.code.emplace_back();
@@ -215,6 +259,7 @@ void write_engine_file(const Manifest& m, std::span<const Stored> tensors,
   json["graph"] = place(stored(m.graph));
   json["state"] = m.state;
   json["names"] = m.names;
+  read_json(m.refit, "the rules for a refit", [&](const Json& rules) { json["refit"] = rules; });
   json["code"] = Json::array();
   for (const cuda::Code& code : m.code) {
     Json& entry = json["code"].emplace_back();
