@@ -7,7 +7,7 @@ import operator
 import os
 from typing import TYPE_CHECKING, Any
 
-from . import _core, _registration, distributed, logging, ptq, runtime
+from . import _core, _registration, _rounding, distributed, logging, ptq, runtime
 from . import _launch as _launch  # Saved programs may call its op.
 from ._alias import alias_torch_tensorrt
 from ._borrowing import refresh_weights
@@ -90,6 +90,7 @@ _IMPORTED_ON_USE = {
 }
 
 _registration.register_backends()
+_rounding.correct_round()
 # PyTorch's own gives the same numbers, but ties an exported pool to sizes of one remainder.
 vars(importlib.import_module("torch._meta_registrations"))["div_rtn"] = operator.floordiv
 

@@ -174,6 +174,8 @@ class _Interpreter(fx.Interpreter):
             return torch.autocast(*args).__enter__()
         if target is torch.amp.autocast_mode._exit_autocast:
             return args[0].__exit__(None, None, None)
+        if getattr(target, "__name__", "").startswith("manual_seed"):
+            raise Unsupported("it sets a seed, which an engine would not do again")
         if getattr(target, "__name__", "") == "_get_data_attr":  # Tracing would lose the view.
             return args[0].detach()
         if target is torch.ops.higher_order.tag_activation_checkpoint:

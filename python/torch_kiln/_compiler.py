@@ -27,6 +27,8 @@ from ._quantizing.sparsity import mark_sparse
 from ._report import list_ops, print_dry_run
 from ._settings import CompilationSettings
 from ._signature import Example
+from ._strides import guard_strides
+from ._training import warn_of_training
 from .logging import _logger
 
 
@@ -44,6 +46,8 @@ def compile_program(
     capture, signature = capture_program(program, args, kwargs, settings)
     settings, kept_wide = calibrated(capture, signature, settings)
     fingerprint, given = capture.fingerprint(), set(capture.owned)
+    warn_of_training(program)
+    guard_strides(capture, program)
     coded = quantized(capture, signature, settings)
     capture, settings = coded.capture, settings.without_calibration()
     sparse = list(mark_sparse(capture)) if settings.sparse_weights else []

@@ -143,6 +143,7 @@ def _describe(interface: Interface, spec: str, state: list[str], results: list[A
         "positional": signature.positional,
         "arguments": {name: _dump(each) for name, each in signature.arguments.items()},
         "leaves": signature.leaves,
+        "has_key_order": signature.has_key_order,
         "fixed": list(signature.fixed.items()),
         "result": _dump(signature.result),
         "examples": [
@@ -235,6 +236,7 @@ def _signature(described: Mapping[str, Any]) -> Signature:
         tuple(described["leaves"]),
         dict(described["fixed"]),
         _restore(*described["result"]),
+        described.get("has_key_order", False),
     )
 
 

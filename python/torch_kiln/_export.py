@@ -17,7 +17,7 @@ from ._guards import recover_guards
 from ._input import Input
 from ._quantizing.foreign import with_plain_weights, without_null_zero_points
 from ._settings import CompilationSettings
-from ._signature import Signature
+from ._signature import KEY_ORDER, Signature
 from ._sizes import Range
 from ._tiny_sizes import LEAST_SIZES
 from .logging import _logger
@@ -105,7 +105,8 @@ def _signature_of(program: ExportedProgram) -> Signature:
     )
     specs = [s for s in program.graph_signature.input_specs if s.kind == InputKind.USER_INPUT]
     fixed = {k: s.arg.value for k, s in enumerate(specs) if isinstance(s.arg, ConstantArgument)}
-    return Signature(tuple(names[:count]), arguments, leaves, fixed, out_spec)
+    has_key_order = program.graph_module.meta.get(KEY_ORDER, False)
+    return Signature(tuple(names[:count]), arguments, leaves, fixed, out_spec, has_key_order)
 
 
 def _ranges(program: ExportedProgram, capture: Capture, axes: Sequence[_Axis]) -> dict[str, Range]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import enum
+import functools
+import inspect
 import itertools
 import os
 from collections.abc import Mapping, Sequence
@@ -16,9 +17,14 @@ from ._core import InputError
 from ._module import CompiledModule, cloned
 from ._refit import refit
 from ._replacing import replacing
+from ._seeds import Untraceable
 from ._settings import parse_settings
+from ._snapshot import GLOBAL_HOOKS, HOOK_TABLES, Snapshot
 from ._streaming import weight_streaming
+from ._tracing import export_examples
 from .logging import _warn_once
+
+_UNTRACED = dict.fromkeys(["_snapshot", "_autocast", "_untraceable"])
 
 
 class RefitFlag(enum.Enum):
@@ -53,8 +59,11 @@ class MutableTorchTensorRTModule:
     # The names, shapes and dtypes of the weights that were compiled; and the identity of each.
     _layout: list[Any]
     _stamps: list[Any]
-    # The attributes that may have steered the tracing, each with its owner and its value then.
-    _switches: list[tuple[dict[str, Any], str, Any]]
+    # All else that may have steered the tracing, and the state of autocast then.
+    _snapshot: Snapshot | None
+    _autocast: Any
+    # While calls run in PyTorch: the layers, hooks and modes with which no trace held.
+    _untraceable: list[Any] | None
     _budget: int | None
 
     def __init__(
@@ -68,7 +77,7 @@ class MutableTorchTensorRTModule:
         parse_settings(settings)
         vars(self).update(original_model=pytorch_model, gm=None, refit_state=RefitState())
         vars(self).update(_settings=settings, _ranges=None, _layout=[], _stamps=[])
-        vars(self).update(_switches=[], _budget=weight_streaming_budget)
+        vars(self).update(_UNTRACED, _budget=weight_streaming_budget)
 
     def set_expected_dynamic_shape_range(
         self, args_dynamic_shape: Sequence[Any], kwargs_dynamic_shape: Mapping[str, Any]
@@ -78,8 +87,10 @@ class MutableTorchTensorRTModule:
         self.refit_state.set_state(RefitFlag.NEEDS_RECOMPILE)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        kwargs = {name: value for name, value in kwargs.items() if value is not None}
         model = self.original_model
+        kwargs = _without_default_nones(model, kwargs)
+        if self._untraceable is not None and self._untraceable == _outline(model):
+            return model(*args, **kwargs)
         weights = dict(
             itertools.chain(
                 model.named_parameters(remove_duplicate=False),
@@ -88,10 +99,7 @@ class MutableTorchTensorRTModule:
         )
         layout = [(name, x.shape, x.dtype) for name, x in weights.items()]
         flag = self.refit_state.get_state()
-        is_same = layout == self._layout and all(
-            type(now := owner.get(name)) is type(value) and now == value
-            for owner, name, value in self._switches
-        )
+        is_same = layout == self._layout and self._is_as_traced()
         if self.gm is not None and flag is not RefitFlag.NEEDS_RECOMPILE and is_same:
             if flag is not RefitFlag.LIVE or _stamps(weights) != self._stamps:
                 known = self.gm._interface.weights
@@ -103,17 +111,41 @@ class MutableTorchTensorRTModule:
                 pass
             else:
                 self._stamps = _stamps(weights)
+                self._accept_writes()
                 return result
-        self.gm, self._layout = self._compile(args, kwargs), layout
-        self._switches = _switches(model)
+        try:
+            self.gm, self._layout = self._compile(args, kwargs), layout
+        except Untraceable as reason:
+            if self._settings.get("require_full_compilation"):
+                raise
+            _warn_once(f"{type(model).__name__} runs in PyTorch, because {reason}")
+            self.gm, self._untraceable = None, _outline(model)
+            return model(*args, **kwargs)
+        self._snapshot, self._autocast, self._untraceable = Snapshot(model), _autocast(), None
         if self._budget is not None:
             weight_streaming(self.gm).device_budget = self._budget
         self.refit_state.set_state(RefitFlag.LIVE)
         result = self.gm(*args, **kwargs)
         self._stamps = _stamps(weights)
+        self._accept_writes()
         return result
 
     __call__ = forward
+
+    def _is_as_traced(self) -> bool:
+        """Whether the model has changed in no more than the values of its weights."""
+        if self._snapshot is None or self._autocast != _autocast():
+            return False
+        if not self._snapshot.is_current():
+            if (now := Snapshot(self.original_model)).structure() != self._snapshot.structure():
+                return False
+            self._snapshot = now
+        return True
+
+    def _accept_writes(self) -> None:
+        """The call has written to the model's state."""
+        if self._snapshot is not None:
+            self._snapshot.accept_writes()
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CompiledModule:
         settings = parse_settings(self._settings)
@@ -122,10 +154,7 @@ class MutableTorchTensorRTModule:
         if self._ranges:
             dynamic = torch.export.ShapesCollection()
             _mark(dynamic, (args, kwargs), self._ranges)
-        with torch.no_grad():
-            program = torch.export.export(
-                self.original_model, args, kwargs, dynamic_shapes=dynamic, strict=settings.strict
-            )
+        program = export_examples(self.original_model, (args, kwargs), dynamic, settings.strict)
         return compile_program(program, (), {}, settings)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -139,13 +168,13 @@ class MutableTorchTensorRTModule:
     @staticmethod
     def save(module: MutableTorchTensorRTModule, path: str | os.PathLike[str]) -> None:
         with replacing(path) as file:
-            torch.save(vars(module), file)
+            torch.save(module._state(), file)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> MutableTorchTensorRTModule:
         """The file is a pickle, which can run code: load only what you trust."""
         module = object.__new__(MutableTorchTensorRTModule)
-        vars(module).update(torch.load(path, weights_only=False))
+        module.__setstate__(torch.load(path, weights_only=False))
         return module
 
     def _doubt(self, flag: RefitFlag) -> None:
@@ -157,10 +186,15 @@ class MutableTorchTensorRTModule:
         return type(self.original_model)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return object.__new__, (MutableTorchTensorRTModule,), vars(self)
+        return object.__new__, (MutableTorchTensorRTModule,), self._state()
+
+    def _state(self) -> dict[str, Any]:
+        """A snapshot cannot be stored, so this says whether a new one may take its place."""
+        return vars(self) | dict(_snapshot=self._is_as_traced(), _untraceable=None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(_UNTRACED | state)
+        self._snapshot = Snapshot(self.original_model) if self._snapshot else None
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self.original_model, name)
@@ -182,21 +216,27 @@ def _stamps(weights: Mapping[str, torch.Tensor]) -> list[Any]:
     return [(x.data_ptr(), x.is_inference() or x._version) for x in weights.values()]
 
 
-def _switches(model: torch.nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
-    """Submodules, and plain values such as the name and the scale of the active adapter."""
+def _autocast() -> list[Any]:
+    return [torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", "cuda")]
 
-    def is_plain(value: Any) -> bool:
-        if type(value) in (list, tuple, set, dict):
-            return all(map(is_plain, value.values() if isinstance(value, dict) else value))
-        return value is None or (type(value) in (bool, int, float, str) and value == value)
 
-    inherited = vars(torch.nn.Module()).keys() - {"training"}
-    return [
-        (vars(module), name, copy.copy(value) if name == "_modules" else copy.deepcopy(value))
-        for module in model.modules()
-        for name, value in vars(module).items()
-        if (name == "_modules" and value) or (name not in inherited and is_plain(value))
-    ]
+def _outline(model: torch.nn.Module) -> list[Any]:
+    """The part of a model that stays the same when a call changes its state."""
+    layers = ((x, x.training, *(list(vars(x)[k]) for k in HOOK_TABLES)) for x in model.modules())
+    return [*map(list, GLOBAL_HOOKS), *layers]
+
+
+def _without_default_nones(model: torch.nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """So that calls with and without them share an engine."""
+    if all(value is not None for value in kwargs.values()):
+        return kwargs
+    optional = _default_to_none(getattr(model.forward, "__func__", model.forward))
+    return {name: x for name, x in kwargs.items() if x is not None or name not in optional}
+
+
+@functools.lru_cache(maxsize=64)
+def _default_to_none(function: Any) -> set[str]:
+    return {x.name for x in inspect.signature(function).parameters.values() if x.default is None}
 
 
 def _mark(dynamic: Any, value: Any, ranges: Any) -> None:

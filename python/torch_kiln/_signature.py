@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,9 @@ from torch.utils import _pytree as pytree
 
 from ._core import InputError
 from ._sizes import is_static, traced_value
+
+# In a program's metadata: whether its result depends on the order of the keys in its arguments.
+KEY_ORDER = "kiln_key_order"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +30,8 @@ class Signature:
     # The leaves whose values were fixed by tracing, by position. The graph takes the others.
     fixed: Mapping[int, Any]
     result: pytree.TreeSpec
+    # The result depends on the order of the keys in dicts, and on that of the keywords.
+    has_key_order: bool = False
 
     @property
     def is_flat(self) -> bool:
@@ -40,8 +46,13 @@ class Signature:
                 came += f" and the keywords {', '.join(kwargs)}"
             accepted = (n if n in self.positional else f"{n}=..." for n in self.arguments)
             raise InputError(f"the call has {came}, but this module takes ({', '.join(accepted)})")
+        if self.has_key_order:
+            keywords = [name for name in self.arguments if name not in self.positional]
+            _check_order([x for x in kwargs if x in keywords], keywords, "the call")
         flat = []
         for name, structure in self.arguments.items():
+            if self.has_key_order:
+                _check_orders(given[name], structure, name)
             flat += _leaves_of(given[name], structure, name)
         for position, expected in self.fixed.items():
             value = flat[position]
@@ -83,6 +94,34 @@ class Example:
 
     def make(self, device: torch.device | None) -> torch.Tensor:
         return torch.zeros(self.sizes, dtype=self.dtype, device=device)
+
+
+def has_keys(model: torch.nn.Module, args: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Whether the model could tell if its arguments' keys came in another order."""
+
+    def is_keyed(value: Any) -> bool:
+        return type(value) is dict and len(value) > 1
+
+    if any(map(is_keyed, pytree.tree_leaves((args, list(kwargs.values())), is_leaf=is_keyed))):
+        return True
+    return len(kwargs) > 1 and len(kwargs.keys() - inspect.signature(model.forward).parameters) > 1
+
+
+def _check_orders(value: Any, structure: pytree.TreeSpec, name: str) -> None:
+    if structure.type is dict and isinstance(value, dict) and value.keys() == {*structure.context}:
+        _check_order(list(value), structure.context, f"input '{name}'")
+    if isinstance(value, dict | list | tuple):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for (key, item), part in zip(items, structure.children(), strict=False):
+            _check_orders(item, part, f"{name}[{key!r}]")
+
+
+def _check_order(keys: list[Any], traced: list[Any], what: str) -> None:
+    if keys != traced:
+        raise InputError(
+            f"{what} has its keys in the order {keys}, but the model's result depends on that "
+            f"order, and it was compiled for {traced}"
+        )
 
 
 def _leaves_of(value: Any, structure: pytree.TreeSpec, name: str) -> list[Any]:

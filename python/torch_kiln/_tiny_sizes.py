@@ -81,7 +81,7 @@ def _agree(traced: torch.nn.Module, model: torch.nn.Module, args: Any, kwargs: A
     try:
         with same_draws(), keeping_attributes(model):
             expected = call_apart(model, args, kwargs)
-        with same_draws():
+        with same_draws(), keeping_attributes(model):
             actual = call_apart(traced, args, kwargs)
     except Exception:  # Whatever the model's own way is to refuse that size.
         return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -16,11 +16,14 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from ._examples import whole_recurrent_layers
-from ._guards import guards_of, noting_questions
+from ._guards import Questions, guards_of, noting_questions
 from ._input import Input
-from ._python_state import noting_changes, refuse_python_state
+from ._python_state import CheckedTracer
+from ._seeds import Untraceable
 from ._stand_ins import keeping_sizes_symbolic, replace_stand_ins
+from ._strides import NotingContiguous
 from ._tiny_sizes import exclude_tiny_sizes
+from ._training import note_training
 
 # A program, and the conditions that the model decided, if they are known.
 _Trace = tuple[ExportedProgram, Sequence[Any] | None]
@@ -34,17 +37,16 @@ def export_module(
     strict: bool | None = False,
     default_dtype: torch.dtype = torch.float32,
     eager: torch.nn.Module | None = None,
+    stands_in: bool = False,
 ) -> ExportedProgram:
     """Exports `module` for inputs that are tensors or `Input`s, nested in any way.
 
     With a `strict` of None, Dynamo traces it if plain tracing would fix a size that is to vary.
     `eager` is the model that `module` stands for while it is traced, if it does.
+    `stands_in` is that of `CheckedTracer`.
     """
-    tensors = [*module.parameters(), *module.buffers()]
-    device = next((tensor.device for tensor in tensors if tensor.dim()), None)
     leaves, structure = pytree.tree_flatten((args, kwargs))
-    if device is None:
-        device = next((x.device for x in leaves if isinstance(x, torch.Tensor) and x.dim()), None)
+    device = _device_of(module, leaves)
     is_dynamic = any(isinstance(x, Input) and isinstance(x.shape, dict) for x in leaves)
 
     def examples_of(shapes: Sequence[Any]) -> list[Any]:
@@ -61,11 +63,9 @@ def export_module(
                 }
         given = structure.unflatten(examples)
         varying = dynamic.dynamic_shapes(module, *given) if is_dynamic else None
-        return _trace(module, given, varying, strict)
+        return _trace(module, given, varying, strict, stands_in)
 
-    # Outside inference mode, export fails on parameters that were made in it.
-    is_inference = torch.is_inference_mode_enabled() or any(x.is_inference() for x in tensors)
-    with torch.inference_mode(is_inference), torch.no_grad(), whole_recurrent_layers():
+    with _for_inference(module):
         program, asked = _trace_for_typical_sizes(trace, leaves)
         if is_dynamic:
             exclude_tiny_sizes(
@@ -76,6 +76,31 @@ def export_module(
                 lambda shapes: structure.unflatten(examples_of(shapes)),
             )
     return program
+
+
+def export_examples(
+    module: torch.nn.Module, given: Any, shapes: Any, strict: bool
+) -> ExportedProgram:
+    """Exports a model that its engine stands in for, with `shapes` as `torch.export` takes them."""
+    with _for_inference(module):
+        return _trace(module, given, shapes, strict, stands_in=True)[0]
+
+
+@contextlib.contextmanager
+def _for_inference(module: torch.nn.Module) -> Iterator[None]:
+    # Outside inference mode, export fails on parameters that were made in it.
+    tensors = *module.parameters(), *module.buffers()
+    is_inference = torch.is_inference_mode_enabled() or any(x.is_inference() for x in tensors)
+    with torch.inference_mode(is_inference), torch.no_grad(), whole_recurrent_layers():
+        yield
+
+
+def _device_of(module: torch.nn.Module, leaves: Sequence[Any]) -> torch.device | None:
+    """Where the model runs. It may have tensors elsewhere that it never uses, or moves itself."""
+    given = [x.device for x in leaves if isinstance(x, torch.Tensor) and x.dim()]
+    held = [x.device for x in (*module.parameters(), *module.buffers()) if x.dim()]
+    choices = [each for each in given if each in held] + held or given
+    return min(choices, key=lambda each: (each.type == "meta", each.type == "cpu"), default=None)
 
 
 def _example(leaf: Any, shape: Any, dtype: torch.dtype, device: torch.device | None) -> Any:
@@ -137,30 +162,53 @@ def _holds_for(program: ExportedProgram, shapes: Sequence[Sequence[int]]) -> boo
     return all(each.subs(values) is not sympy.false for each in conditions)
 
 
-def _trace(module: torch.nn.Module, given: Any, shapes: Any, strict: bool | None) -> _Trace:
+def _trace(
+    module: torch.nn.Module, given: Any, shapes: Any, strict: bool | None, stands_in: bool
+) -> _Trace:
     export = functools.partial(torch.export.export, module, *given, dynamic_shapes=shapes)
-    if strict:
+    tracer, asked = CheckedTracer(module, given, stands_in), Questions()
+
+    def plainly() -> ExportedProgram:
+        nonlocal asked
+        with noting_questions() as asked, keeping_sizes_symbolic(), NotingContiguous() as noted:
+            program = export(strict=False)
+        replace_stand_ins(program.graph_module)
+        noted.note_in(program)
+        return program
+
+    def strictly() -> ExportedProgram:
         with noting_questions():
-            return export(strict=True), None
+            return export(strict=True)
 
     def with_dynamo() -> Any:
         """Only Dynamo follows a size through `len`, `int` and `math`, and takes `x[:tensor]`."""
         # It logs the errors that it raises.
-        with contextlib.suppress(Exception), mock.patch.object(torch._guards.log, "disabled", True):
-            return _trace(module, given, shapes, strict=True) if strict is None else None
+        with mock.patch.object(torch._guards.log, "disabled", True), _unless_untraceable():
+            return (tracer.strict(strictly), None) if strict is None else None
 
-    try:
-        with (
-            noting_questions() as asked,
-            noting_changes(module) as changed,
-            keeping_sizes_symbolic(),
-        ):
-            program = export(strict=False)
-    except (UserError, GuardOnDataDependentSymNode):
-        if not (found := with_dynamo()):
-            raise
+    found: _Trace
+    if strict:
+        with _unless_untraceable():
+            tracer.plain(plainly)  # Dynamo's trace does not show what a call changes.
+        found = tracer.strict(strictly), None
     else:
-        replace_stand_ins(program.graph_module)
-        found = (asked.has_fixed and with_dynamo()) or (program, asked.conditions)
-    refuse_python_state(module, changed, *given)
-    return found  # type: ignore[no-any-return]
+        try:
+            program = tracer.plain(plainly)
+        except (UserError, GuardOnDataDependentSymNode):
+            if not (found := with_dynamo()):
+                raise
+        else:
+            found = (asked.has_fixed and with_dynamo()) or (program, asked.conditions)
+    note_training(found[0], module)
+    return found
+
+
+@contextlib.contextmanager
+def _unless_untraceable() -> Iterator[None]:
+    """Suppresses the errors of a tracer, which another may not have."""
+    try:
+        yield
+    except Untraceable:
+        raise
+    except Exception:
+        pass

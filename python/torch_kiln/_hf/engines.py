@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .._compiler import IncompleteCompilation
 from .._core import InputError, PlatformError
+from .._seeds import Untraceable
 from .._settings import CompilationSettings
 from ..logging import _logger, _warn_once
 from .inventory import Inventory
@@ -44,6 +45,8 @@ class Engines:
         self._lent: list[weakref.ref[torch.Tensor]] = []
         self._pool: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
         self._is_traced = False
+        # Calls that change the model run in PyTorch, and must not be traced again after each.
+        self._untraceable: dict[Hashable, str] = {}
         self.drop()
         # Without a GPU, PyTorch 2.11 installs a device guard that dies with the first thread to
         # trace, and crashes the next trace. A streamer's `generate` runs in such a thread.
@@ -111,7 +114,9 @@ class Engines:
                     raise Declined(
                         f"it already has engines for {_MOST_PROGRAMS} other kinds of arguments"
                     )
-                self.programs[key] = self._build(inventory, recipe)
+                self.programs[key] = self._untraceable.get(key) or self._build(
+                    inventory, key, recipe
+                )
             program = self.programs[key]
             if isinstance(program, str):
                 raise Declined(program)
@@ -129,7 +134,7 @@ class Engines:
     def _built(self) -> list[Program]:
         return [each for each in list(self.programs.values()) if isinstance(each, Program)]
 
-    def _build(self, inventory: Inventory, recipe: Recipe) -> Program | str:
+    def _build(self, inventory: Inventory, key: Hashable, recipe: Recipe) -> Program | str:
         model = self.model()
         assert model is not None
         _logger.info("Building an engine for %s.", self._name)
@@ -143,6 +148,8 @@ class Engines:
             raise
         except Declined as reason:
             return str(reason)
+        except Untraceable as reason:
+            return self._untraceable.setdefault(key, str(reason))
         except Exception as error:
             if self.settings.pass_through_build_failures or self.settings.require_full_compilation:
                 raise

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import enum
-import inspect
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -13,22 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._snapshot import GLOBAL_HOOKS, Snapshot, is_users_hook
 from .adapters import folded_weight, is_adapter, is_foldable
 from .lending import Watched, watch_of
-
-PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device, type)
-# No forward pass depends on these attributes: of any module, and of a whole model.
-_MODULE_RECORDS = frozenset(vars(nn.Module())) - {"training"} | {"_is_hf_initialized", "_kiln"}
-_MODEL_RECORDS = _MODULE_RECORDS | frozenset(
-    """
-    _compiled_call _hf_peft_config_loaded _last_compile_config _output_capturing_hooks_installed
-    _prepare_encoder_decoder_kwargs_for_generation _previous_max_cache_length _safe_fusing
-    _weight_conversions generation_config lora_scale peft_config prepare_inputs_for_generation
-    warnings_issued
-    """.split()
-)
-_SET_BY_SAVING = "architectures", "dtype", "transformers_version"  # In a configuration.
-_DEEPEST_OBJECT = 3
 
 
 class Inventory:
@@ -47,12 +32,18 @@ class Inventory:
         self._uses = collections.Counter(
             id(x) for _, x in model.named_parameters(remove_duplicate=False)
         )
-        self._containers: dict[int, Any] = {}
         self._slots: list[tuple[dict[str, Any], str]] = []
-        self._described: dict[int, Any] = {}
         with torch._C.DisableTorchFunctionSubclass():
             self._add(model, "")
             self.devices = {x.device for x in self.weights.values() if x.dim()}
+        bases = {id(layer): layer.base_layer for _, _, layer in self.folded}
+        # PyTorch calls the hooks of the model itself, around the engine.
+        whole = Snapshot(model, replace=lambda x: bases.get(id(x), x), with_own_hooks=False)
+        self.structure.append(whole.structure())
+        adapters = Snapshot(nn.ModuleList(layer for _, _, layer in self.folded))
+        self._snapshots = [whole, adapters] if self.folded else [whole]
+        if any(GLOBAL_HOOKS):
+            self.obstacle = "a hook is registered for all modules, which an engine would not call"
         if len(self.devices) != 1 or next(iter(self.devices)).type not in ("cpu", "cuda"):
             listed = ", ".join(sorted(map(str, self.devices)))
             self.obstacle = f"its weights are on [{listed}], and not all on one GPU or the CPU"
@@ -84,8 +75,6 @@ class Inventory:
     def stamp(self) -> None:
         """Takes the model as it is now for unchanged."""
         self.tensors: list[torch.Tensor] = [owner[name] for owner, name in self._slots]
-        self._live = list(self._containers.values())
-        self._copies = [each.copy() for each in self._live]
         self._marks = self._current_marks()
 
     def is_current(self) -> bool:
@@ -93,10 +82,7 @@ class Inventory:
         now = (owner.get(name) for owner, name in self._slots)
         if not all(map(operator.is_, now, self.tensors)) or self._current_marks() != self._marks:
             return False
-        try:
-            return self._live == self._copies
-        except (RuntimeError, ValueError):  # An array was replaced, so `==` gave no bool.
-            return False
+        return all(each.is_current() for each in self._snapshots)
 
     def _current_marks(self) -> list[Any]:
         with torch._C.DisableTorchFunctionSubclass():
@@ -107,13 +93,11 @@ class Inventory:
     def _add(self, module: nn.Module, path: str) -> None:
         self._observe(module, path)
         self.has_other_adapters |= is_adapter(module)
-        self.structure.append((path, type(module), self._attributes(module)))
         for name, tensor in (module._parameters | module._buffers).items():
             if tensor is None:
                 continue
             first = self._names.setdefault(id(tensor), path + name)
             self.weights[first] = tensor
-            self.structure.append((name, first, tensor.shape, tensor.dtype, tensor.device))
             if type(tensor) not in (torch.Tensor, nn.Parameter, Watched):
                 self.structure.append(_identity(tensor))  # Engines hold the tensors inside it.
         child: Any
@@ -122,15 +106,12 @@ class Inventory:
                 self.folded.append((module._modules, name, child))
                 for part in child.modules():
                     self._observe(part, f"{path}{name}.")
-                    self._attributes(part)
                 child = child.base_layer
             if child is not None:
                 self._add(child, f"{path}{name}.")
 
     def _observe(self, module: nn.Module, path: str) -> None:
         hooks = module._forward_hooks, module._forward_pre_hooks
-        for each in (*hooks, module._parameters, module._buffers, module._modules):
-            self._containers[id(each)] = each
         owner: dict[str, Any]
         for owner in module._parameters, module._buffers:
             self._slots += [(owner, name) for name, x in owner.items() if x is not None]
@@ -138,43 +119,8 @@ class Inventory:
         is_replaced = own not in (None, type(module).forward)
         if hasattr(module, "_hf_hook"):
             self.obstacle = "it is offloaded, or spread over several devices"
-        elif path and (is_replaced or any(_is_users(x) for each in hooks for x in each.values())):
+        elif path and (is_replaced or any(any(map(is_users_hook, x.values())) for x in hooks)):
             self.obstacle = f"'{path[:-1]}' has a hook, which an engine would not call"
-
-    def _attributes(self, module: nn.Module) -> dict[str, Any]:
-        fields = self._containers[id(vars(module))] = vars(module)
-        records = _MODEL_RECORDS if hasattr(type(module), "save_pretrained") else _MODULE_RECORDS
-        return {name: self._describe(x, 0) for name, x in fields.items() if name not in records}
-
-    def _describe(self, value: Any, depth: int) -> Any:
-        if isinstance(value, PLAIN):
-            return repr(value) if isinstance(value, float) else value
-        if isinstance(value, torch.Tensor):
-            self._slots.append(({"": value}, ""))
-            return _identity(value)
-        if isinstance(value, dict | list | tuple | set):
-            if type(value) in (dict, list, set):
-                self._containers[id(value)] = value
-            if isinstance(value, dict):
-                return {k: self._describe(x, depth) for k, x in value.items()}
-            return [self._describe(x, depth) for x in value]
-        if inspect.isroutine(value):
-            return getattr(value, "__func__", value)
-        if isinstance(value, nn.Module) or depth == _DEEPEST_OBJECT:
-            return type(value)
-        if id(value) not in self._described:
-            self._described[id(value)] = None
-            fields = getattr(value, "__dict__", None)
-            inner = id(value) if fields is None else self._describe(fields, depth + 1)
-            if hasattr(value, "model_type") and isinstance(inner, dict):
-                inner = {k: x for k, x in inner.items() if k not in _SET_BY_SAVING}
-            self._described[id(value)] = type(value), inner
-        return self._described[id(value)]
-
-
-def _is_users(hook: Any) -> bool:
-    """Transformers leaves hooks of its own, which collect hidden states while it is traced too."""
-    return getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
 
 
 def _address(tensor: torch.Tensor) -> int:

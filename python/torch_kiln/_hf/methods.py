@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +12,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from .._input import Input
+from .._snapshot import PLAIN
 from .adapters import scale_keyword
 from .engines import Declined, Engines, run
-from .inventory import PLAIN, Inventory
+from .inventory import Inventory
 from .program import UNBOUNDED, Function
 
 _TYPICAL_BATCH, _TYPICAL_LENGTH = 8, 128
@@ -56,7 +58,8 @@ class Method:
             filled = [next(rest) if isinstance(x, torch.Tensor) else x for x in leaves]
             given = structure.unflatten(filled)
             result = self.function(module, *given[0], **given[1])
-            if pytree.tree_structure(given) != structure:
+            left, arranged = pytree.tree_flatten(given)
+            if arranged != structure or any(map(operator.is_not, left, filled)):
                 raise Declined("it changes a list or a dict among its arguments")
             return result
 

@@ -17,7 +17,9 @@ from .._core import Unsupported
 from .._engine import loaded
 from .._export import capture_program
 from .._partition import has_effect, op_name
+from .._python_state import ASSIGNED
 from .._quantizing import quantized
+from .._seeds import Untraceable
 from .._settings import CompilationSettings
 from .._tracing import export_module
 from .inventory import Inventory
@@ -69,7 +71,10 @@ class Program:
         args = (list(inputs),)
         rebuilds: list[Rebuild] = []
         with inventory.without_folded_layers():
-            exported = export_module(_Call(model, function, inputs, rebuilds.append), args, {})
+            call = _Call(model, function, inputs, rebuilds.append)
+            exported = export_module(call, args, {}, stands_in=True)
+        if assigned := exported.graph_module.meta[ASSIGNED]:
+            raise Untraceable(f"each call of the model sets {assigned[0]}")
         self._rebuild = rebuilds[0]
         capture, _ = capture_program(exported, args, {}, settings)
         _refuse_random_numbers(capture.gm.graph)

@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from .._core import Unsupported
-from .inventory import PLAIN
+from .._snapshot import PLAIN
 
 Rebuild = Callable[[Iterator[torch.Tensor]], Any]
 
