@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -56,10 +57,38 @@ def backend(
             "torch.compile cannot calibrate, since its graphs take other inputs than the model. "
             "Use torch_kiln.compile, or a scheme such as quantize='int8_weights'"
         )
+    if settings.quantize and not settings.freeze_weights:
+        _warn_once(
+            "Under torch.compile each call quantizes the weights again, which is slow. If they do "
+            "not change, pass freeze_weights=True."
+        )
     is_wrapped = any(map(is_traceable_wrapper_subclass, example_inputs))
     if is_wrapped or settings.use_distributed_mode_trace:
         return _unwrapping(gm, example_inputs, settings)
-    return _compile_or_leave(gm, example_inputs, settings)
+    if not any(map(torch.is_tensor, _attributes(gm).values())):
+        return _compile_or_leave(gm, example_inputs, settings)
+    gm, held = _lifted(gm)
+    fake_mode = detect_fake_mode(example_inputs) or FakeTensorMode()
+    fakes = [fake_mode.from_tensor(x, static_shapes=True) for x in held]
+    return functools.partial(_compile_or_leave(gm, [*fakes, *example_inputs], settings), *held)
+
+
+def _attributes(gm: fx.GraphModule) -> dict[fx.Node, Any]:
+    return {n: operator.attrgetter(n.target)(gm) for n in gm.graph.find_nodes(op="get_attr")}
+
+
+def _lifted(gm: fx.GraphModule) -> tuple[fx.GraphModule, list[torch.Tensor]]:
+    """A copy whose first inputs are the tensors that the graph holds, and those tensors.
+
+    Dynamo leaves a model's weights in the graph when Inductor's `freezing` is set.
+    """
+    held = {node: x for node, x in _attributes(gm).items() if torch.is_tensor(x)}
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(node.name) for node in held}
+    for node, copy in copies.items():
+        copy.meta = node.meta | {_IS_WEIGHT: True}
+    graph.output(graph.graph_copy(gm.graph, copies))
+    return fx.GraphModule(gm, graph), list(held.values())
 
 
 def _unwrapping(gm: fx.GraphModule, examples: Sequence[Any], settings: CompilationSettings) -> Flat:
@@ -135,7 +164,7 @@ def _compile(gm: fx.GraphModule, examples: Sequence[Any], settings: CompilationS
     if not built.is_whole:
         run = _without_autocast(run)
     if any(differentiable):
-        run = with_gradients(run, gm.forward, differentiable, capture.device.type)
+        run = with_gradients(run, gm.forward, differentiable, capture.device.type, had_grad)
     return run if leaves_grad == had_grad else _leaving_grad_mode(run, leaves_grad)
 
 
@@ -217,10 +246,16 @@ def _capture(
         for node, source, example in zip(inputs, sources, examples, strict=True)
         if isinstance(example, torch.nn.Parameter)
         or _IS_WEIGHT in source.meta
-        or source.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+        or _is_buffer(source)
     )
     capture = Capture(flattener.finish(results), {}, flattener.owned, borrowed, is_fragment=True)
     return capture, pinned
+
+
+def _is_buffer(placeholder: fx.Node) -> bool:
+    """Dynamo finds a module's buffer as `module._buffers[name]`."""
+    holder = getattr(getattr(placeholder, "_dynamo_source", None), "base", None)
+    return getattr(holder, "member", None) == "_buffers"
 
 
 def _with_shared_memory(graph: fx.Graph, results: Sequence[Any]) -> tuple[list[Any], list[fx.Node]]:

@@ -16,6 +16,7 @@ from . import _core
 from ._caching import Cache, manifest_of
 from ._coding import Coding
 from ._device import resolve_device
+from ._edits import Edit
 from ._engine import WRITTEN, EngineModule, library_dirs, open_program, read_spec
 from ._module import CompiledModule, Interface
 from ._settings import CompilationSettings
@@ -144,6 +145,7 @@ def _describe(interface: Interface, spec: str, state: list[str], results: list[A
         "arguments": {name: _dump(each) for name, each in signature.arguments.items()},
         "leaves": signature.leaves,
         "has_key_order": signature.has_key_order,
+        "edits": signature.edits,
         "fixed": list(signature.fixed.items()),
         "result": _dump(signature.result),
         "examples": [
@@ -237,6 +239,7 @@ def _signature(described: Mapping[str, Any]) -> Signature:
         dict(described["fixed"]),
         _restore(*described["result"]),
         described.get("has_key_order", False),
+        [Edit(*each) for each in described.get("edits", ())],
     )
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import inspect
 import itertools
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from ._changes import stamp_of
 from ._compiler import compile_program
 from ._core import InputError
 from ._module import CompiledModule, cloned
@@ -24,7 +27,7 @@ from ._streaming import weight_streaming
 from ._tracing import export_examples
 from .logging import _warn_once
 
-_UNTRACED = dict.fromkeys(["_snapshot", "_autocast", "_untraceable"])
+_UNTRACED = dict.fromkeys(["_snapshot", "_autocast", "_constants", "_untraceable"])
 
 
 class RefitFlag(enum.Enum):
@@ -56,12 +59,14 @@ class MutableTorchTensorRTModule:
     refit_state: RefitState
     _settings: dict[str, Any]
     _ranges: Any
-    # The names, shapes and dtypes of the weights that were compiled; and the identity of each.
+    # The names, shapes and dtypes of the weights that were compiled, and a stamp of their values.
     _layout: list[Any]
     _stamps: list[Any]
     # All else that may have steered the tracing, and the state of autocast then.
     _snapshot: Snapshot | None
     _autocast: Any
+    # The tensors that the engines read besides the weights, such as plain attributes.
+    _constants: dict[str, Any]
     # While calls run in PyTorch: the layers, hooks and modes with which no trace held.
     _untraceable: list[Any] | None
     _budget: int | None
@@ -91,28 +96,20 @@ class MutableTorchTensorRTModule:
         kwargs = _without_default_nones(model, kwargs)
         if self._untraceable is not None and self._untraceable == _outline(model):
             return model(*args, **kwargs)
-        weights = dict(
-            itertools.chain(
-                model.named_parameters(remove_duplicate=False),
-                model.named_buffers(remove_duplicate=False),
-            )
-        )
+        weights = _weights_of(model)
         layout = [(name, x.shape, x.dtype) for name, x in weights.items()]
         flag = self.refit_state.get_state()
         is_same = layout == self._layout and self._is_as_traced()
         if self.gm is not None and flag is not RefitFlag.NEEDS_RECOMPILE and is_same:
-            if flag is not RefitFlag.LIVE or _stamps(weights) != self._stamps:
+            weights = self._constants | weights
+            stamps = self._stamps_of(weights)
+            if flag is RefitFlag.NEEDS_REFIT or stamps != self._stamps:
                 known = self.gm._interface.weights
                 refit(self.gm, {name: x for name, x in weights.items() if name in known})
-                self.refit_state.set_state(RefitFlag.LIVE)
-            try:
-                result = self.gm(*args, **kwargs)
-            except InputError:
-                pass
-            else:
-                self._stamps = _stamps(weights)
-                self._accept_writes()
-                return result
+                self._stamps = stamps
+            self.refit_state.set_state(RefitFlag.LIVE)
+            with contextlib.suppress(InputError):
+                return self.gm(*args, **kwargs)
         try:
             self.gm, self._layout = self._compile(args, kwargs), layout
         except Untraceable as reason:
@@ -125,10 +122,8 @@ class MutableTorchTensorRTModule:
         if self._budget is not None:
             weight_streaming(self.gm).device_budget = self._budget
         self.refit_state.set_state(RefitFlag.LIVE)
-        result = self.gm(*args, **kwargs)
-        self._stamps = _stamps(weights)
-        self._accept_writes()
-        return result
+        self._stamps = self._stamps_of(self._constants | _weights_of(model))
+        return self.gm(*args, **kwargs)
 
     __call__ = forward
 
@@ -136,16 +131,22 @@ class MutableTorchTensorRTModule:
         """Whether the model has changed in no more than the values of its weights."""
         if self._snapshot is None or self._autocast != _autocast():
             return False
-        if not self._snapshot.is_current():
+        if not self._snapshot.watch.is_current():
             if (now := Snapshot(self.original_model)).structure() != self._snapshot.structure():
                 return False
             self._snapshot = now
         return True
 
-    def _accept_writes(self) -> None:
-        """The call has written to the model's state."""
-        if self._snapshot is not None:
-            self._snapshot.accept_writes()
+    def _stamps_of(self, weights: Mapping[str, torch.Tensor]) -> list[Any]:
+        """State that the engines write in the model's own tensor needs no watching."""
+        assert self.gm is not None
+        interface = self.gm._interface
+        copied = [
+            weights[name]
+            for name, places in interface.weights.items()
+            if name in weights and places and not _is_shared(self.gm, places[0], weights[name])
+        ]
+        return stamp_of(copied, interface.settings)
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CompiledModule:
         settings = parse_settings(self._settings)
@@ -155,10 +156,12 @@ class MutableTorchTensorRTModule:
             dynamic = torch.export.ShapesCollection()
             _mark(dynamic, (args, kwargs), self._ranges)
         program = export_examples(self.original_model, (args, kwargs), dynamic, settings.strict)
+        self._constants = dict(program.constants)
         return compile_program(program, (), {}, settings)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        self._doubt(RefitFlag.NEEDS_REFIT)
+        if self.refit_state.get_state() is RefitFlag.LIVE:
+            self.refit_state.set_state(RefitFlag.NEEDS_REFIT)
         return self.original_model.load_state_dict(*args, **kwargs)
 
     def to(self, *args: Any, **kwargs: Any) -> MutableTorchTensorRTModule:
@@ -177,10 +180,6 @@ class MutableTorchTensorRTModule:
         module.__setstate__(torch.load(path, weights_only=False))
         return module
 
-    def _doubt(self, flag: RefitFlag) -> None:
-        if self.refit_state.get_state() is RefitFlag.LIVE:
-            self.refit_state.set_state(flag)
-
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.original_model)
@@ -197,11 +196,7 @@ class MutableTorchTensorRTModule:
         self._snapshot = Snapshot(self.original_model) if self._snapshot else None
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self.original_model, name)
-        # Whoever holds one of these can write through `.data`, which leaves no record.
-        if callable(value) or isinstance(value, torch.Tensor) or name.startswith("_"):
-            self._doubt(RefitFlag.UNKNOWN)
-        return value
+        return getattr(self.original_model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self):
@@ -212,8 +207,14 @@ class MutableTorchTensorRTModule:
                 self.refit_state.set_state(RefitFlag.NEEDS_RECOMPILE)
 
 
-def _stamps(weights: Mapping[str, torch.Tensor]) -> list[Any]:
-    return [(x.data_ptr(), x.is_inference() or x._version) for x in weights.values()]
+def _weights_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    parameters = model.named_parameters(remove_duplicate=False)
+    return dict(itertools.chain(parameters, model.named_buffers(remove_duplicate=False)))
+
+
+def _is_shared(module: CompiledModule, place: str, tensor: torch.Tensor) -> bool:
+    is_copy = place.startswith(("_run_on_acc", "_frozen"))
+    return not is_copy and operator.attrgetter(place)(module).data_ptr() == tensor.data_ptr()
 
 
 def _autocast() -> list[Any]:

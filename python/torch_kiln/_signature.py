@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from ._core import InputError
+from ._core import InputError, Unsupported
+from ._edits import Edit, apply_edits
 from ._sizes import is_static, traced_value
 
 # In a program's metadata: whether its result depends on the order of the keys in its arguments.
@@ -32,6 +33,8 @@ class Signature:
     result: pytree.TreeSpec
     # The result depends on the order of the keys in dicts, and on that of the keywords.
     has_key_order: bool = False
+    # If there are any, `result` is of a pair: what the model returns, and the items that it adds.
+    edits: Sequence[Edit] = ()
 
     @property
     def is_flat(self) -> bool:
@@ -75,7 +78,22 @@ class Signature:
         return tuple(map(given.pop, self.positional)), given
 
     def unflatten(self, outputs: Sequence[Any]) -> Any:
+        """The result, for a graph or for TorchScript."""
+        if self.edits:
+            raise Unsupported(
+                "the model changes a list or a dict among its arguments, which neither an exported "
+                "program nor TorchScript would do. Save it as a .kiln file, or with torch.save."
+            )
         return self.result.unflatten(outputs)
+
+    def finish(self, outputs: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The result of a call, whose lists and dicts this leaves as the model would."""
+        if not self.edits:
+            return self.result.unflatten(outputs)
+        result, added = self.result.unflatten(outputs)
+        given = dict(zip(self.positional, args, strict=False)) | dict(kwargs)
+        apply_edits(self.edits, added, given | dict(enumerate(map(given.get, self.positional))))
+        return result
 
 
 @dataclasses.dataclass(frozen=True)

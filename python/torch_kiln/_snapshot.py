@@ -11,8 +11,6 @@ import contextlib
 import dis
 import enum
 import functools
-import itertools
-import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,9 +21,9 @@ from torch import nn
 
 from ._places import MISSING, Contents, Fields, Place, slots_of, table_type, views_of
 from ._sources import is_installed, is_pytorchs, is_the_models
+from ._watch import SCALARS, Watch
 
 PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device, type)
-_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _REPR_IS_VALUE = (torch.SymInt, torch.SymFloat, torch.SymBool, enum.Enum, range, slice)
 _FUNCTIONS = (types.FunctionType, staticmethod, classmethod, property, functools.cached_property)
 _LRU_CACHE = type(functools.cache(len))
@@ -77,12 +75,8 @@ class Snapshot:
         self.modules: dict[str, nn.Module] = {}
 
         self._contents: list[Contents] = []
-        self._variables: list[Place] = []  # Cells, slots and globals, which are kept one by one.
-        self._arrays: list[tuple[Any, Any]] = []
         self._memos: dict[Any, int] = {}
-        self._views: list[Iterable[Any]] = []
-        self._empty: list[Any] = []
-        self._long: tuple[list[Any], list[Any]] = [], []
+        self.watch = Watch()
 
         self._seen: dict[Any, str] = {}
         self._queue: collections.deque[Place] = collections.deque()
@@ -104,51 +98,25 @@ class Snapshot:
             place = (self._queue or self._outside).popleft()
             self.descriptions[place.path] = self._open(place)
 
-        self._types = list(map(type, self.modules.values()))
-        self._items = list(itertools.chain.from_iterable(self._views))
-        self.plain_tensors = [x for x in self.tensors.values() if id(x) not in self.weights]
-        self.accept_writes()
-
-    def accept_writes(self) -> None:
-        """Takes the values of the tensors for unchanged."""
-        self._versions = list(map(_version, self.plain_tensors))
+        self.watch.begin(list(self.modules.values())[1:])
 
     def structure(self) -> dict[str, Any]:
-        """Equal for two snapshots if one trace holds for both, given the weights of each."""
-        versions = dict(zip(map(id, self.plain_tensors), self._versions, strict=True))
-        with torch._C.DisableTorchFunctionSubclass():
-            return self.descriptions | {
-                path: (self.weights[id(x)], x.shape, x.dtype, x.device)
-                if id(x) in self.weights
-                else (_Same(x), versions[id(x)])
-                for path, x in self.tensors.items()
-            }
-
-    def is_current(self) -> bool:
-        """Whether nothing has changed, weights aside. Runs before each call, so loops are in C."""
-        items = list(itertools.chain.from_iterable(self._views))
-        if len(items) != len(self._items) or any(self._empty):
-            return False
-        if not all(map(operator.is_, items, self._items)):
-            if not all(map(_is_equal, items, self._items)):
-                return False
-            self._items = items
-        return (
-            list(map(type, self.modules.values())) == self._types
-            and list(map(_version, self.plain_tensors)) == self._versions
-            and all(_is_equal(each.get(), each.value) for each in self._variables)
-            and all(array.tobytes() == saved.tobytes() for array, saved in self._arrays)
-            and self._long[0] == self._long[1]
-        )
+        """Equal for two snapshots if one trace holds for both, given the values in their tensors."""
+        return self.descriptions | {
+            path: (self.weights[id(x)], x.shape, x.dtype, x.device)
+            if id(x) in self.weights
+            else (_Same(x), x.shape, x.dtype, x.device)
+            for path, x in self.tensors.items()
+        }
 
     def restore(self) -> None:
         """Puts every object back into its place. The values in tensors stay as they are."""
         for contents in self._contents:
             contents.restore()
-        for place in self._variables:
+        for place in self.watch.variables:
             if place.get() is not place.value:
                 place.set(place.value)
-        for array, saved in self._arrays:
+        for array, saved in self.watch.arrays:
             if array.tobytes() != saved.tobytes():
                 array[...] = saved
         for memo, misses in self._memos.items():
@@ -174,7 +142,7 @@ class Snapshot:
     def _add(self, place: Place) -> None:
         value, path = place.value, place.path
         self.places[path] = place
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             self.descriptions[path] = repr(value)
         elif issubclass(type(value), torch.Tensor):
             self.tensors[path], self.descriptions[path] = value, None
@@ -183,15 +151,11 @@ class Snapshot:
 
     def _keep(self, container: Any) -> None:
         self._contents.append(Contents(container))
-        if isinstance(container, type) or len(container):
-            self._views += views_of(container)
-        else:
-            self._empty.append(container)
+        self.watch.add(container)
 
     def _add_variable(self, path: str, holder: Any, key: str, parent: Place, **more: Any) -> None:
         place = Place(path, holder, key, None, parent, **more)
-        place.value = place.get()
-        self._variables.append(place)
+        place.value = self.watch.add_variable(holder, key)
         self._add(place)
 
     def _add_module(self, module: Any, prefix: str, at: Place | None, with_hooks: bool) -> None:
@@ -228,7 +192,7 @@ class Snapshot:
         if type(value).__dictoffset__:
             fields = object.__getattribute__(value, "__dict__")
             self._contents.append(Contents(fields))
-            self._views.append(dict.values(fields))
+            self.watch.views.append(dict.values(fields))
             for name, item in list(fields.items()):
                 if name not in skipped:
                     self._add(Place(f"{prefix}{name}", fields, name, item, at, value, is_outside))
@@ -266,7 +230,7 @@ class Snapshot:
             self._add_module(value, f"{at.path}.", at, with_hooks=True)
             return kind
         if _is_numpys(kind, "ndarray") and value.nbytes <= _LARGEST_ARRAY:
-            self._arrays.append((value, value.copy()))
+            self.watch.arrays.append((value, value.copy()))
             return value.shape, value.dtype.str, value.tobytes()
         is_closed = _package(kind) in _CLOSED_PACKAGES or issubclass(kind, types.ModuleType)
         if is_closed or not (kind.__dictoffset__ or slots_of(kind)):
@@ -281,15 +245,13 @@ class Snapshot:
         keys = list(table_type(container).keys(container)) if is_table else range(len(values))
         if kind in (dict, list, set) and len(values) > _MANY_VALUES and _are_scalars(values):
             self._contents.append(Contents(container))
-            self._long[0].append(container)
-            self._long[1].append(container.copy())
-            return self._long[1][-1]
+            return self.watch.add_long(container)
         if len(values) > _MOST_OBJECTS:
             return _Same(container), len(values)
         if not isinstance(container, tuple):
             self._keep(container)
         if isinstance(container, set):
-            return frozenset(x if type(x) in _SCALARS else _Same(x) for x in values)
+            return frozenset(x if type(x) in SCALARS else _Same(x) for x in values)
         labels = list(map(_label, keys))
         for label, key, item in zip(labels, keys, values, strict=True):
             self._add(Place(f"{at.path}[{label}]", container, key, item, at, None, at.is_outside))
@@ -360,8 +322,7 @@ class Snapshot:
         if (id(table), name) not in self._seen:
             self._seen[id(table), name] = ""
             place = Place(f"{table.get('__name__')}:{name}", table, name, None, is_outside=True)
-            place.value = place.get()
-            self._variables.append(place)
+            place.value = self.watch.add_variable(table, name)
             self._add(place)
 
 
@@ -383,21 +344,8 @@ class _Same:
         return id(self._value)
 
 
-def _is_equal(a: Any, b: Any) -> bool:
-    """Numbers and bound methods are often made anew."""
-    if a is b or type(a) is not type(b):
-        return a is b
-    if type(a) is types.MethodType:
-        return a.__self__ is b.__self__ and a.__func__ is b.__func__
-    return type(a) in _SCALARS and repr(a) == repr(b)
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def _are_scalars(values: Iterable[Any]) -> bool:
-    return _SCALARS.issuperset(map(type, values))
+    return SCALARS.issuperset(map(type, values))
 
 
 def _label(key: Any) -> str:

@@ -13,7 +13,6 @@ from torch import nn
 
 from .._snapshot import GLOBAL_HOOKS, Snapshot, is_users_hook
 from .adapters import folded_weight, is_adapter, is_foldable
-from .lending import Watched, watch_of
 
 
 class Inventory:
@@ -33,15 +32,14 @@ class Inventory:
             id(x) for _, x in model.named_parameters(remove_duplicate=False)
         )
         self._slots: list[tuple[dict[str, Any], str]] = []
-        with torch._C.DisableTorchFunctionSubclass():
-            self._add(model, "")
-            self.devices = {x.device for x in self.weights.values() if x.dim()}
+        self._add(model, "")
+        self.devices = {x.device for x in self.weights.values() if x.dim()}
         bases = {id(layer): layer.base_layer for _, _, layer in self.folded}
         # PyTorch calls the hooks of the model itself, around the engine.
         whole = Snapshot(model, replace=lambda x: bases.get(id(x), x), with_own_hooks=False)
         self.structure.append(whole.structure())
         adapters = Snapshot(nn.ModuleList(layer for _, _, layer in self.folded))
-        self._snapshots = [whole, adapters] if self.folded else [whole]
+        self._watches = whole.watch, adapters.watch
         if any(GLOBAL_HOOKS):
             self.obstacle = "a hook is registered for all modules, which an engine would not call"
         if len(self.devices) != 1 or next(iter(self.devices)).type not in ("cpu", "cuda"):
@@ -52,15 +50,13 @@ class Inventory:
     def name_of(self, tensor: torch.Tensor) -> str | None:
         return self._names.get(id(tensor))
 
-    def values(self, lora_scale: float) -> tuple[dict[str, torch.Tensor], set[str]]:
-        """The weights as engines take them, and the names of those that have adapters in them."""
-        with torch._C.DisableTorchFunctionSubclass():
-            folded = {
-                self._names[id(layer.base_layer.weight)]: value
-                for _, _, layer in self.folded
-                if (value := folded_weight(layer, lora_scale)) is not None
-            }
-            return {name: x.detach() for name, x in self.weights.items()} | folded, set(folded)
+    def folded_weights(self, lora_scale: float) -> dict[str, torch.Tensor]:
+        """By name: those weights that have adapters, with the adapters in them."""
+        return {
+            self._names[id(layer.base_layer.weight)]: value
+            for _, _, layer in self.folded
+            if (value := folded_weight(layer, lora_scale)) is not None
+        }
 
     @contextlib.contextmanager
     def without_folded_layers(self) -> Iterator[None]:
@@ -82,13 +78,10 @@ class Inventory:
         now = (owner.get(name) for owner, name in self._slots)
         if not all(map(operator.is_, now, self.tensors)) or self._current_marks() != self._marks:
             return False
-        return all(each.is_current() for each in self._snapshots)
+        return all(each.is_current() for each in self._watches)
 
     def _current_marks(self) -> list[Any]:
-        with torch._C.DisableTorchFunctionSubclass():
-            return [
-                (watch_of(x) or _address(x), x.is_inference() or x._version) for x in self.tensors
-            ]
+        return [(_address(x), x.is_inference() or x._version) for x in self.tensors]
 
     def _add(self, module: nn.Module, path: str) -> None:
         self._observe(module, path)
@@ -98,7 +91,7 @@ class Inventory:
                 continue
             first = self._names.setdefault(id(tensor), path + name)
             self.weights[first] = tensor
-            if type(tensor) not in (torch.Tensor, nn.Parameter, Watched):
+            if type(tensor) not in (torch.Tensor, nn.Parameter):
                 self.structure.append(_identity(tensor))  # Engines hold the tensors inside it.
         child: Any
         for name, child in module._modules.items():

@@ -40,7 +40,7 @@ class Method:
         self._timestep = names.index("timestep") if "timestep" in names else None
 
     def call(self, engines: Engines, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        inventory = engines.inventory()
+        inventory, came = engines.inventory(), (args, kwargs)
         device = next(iter(inventory.devices))
         args, kwargs = self._with_tensor_timestep(list(args), dict(kwargs), device)
         lora_scale = self._take_lora_scale(inventory, args, kwargs)
@@ -68,6 +68,10 @@ class Method:
 
         key: Any = self.function, type(module), _Structure(structure), constants, shapes
         program = engines.program(inventory, key, recipe, lora_scale)
+        if program.fills_tables:  # The model should be left as its first call leaves it.
+            with engines.filling_tables():
+                program.fills_tables = False
+                return self.function(module, *came[0], **came[1])
         return run(program, *tensors)
 
     def _with_tensor_timestep(
