@@ -28,6 +28,8 @@ from ._quantizing.sparsity import mark_sparse
 from ._report import list_ops, print_dry_run
 from ._settings import CompilationSettings
 from ._signature import Example
+from ._contiguous import guard_strides
+from ._training import warn_of_training
 from .logging import _logger
 
 
@@ -46,6 +48,8 @@ def compile_program(
     settings, kept_wide = calibrated(capture, signature, settings)
     fingerprint, given = capture.identity(), set(capture.owned)
     dependents = find_dependents(program, capture)
+    warn_of_training(program)
+    guard_strides(capture, program)
     coded = quantized(capture, signature, settings)
     capture, settings = coded.capture, settings.without_calibration()
     sparse = list(mark_sparse(capture)) if settings.sparse_weights else []

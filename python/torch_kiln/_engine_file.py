@@ -18,6 +18,7 @@ from ._caching import Cache, manifest_of
 from ._coding import Coding
 from ._dependents import Dependent
 from ._device import resolve_device
+from ._edits import Edit
 from ._engine import WRITTEN, EngineModule, library_dirs, open_program, read_spec
 from ._module import CompiledModule, Interface
 from ._settings import CompilationSettings
@@ -117,6 +118,8 @@ def _describe(interface: Interface, spec: str, state: list[str], results: list[A
         "positional": signature.positional,
         "arguments": {name: dump(each) for name, each in signature.arguments.items()},
         "leaves": signature.leaves,
+        "has_key_order": signature.has_key_order,
+        "edits": signature.edits,
         "fixed": list(signature.fixed.items()),
         "result": dump(signature.result),
         "examples": [
@@ -217,6 +220,8 @@ def _signature(described: Mapping[str, Any]) -> Signature:
         tuple(described["leaves"]),
         dict(described["fixed"]),
         restore(*described["result"]),
+        described.get("has_key_order", False),
+        [Edit(*each) for each in described.get("edits", ())],
     )
 
 

@@ -168,7 +168,7 @@ class CompiledModule(fx.GraphModule):
             for position in interface.written:
                 if inputs[position] is not given[position]:
                     given[position].copy_(inputs[position])
-        return interface.signature.unflatten(outputs)
+        return interface.signature.finish(outputs, args, kwargs)
 
     def _direct_call(self) -> tuple[int, Run, Callable[..., Any] | None] | None:
         """If the module is one engine with flat arguments: their count, and how to call it."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import enum
+import functools
+import inspect
 import itertools
 import operator
 import os
@@ -20,9 +21,14 @@ from ._core import InputError
 from ._module import CompiledModule, cloned
 from ._refit import refit
 from ._replacing import replacing
+from ._seeds import Untraceable
 from ._settings import parse_settings
+from ._snapshot import GLOBAL_HOOKS, HOOK_TABLES, Snapshot
 from ._streaming import weight_streaming
+from ._tracing import export_examples
 from .logging import _warn_once
+
+_UNTRACED = dict.fromkeys(["_snapshot", "_autocast", "_constants", "_untraceable"])
 
 
 class RefitFlag(enum.Enum):
@@ -57,8 +63,13 @@ class MutableTorchTensorRTModule:
     # The names, shapes and dtypes of the weights that were compiled, and a stamp of their values.
     _layout: list[Any]
     _stamps: list[Any]
-    # The attributes that may have steered the tracing, each with its owner and its value then.
-    _switches: list[tuple[dict[str, Any], str, Any]]
+    # All else that may have steered the tracing, and the state of autocast then.
+    _snapshot: Snapshot | None
+    _autocast: Any
+    # The tensors that the engines read besides the weights, such as plain attributes.
+    _constants: dict[str, Any]
+    # While calls run in PyTorch: the layers, hooks and modes with which no trace held.
+    _untraceable: list[Any] | None
     _budget: int | None
 
     def __init__(
@@ -72,7 +83,7 @@ class MutableTorchTensorRTModule:
         parse_settings(settings)
         vars(self).update(original_model=pytorch_model, gm=None, refit_state=RefitState())
         vars(self).update(_settings=settings, _ranges=None, _layout=[], _stamps=[])
-        vars(self).update(_switches=[], _budget=weight_streaming_budget)
+        vars(self).update(_UNTRACED, _budget=weight_streaming_budget)
 
     def set_expected_dynamic_shape_range(
         self, args_dynamic_shape: Sequence[Any], kwargs_dynamic_shape: Mapping[str, Any]
@@ -82,21 +93,16 @@ class MutableTorchTensorRTModule:
         self.refit_state.set_state(RefitFlag.NEEDS_RECOMPILE)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        kwargs = {name: value for name, value in kwargs.items() if value is not None}
         model = self.original_model
-        weights = dict(
-            itertools.chain(
-                model.named_parameters(remove_duplicate=False),
-                model.named_buffers(remove_duplicate=False),
-            )
-        )
+        kwargs = _without_default_nones(model, kwargs)
+        if self._untraceable is not None and self._untraceable == _outline(model):
+            return model(*args, **kwargs)
+        weights = _weights_of(model)
         layout = [(name, x.shape, x.dtype) for name, x in weights.items()]
         flag = self.refit_state.get_state()
-        is_same = layout == self._layout and all(
-            type(now := owner.get(name)) is type(value) and now == value
-            for owner, name, value in self._switches
-        )
+        is_same = layout == self._layout and self._is_as_traced()
         if self.gm is not None and flag is not RefitFlag.NEEDS_RECOMPILE and is_same:
+            weights = self._constants | weights
             stamps = self._stamps_of(weights)
             # A refit refuses what needs a new engine, such as weights that are no longer tied.
             with contextlib.suppress(InputError):
@@ -106,15 +112,32 @@ class MutableTorchTensorRTModule:
                     self._stamps = stamps
                 self.refit_state.set_state(RefitFlag.LIVE)
                 return self.gm(*args, **kwargs)
-        self.gm, self._layout = self._compile(args, kwargs), layout
-        self._switches = _switches(model)
+        try:
+            self.gm, self._layout = self._compile(args, kwargs), layout
+        except Untraceable as reason:
+            if self._settings.get("require_full_compilation"):
+                raise
+            _warn_once(f"{type(model).__name__} runs in PyTorch, because {reason}")
+            self.gm, self._untraceable = None, _outline(model)
+            return model(*args, **kwargs)
+        self._snapshot, self._autocast, self._untraceable = Snapshot(model), _autocast(), None
         if self._budget is not None:
             weight_streaming(self.gm).device_budget = self._budget
         self.refit_state.set_state(RefitFlag.LIVE)
-        self._stamps = self._stamps_of(weights)
+        self._stamps = self._stamps_of(self._constants | _weights_of(model))
         return self.gm(*args, **kwargs)
 
     __call__ = forward
+
+    def _is_as_traced(self) -> bool:
+        """Whether the model has changed in no more than the values of its weights."""
+        if self._snapshot is None or self._autocast != _autocast():
+            return False
+        if not self._snapshot.watch.is_current():
+            if (now := Snapshot(self.original_model)).structure() != self._snapshot.structure():
+                return False
+            self._snapshot = now
+        return True
 
     def _stamps_of(self, weights: Mapping[str, torch.Tensor]) -> list[Any]:
         """State that the engines write in the model's own tensor needs no watching."""
@@ -135,10 +158,8 @@ class MutableTorchTensorRTModule:
         if self._ranges:
             dynamic = torch.export.ShapesCollection()
             _mark(dynamic, (args, kwargs), self._ranges)
-        with torch.no_grad():
-            program = torch.export.export(
-                self.original_model, args, kwargs, dynamic_shapes=dynamic, strict=settings.strict
-            )
+        program = export_examples(self.original_model, (args, kwargs), dynamic, settings.strict)
+        self._constants = dict(program.constants)
         return compile_program(program, (), {}, settings)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -153,7 +174,7 @@ class MutableTorchTensorRTModule:
     @staticmethod
     def save(module: MutableTorchTensorRTModule, path: str | os.PathLike[str]) -> None:
         with replacing(path) as file:
-            torch.save(vars(module), file)
+            torch.save(module._state(), file)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> MutableTorchTensorRTModule:
@@ -162,7 +183,7 @@ class MutableTorchTensorRTModule:
         with open(path, "rb") as file:
             checked_archive(file, path)
             file.seek(0)
-            vars(module).update(torch.load(file, weights_only=False))
+            module.__setstate__(torch.load(file, weights_only=False))
         return module
 
     @property  # type: ignore[misc]
@@ -170,10 +191,15 @@ class MutableTorchTensorRTModule:
         return type(self.original_model)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return object.__new__, (MutableTorchTensorRTModule,), vars(self)
+        return object.__new__, (MutableTorchTensorRTModule,), self._state()
+
+    def _state(self) -> dict[str, Any]:
+        """A snapshot cannot be stored, so this says whether a new one may take its place."""
+        return vars(self) | dict(_snapshot=self._is_as_traced(), _untraceable=None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(_UNTRACED | state)
+        self._snapshot = Snapshot(self.original_model) if self._snapshot else None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.original_model, name)
@@ -187,26 +213,37 @@ class MutableTorchTensorRTModule:
                 self.refit_state.set_state(RefitFlag.NEEDS_RECOMPILE)
 
 
+def _weights_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    parameters = model.named_parameters(remove_duplicate=False)
+    return dict(itertools.chain(parameters, model.named_buffers(remove_duplicate=False)))
+
+
 def _is_shared(module: CompiledModule, place: str, tensor: torch.Tensor) -> bool:
     is_copy = place.startswith(("_run_on_acc", "_frozen"))
     return not is_copy and operator.attrgetter(place)(module).data_ptr() == tensor.data_ptr()
 
 
-def _switches(model: torch.nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
-    """Submodules, and plain values such as the name and the scale of the active adapter."""
+def _autocast() -> list[Any]:
+    return [torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", "cuda")]
 
-    def is_plain(value: Any) -> bool:
-        if type(value) in (list, tuple, set, dict):
-            return all(map(is_plain, value.values() if isinstance(value, dict) else value))
-        return value is None or (type(value) in (bool, int, float, str) and value == value)
 
-    inherited = vars(torch.nn.Module()).keys() - {"training"}
-    return [
-        (vars(module), name, copy.copy(value) if name == "_modules" else copy.deepcopy(value))
-        for module in model.modules()
-        for name, value in vars(module).items()
-        if (name == "_modules" and value) or (name not in inherited and is_plain(value))
-    ]
+def _outline(model: torch.nn.Module) -> list[Any]:
+    """The part of a model that stays the same when a call changes its state."""
+    layers = ((x, x.training, *(list(vars(x)[k]) for k in HOOK_TABLES)) for x in model.modules())
+    return [*map(list, GLOBAL_HOOKS), *layers]
+
+
+def _without_default_nones(model: torch.nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """So that calls with and without them share an engine."""
+    if all(value is not None for value in kwargs.values()):
+        return kwargs
+    optional = _default_to_none(getattr(model.forward, "__func__", model.forward))
+    return {name: x for name, x in kwargs.items() if x is not None or name not in optional}
+
+
+@functools.lru_cache(maxsize=64)
+def _default_to_none(function: Any) -> set[str]:
+    return {x.name for x in inspect.signature(function).parameters.values() if x.default is None}
 
 
 def _mark(dynamic: Any, value: Any, ranges: Any) -> None:

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .._changes import stamp_of
 from .._compiler import IncompleteCompilation
 from .._core import InputError, PlatformError
+from .._seeds import Untraceable
 from .._settings import CompilationSettings
 from ..logging import _logger, _warn_once
 from .inventory import Inventory
@@ -48,6 +49,8 @@ class Engines:
         self._threads_in_pytorch: list[int] = []
         self._pool: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
         self._is_traced = False
+        # Calls that change the model run in PyTorch, and must not be traced again after each.
+        self._untraceable: dict[Hashable, str] = {}
         self.drop()
         # Without a GPU, PyTorch 2.11 installs a device guard that dies with the first thread to
         # trace, and crashes the next trace. A streamer's `generate` runs in such a thread.
@@ -128,8 +131,8 @@ class Engines:
                     raise Declined(
                         f"it already has engines for {_MOST_PROGRAMS} other kinds of arguments"
                     )
-                self.programs[key] = self._build(
-                    inventory, recipe, self._freezes(inventory, generates)
+                self.programs[key] = self._untraceable.get(key) or self._build(
+                    inventory, key, recipe, self._freezes(inventory, generates)
                 )
             program = self.programs[key]
             if isinstance(program, str):
@@ -138,6 +141,16 @@ class Engines:
             if not program.is_loaded or lora_scale != self._loaded_scale:
                 self._load(inventory, lora_scale)
             return program
+
+    @contextlib.contextmanager
+    def filling_tables(self) -> Iterator[None]:
+        """Around a call in PyTorch that only fills tables, which the programs make themselves."""
+        with self._lock, self.bypassed():
+            is_traced = self.inventory().structure == self._structure
+            yield
+            if is_traced:
+                self._structure = self.inventory().structure
+                self._is_traced = True
 
     def _freezes(self, inventory: Inventory, generates: bool) -> bool:
         if self.settings.freeze_weights or self.settings.quantize:
@@ -149,7 +162,9 @@ class Engines:
     def _built(self) -> list[Program]:
         return [each for each in list(self.programs.values()) if isinstance(each, Program)]
 
-    def _build(self, inventory: Inventory, recipe: Recipe, freezes: bool) -> Program | str:
+    def _build(
+        self, inventory: Inventory, key: Hashable, recipe: Recipe, freezes: bool
+    ) -> Program | str:
         model = self.model()
         assert model is not None
         _logger.info("Building an engine for %s.", self._name)
@@ -162,6 +177,8 @@ class Engines:
             raise
         except Declined as reason:
             return str(reason)
+        except Untraceable as reason:
+            return self._untraceable.setdefault(key, str(reason))
         except Exception as error:
             if self.settings.pass_through_build_failures or self.settings.require_full_compilation:
                 raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +12,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from .._input import Input
+from .._snapshot import PLAIN
 from .adapters import scale_keyword
 from .engines import Declined, Engines, run
-from .inventory import PLAIN, Inventory
+from .inventory import Inventory
 from .program import UNBOUNDED, Function
 
 _TYPICAL_BATCH, _TYPICAL_LENGTH = 8, 128
@@ -38,7 +40,7 @@ class Method:
         self._timestep = names.index("timestep") if "timestep" in names else None
 
     def call(self, engines: Engines, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        inventory = engines.inventory()
+        inventory, came = engines.inventory(), (args, kwargs)
         device = next(iter(inventory.devices))
         args, kwargs = self._with_tensor_timestep(list(args), dict(kwargs), device)
         lora_scale = self._take_lora_scale(inventory, args, kwargs)
@@ -56,7 +58,8 @@ class Method:
             filled = [next(rest) if isinstance(x, torch.Tensor) else x for x in leaves]
             given = structure.unflatten(filled)
             result = self.function(module, *given[0], **given[1])
-            if pytree.tree_structure(given) != structure:
+            left, arranged = pytree.tree_flatten(given)
+            if arranged != structure or any(map(operator.is_not, left, filled)):
                 raise Declined("it changes a list or a dict among its arguments")
             return result
 
@@ -65,6 +68,10 @@ class Method:
 
         key: Any = self.function, type(module), _Structure(structure), constants, shapes
         program = engines.program(inventory, key, recipe, lora_scale)
+        if program.fills_tables:  # The model should be left as its first call leaves it.
+            with engines.filling_tables():
+                program.fills_tables = False
+                return self.function(module, *came[0], **came[1])
         return run(program, *tensors)
 
     def _with_tensor_timestep(
