@@ -63,6 +63,9 @@ Engine::~Engine() {
   backend_.reset();
 }
 
+// The calls that were under way have no thread in a forked child, so they never end there.
+void Engine::forget_calls() { renew(gate_, is_stopping_, loading_, pool_, contexts_); }
+
 void Engine::wait_for(StreamKey key) {
   key.thread ? machine_.wait_for_all_streams() : backend_->wait(key.stream);
 }

@@ -88,6 +88,7 @@ class Engine {
   Context& context_for(Stream stream);
   std::unique_ptr<Launcher> bind(Stage stage, const Sizes& sizes, Faults faults) const;
   std::unique_lock<std::shared_mutex> stop_calls();
+  void forget_calls();
   void tune(Stream stream);
   void wait_for(StreamKey key);
   void wait_quietly(StreamKey key) noexcept;
@@ -109,8 +110,7 @@ class Engine {
 
   std::mutex pool_;
   std::map<StreamKey, std::unique_ptr<Context>> contexts_;
-  // The calls that were under way have no thread in the child, so they never end there.
-  AfterFork forget_calls_{[this] { renew(gate_, is_stopping_, loading_, pool_, contexts_); }};
+  AfterFork after_fork_{[this] { forget_calls(); }};
 };
 
 }  // namespace kiln
