@@ -22,6 +22,7 @@ from ._core import InputError, PlatformError, Unsupported
 from ._device import resolve_device
 from ._extensions import PASSES
 from ._gradients import GRADIENT_WARNING, with_gradients
+from ._offsets import Offsets, first_elsewhere, traced_offsets
 from ._partition import calls_of, has_effect
 from ._quantizing import quantized
 from ._settings import CompilationSettings, parse_settings
@@ -157,6 +158,7 @@ def _compile(gm: fx.GraphModule, examples: Sequence[Any], settings: CompilationS
                 f"Under torch.compile an engine runs where its tensors are: {capture.device}."
             )
 
+    offsets = traced_offsets(graph, capture.inputs)
     if settings.quantize:
         capture, names = quantized(capture, None, settings).capture, {n.name for n in pinned}
         pinned = [node for node in capture.gm.graph.nodes if node.name in names]
@@ -164,9 +166,16 @@ def _compile(gm: fx.GraphModule, examples: Sequence[Any], settings: CompilationS
     run: Flat = fx.GraphModule(built.attributes, built.graph).forward
     if not built.is_whole:
         run = _without_autocast(run)
+    if offsets:
+        run = _only_at(offsets, run, gm.forward)
     if any(differentiable):
         run = with_gradients(run, gm.forward, differentiable, capture.device.type, had_grad)
     return run if leaves_grad == had_grad else _leaving_grad_mode(run, leaves_grad)
+
+
+def _only_at(offsets: Offsets, run: Flat, otherwise: Flat) -> Flat:
+    """Dynamo does not guard storage offsets."""
+    return lambda *inputs: (otherwise if first_elsewhere(offsets, inputs) else run)(*inputs)
 
 
 def _requires_grad(node: Any) -> bool:

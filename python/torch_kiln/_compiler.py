@@ -15,6 +15,7 @@ from ._aliasing import Aliasing
 from ._assemble import Assembler
 from ._autocast import calibrated, mark_wide
 from ._capture import Capture, device_of
+from ._contiguous import guard_strides
 from ._core import Unsupported
 from ._debugger import note_module
 from ._dependents import find_dependents
@@ -28,7 +29,6 @@ from ._quantizing.sparsity import mark_sparse
 from ._report import list_ops, print_dry_run
 from ._settings import CompilationSettings
 from ._signature import Example
-from ._contiguous import guard_strides
 from ._training import warn_of_training
 from .logging import _logger
 

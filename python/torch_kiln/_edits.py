@@ -12,8 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils import _pytree as pytree
 
-from ._core import InputError
+from ._core import InputError, Unsupported
 
 # In a program's metadata. If there are any, it returns the model's result and the new items.
 EDITS = "kiln_edits"
@@ -24,7 +25,7 @@ _EDITABLE = list, dict, collections.OrderedDict
 class Edit(NamedTuple):
     # The argument's position or keyword, and the keys that lead from there to the container.
     route: Sequence[Any]
-    # Its keys afterwards. Each has a list with the key that its item had before, empty if it is new.
+    # Its keys afterwards. Each has a list with the key that its item had before, if it had one.
     keys: Sequence[Any]
     sources: Sequence[Sequence[Any]]
 
@@ -39,8 +40,8 @@ class Editing:
             for route, container in _containers_in(value, (key,))
         ]
 
-    def undo(self) -> tuple[list[Edit], list[Any]]:
-        """Puts back what the call has changed in them. Gives those changes, and the new items."""
+    def undo(self, result: Any) -> tuple[Any, list[Edit]]:
+        """Puts back what the call has changed in them. Gives the graph's result and the edits."""
         edits, added = [], []
         for route, container, before in self._containers:
             after, olds = _items(container), {id(x): [key] for key, x in before.items()}
@@ -51,9 +52,13 @@ class Editing:
                 ]
                 edits.append(Edit(route, list(after), sources))
                 added += [x for x, old in zip(after.values(), sources, strict=True) if not old]
-        for _, container, before in self._containers if edits else ():
+        if not edits:
+            return result, edits
+        # The result may hold one of the containers.
+        result = pytree.tree_map(lambda leaf: leaf, (result, added))
+        for _, container, before in self._containers:
             _fill(container, before)
-        return edits, added
+        return result, edits
 
 
 def apply_edits(edits: Sequence[Edit], added: Sequence[Any], arguments: Mapping[Any, Any]) -> None:
@@ -67,6 +72,15 @@ def apply_edits(edits: Sequence[Edit], added: Sequence[Any], arguments: Mapping[
     for edit, container in zip(edits, containers, strict=True):
         items = [container[old[0]] if old else next(rest) for old in edit.sources]
         _fill(container, dict(zip(edit.keys, items, strict=True)))
+
+
+def require_no_edits(edits: Sequence[Edit]) -> None:
+    if edits:
+        raise Unsupported(
+            "the model changes a list or a dict among its arguments, which neither an exported "
+            "program nor TorchScript would do. Compile the module itself, and save it as a .kiln "
+            "file or with torch.save."
+        )
 
 
 def _containers_in(value: Any, route: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:

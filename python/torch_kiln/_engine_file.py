@@ -120,6 +120,7 @@ def _describe(interface: Interface, spec: str, state: list[str], results: list[A
         "leaves": signature.leaves,
         "has_key_order": signature.has_key_order,
         "edits": signature.edits,
+        "offsets": signature.offsets,
         "fixed": list(signature.fixed.items()),
         "result": dump(signature.result),
         "examples": [
@@ -222,6 +223,7 @@ def _signature(described: Mapping[str, Any]) -> Signature:
         restore(*described["result"]),
         described.get("has_key_order", False),
         [Edit(*each) for each in described.get("edits", ())],
+        described.get("offsets", ()),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from ._core import Unsupported
 from ._edits import EDITS
 from ._guards import recover_guards
 from ._input import Input
+from ._offsets import traced_offsets
 from ._quantizing.foreign import with_plain_weights, without_null_zero_points
 from ._settings import CompilationSettings
 from ._signature import KEY_ORDER, Signature
@@ -88,6 +90,8 @@ def capture_program(
     described = any(isinstance(leaf, Input) for leaf in pytree.tree_leaves((args, kwargs)))
     axes = list(_described_axes(capture, signature.flatten(args, kwargs) if described else []))
     capture.ranges, capture.profiles = _ranges(program, capture, axes), _later_profiles(axes)
+    offsets = traced_offsets(capture.gm.graph, capture.inputs)
+    signature = dataclasses.replace(signature, offsets=offsets)
     return without_null_zero_points(with_plain_weights(capture)), signature
 
 

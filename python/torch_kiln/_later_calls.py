@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from ._edits import Editing
 from ._module import cloned
 from ._places import MISSING, Place
 from ._seeds import Untraceable
@@ -46,6 +47,9 @@ class Unread:
     def _grow(self, *_: Any) -> Unread:
         return self
 
+    def _take(self, *_: Any) -> None:
+        pass
+
     def _refuse(self, *_: Any) -> NoReturn:
         raise refusal(
             f"the model's result depends on its earlier calls, which change {self._path}. "
@@ -57,7 +61,8 @@ class Unread:
             raise AttributeError(name)
         self._refuse()
 
-    __add__ = __radd__ = __sub__ = __setitem__ = add = append = extend = _grow
+    __add__ = __radd__ = __sub__ = _grow
+    __setitem__ = add = append = extend = _take
     __bool__ = __eq__ = __ne__ = __hash__ = __next__ = __iter__ = _refuse  # type: ignore[assignment]
 
 
@@ -79,7 +84,7 @@ class Call:
         self.model, self._trace = model, Trace()
         self._start = len(self._trace.graph.nodes)
         self._inputs, self._structure = pytree.tree_flatten((args, kwargs))
-        self.given = args, kwargs
+        self.given, self._editing = (args, kwargs), Editing(args, kwargs)
         names = [*_positional_names(model), *map("args[{}]".format, range(len(args)))]
         named = dict(zip(names, args, strict=False)) | kwargs
         self._roots = {f"its argument {name}": value for name, value in named.items()}
@@ -93,12 +98,19 @@ class Call:
     def is_argument(self, path: str) -> bool:
         return path.startswith("its argument ")
 
-    def end(self, result: Any) -> Any:
-        """Turns assignments to state into writes, and gives the result that goes with them."""
+    def end(self, result: Any, state: Collection[str] | None = None) -> Any:
+        """Turns assignments to state into writes, and gives the result that goes with them.
+
+        `state` has the paths of the state, if an earlier call has shown them.
+        """
+        result, self.edits = self._editing.undo(result)
         with untraced():
             self.after = Snapshot(self.model, self._roots)
             self.changed = differences(self.before, self.after, self._trace.is_same)
-            self.assigned = self._find_state(result) if self.changed else []
+            alike = list(filter(self._could_be_state, self.changed))
+            if state is None:
+                state = self._find_state(alike, result) if alike else []
+            self.assigned = [path for path in alike if path in state]
         if self.assigned:
             # The result, or a new value, may be a view of an old one.
             result = cloned(result)
@@ -110,27 +122,28 @@ class Call:
         self._result = result
         return result
 
-    def _find_state(self, result: Any) -> list[str]:
+    def _could_be_state(self, path: str) -> bool:
+        old, new = self.before.tensors.get(path), self.after.tensors.get(path)
+        if old is None or new is None or self.is_argument(path):
+            return False
+        place = self.before.places[path]
+        is_parameter = place.holder is getattr(place.owner, "_parameters", None)
+        return layout_of(old) == layout_of(new) and not is_parameter
+
+    def _find_state(self, alike: Sequence[str], result: Any) -> list[str]:
         trace, olds, news = self._trace, self.before.tensors, self.after.tensors
-        alike = [
-            path
-            for path in self.changed
-            if path in olds and path in news and not self.is_argument(path)
-            if layout_of(olds[path]) == layout_of(news[path]) and not self._is_parameter(path)
-        ]
         values = Values(trace, self._start, self._inputs)
         kept = [*pytree.tree_leaves(result), *(news[path] for path in alike)]
         read = trace.memory_read() | set(map(trace.memory, kept))
-        return [
+        state = [
             path
             for path in alike
             if trace.memory(olds[path]) in read
             or (id(olds[path]) in self.before.weights and values.varies(news[path]))
         ]
-
-    def _is_parameter(self, path: str) -> bool:
-        place = self.before.places[path]
-        return isinstance(place.owner, nn.Module) and place.holder is place.owner._parameters
+        # The end of a queue is never read, but takes over another place's tensor.
+        moved = {trace.memory(olds[path]) for path in state}
+        return [path for path in alike if path in state or trace.memory(news[path]) in moved]
 
     def measure(self, inputs: Sequence[Any] | None = None) -> None:
         """Notes what the call has computed and what it has left, before another begins."""
@@ -155,7 +168,7 @@ class Call:
         if reorder:
             args, kwargs = _reordered((args, kwargs))
         call = Call(self.model, args, kwargs)
-        call.end(run(*args, **kwargs))
+        call.end(run(*args, **kwargs), self.assigned)
         call.measure(inputs)
         return call
 
@@ -165,8 +178,9 @@ def examine(first: Call, run: Run, stands_in: bool, has_drawn: bool, is_keyed: b
     first.measure()
 
     def refuse(problem: str, paths: Sequence[str], advice: str) -> NoReturn:
-        listed = ", ".join(_outermost(first, paths)[:5])
-        line = _find_write(first, run, paths[0])
+        known = first.before.places | first.after.places
+        paths = _outermost(first, [path for path in paths if path in known] or paths)
+        listed, line = ", ".join(paths[:5]), _find_write(first, run, paths[0])
         raise refusal(f"{problem} {listed} at {line}.", advice) from None
 
     if arguments := list(filter(first.is_argument, first.changed)):
@@ -206,7 +220,7 @@ def _repeat(first: Call, run: Run, count: int) -> Call | None:
     with contextlib.suppress(Exception):
         calls = [first.again(run) for _ in range(count)]
         if all(call.outcome == first.outcome for call in calls):
-            return calls[0] if count == 1 else calls[-1]
+            return calls[-1]
     return None
 
 
@@ -215,9 +229,12 @@ def _unequal(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
 
 
 def _outermost(call: Call, paths: Sequence[str], places: Any = None) -> list[str]:
-    places = places or call.before.places | call.after.places
-    inside = lambda path: [x.path for x in places[path].chain()][1:] if path in places else []
-    return [path for path in paths if set(inside(path)).isdisjoint(paths)]
+    known = places or call.before.places | call.after.places
+
+    def is_inside(path: str) -> bool:
+        return any(x.path != path and x.path in paths for x in known[path].chain())
+
+    return [path for path in paths if path not in known or not is_inside(path)]
 
 
 def _is_unread(first: Call, last: Call, run: Run, unsettled: Sequence[str]) -> bool:

@@ -9,7 +9,7 @@ import inspect
 import itertools
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -111,7 +111,7 @@ class MutableTorchTensorRTModule:
                     refit(self.gm, {name: x for name, x in weights.items() if name in known})
                     self._stamps = stamps
                 self.refit_state.set_state(RefitFlag.LIVE)
-                return self.gm(*args, **kwargs)
+                return self._run(weights, args, kwargs)
         try:
             self.gm, self._layout = self._compile(args, kwargs), layout
         except Untraceable as reason:
@@ -124,10 +124,24 @@ class MutableTorchTensorRTModule:
         if self._budget is not None:
             weight_streaming(self.gm).device_budget = self._budget
         self.refit_state.set_state(RefitFlag.LIVE)
-        self._stamps = self._stamps_of(self._constants | _weights_of(model))
-        return self.gm(*args, **kwargs)
+        weights = self._constants | _weights_of(model)
+        self._stamps = self._stamps_of(weights)
+        return self._run(weights, args, kwargs)
 
     __call__ = forward
+
+    def _run(self, weights: Mapping[str, torch.Tensor], args: Any, kwargs: Any) -> Any:
+        """State that the model holds apart from the engines, as on the CPU, is copied."""
+        assert self.gm is not None
+        pairs = [
+            (weights[name], held)
+            for name, held in _state_of(self.gm).items()
+            if name in weights and held.data_ptr() != weights[name].data_ptr()
+        ]
+        _copy(pairs)
+        result = self.gm(*args, **kwargs)
+        _copy((held, own) for own, held in pairs)
+        return result
 
     def _is_as_traced(self) -> bool:
         """Whether the model has changed in no more than the values of its weights."""
@@ -140,13 +154,12 @@ class MutableTorchTensorRTModule:
         return True
 
     def _stamps_of(self, weights: Mapping[str, torch.Tensor]) -> list[Any]:
-        """State that the engines write in the model's own tensor needs no watching."""
         assert self.gm is not None
-        interface = self.gm._interface
+        interface, state = self.gm._interface, _state_of(self.gm)
         copied = [
             weights[name]
             for name, places in interface.weights.items()
-            if name in weights and places and not _is_shared(self.gm, places[0], weights[name])
+            if name in weights and places and name not in state
         ]
         copied += [weights[x.weight] for x in interface.codings if x.weight in weights]
         return stamp_of(copied, interface.settings)
@@ -168,7 +181,7 @@ class MutableTorchTensorRTModule:
         return self.original_model.load_state_dict(*args, **kwargs)
 
     def to(self, *args: Any, **kwargs: Any) -> MutableTorchTensorRTModule:
-        _warn_once("A mutable module stays where it is. Move its `original_model` instead.")
+        self.original_model.to(*args, **kwargs)
         return self
 
     @staticmethod
@@ -218,9 +231,19 @@ def _weights_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict(itertools.chain(parameters, model.named_buffers(remove_duplicate=False)))
 
 
-def _is_shared(module: CompiledModule, place: str, tensor: torch.Tensor) -> bool:
-    is_copy = place.startswith(("_run_on_acc", "_frozen"))
-    return not is_copy and operator.attrgetter(place)(module).data_ptr() == tensor.data_ptr()
+def _state_of(module: CompiledModule) -> dict[str, torch.Tensor]:
+    """By the model's names: the tensors that calls write."""
+    return {
+        name: operator.attrgetter(places[0])(module)
+        for name, places in module._interface.weights.items()
+        if places and not places[0].startswith(("_run_on_acc", "_frozen"))
+    }
+
+
+def _copy(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    for source, target in pairs:
+        with torch.inference_mode(target.is_inference()), torch.no_grad():
+            target.copy_(source)
 
 
 def _autocast() -> list[Any]:

@@ -23,6 +23,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._aliasing import memory_of
+from ._edits import EDITS, Edit
 from ._later_calls import Call, Unread, differences, examine, refusal
 from ._module import cloned
 from ._places import Place
@@ -33,6 +34,8 @@ from ._values import layout_of
 
 # In a program's metadata: the paths of the tensors that the model replaces and an engine writes.
 ASSIGNED = "kiln_assigned"
+# And whether a first call leaves something in the model that the trace has not.
+FILLS_TABLES = "kiln_fills_tables"
 
 Export = Callable[[], ExportedProgram]
 
@@ -52,7 +55,8 @@ class CheckedTracer:
         # The paths of the state, and of that which has been given tensors of its own.
         self._assigned: list[str] = []
         self._owned: list[str] = []
-        self._is_examined = self._has_key_order = self._has_seeds = False
+        self._edits: list[Edit] = []
+        self._is_examined = self._has_key_order = self._has_seeds = self._fills_tables = False
         self._call: Call | None = None
 
     def plain(self, export: Export) -> ExportedProgram:
@@ -71,6 +75,11 @@ class CheckedTracer:
             self._examine_in_eager()
         if self._has_seeds:
             raise Untraceable("the model sets a seed, which Dynamo's trace would forget")
+        if self._edits:
+            raise Untraceable(
+                "the model changes a list or a dict among its arguments, which Dynamo's trace "
+                "would forget"
+            )
         if program is None or self._assigned:
             program = self._with_dynamo(export)
         return self._with_findings(program)
@@ -85,7 +94,12 @@ class CheckedTracer:
             return export()
 
     def _with_findings(self, program: ExportedProgram) -> ExportedProgram:
-        program.graph_module.meta |= {ASSIGNED: self._assigned, KEY_ORDER: self._has_key_order}
+        program.graph_module.meta |= {
+            ASSIGNED: self._assigned,
+            EDITS: self._edits,
+            FILLS_TABLES: self._fills_tables,
+            KEY_ORDER: self._has_key_order,
+        }
         return program
 
     @contextlib.contextmanager
@@ -103,6 +117,7 @@ class CheckedTracer:
             _around_call(self._model, self._begin, self._end) as self._run,
             # Export's own way serves only the root's buffers, and overwrites results that are one.
             mock.patch("torch.export._trace.register_buffer_assignment_hook"),
+            mock.patch("torch.export._trace._detect_attribute_assignment", contextlib.nullcontext),
         ):
             yield
 
@@ -118,7 +133,8 @@ class CheckedTracer:
         self._is_first = False
         self._has_seeds = self._draws.count > 0
         result = call.end(result)
-        self._assigned = list(call.assigned)
+        self._assigned, self._edits = list(call.assigned), call.edits
+        self._fills_tables = bool(call.changed)
         if self._is_examined:
             return result
         if self._assigned != self._owned:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from ._core import InputError, Unsupported
-from ._edits import Edit, apply_edits
+from ._core import InputError
+from ._edits import Edit, apply_edits, require_no_edits
+from ._offsets import Offsets, first_elsewhere
 from ._sizes import is_static, traced_value
 
 # In a program's metadata: whether its result depends on the order of the keys in its arguments.
@@ -35,11 +36,13 @@ class Signature:
     has_key_order: bool = False
     # If there are any, `result` is of a pair: what the model returns, and the items that it adds.
     edits: Sequence[Edit] = ()
+    offsets: Offsets = ()
 
     @property
     def is_flat(self) -> bool:
         """Whether a call's positional arguments are just the graph's inputs."""
-        return not self.fixed and self.leaves == self.positional == tuple(self.arguments)
+        is_plain = self.leaves == self.positional == tuple(self.arguments)
+        return is_plain and not self.fixed and not self.offsets
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         given = dict(zip(self.positional, args, strict=False)) | dict(kwargs)
@@ -65,7 +68,14 @@ class Signature:
                     f"input '{self.leaves[position]}' is {came}, but this module was compiled for "
                     f"{expected!r}.\n  Compile again, or trace with a tensor if it varies."
                 )
-        return [leaf for position, leaf in enumerate(flat) if position not in self.fixed]
+        inputs = [leaf for position, leaf in enumerate(flat) if position not in self.fixed]
+        if wrong := first_elsewhere(self.offsets, inputs):
+            name = [x for k, x in enumerate(self.leaves) if k not in self.fixed][wrong[0]]
+            raise InputError(
+                f"input '{name}' has the storage offset {inputs[wrong[0]].storage_offset()}, but "
+                f"must have {wrong[1]}, since the model addresses its storage with as_strided"
+            )
+        return inputs
 
     def arrange(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments that `flatten` turns into `inputs`."""
@@ -79,11 +89,7 @@ class Signature:
 
     def unflatten(self, outputs: Sequence[Any]) -> Any:
         """The result, for a graph or for TorchScript."""
-        if self.edits:
-            raise Unsupported(
-                "the model changes a list or a dict among its arguments, which neither an exported "
-                "program nor TorchScript would do. Save it as a .kiln file, or with torch.save."
-            )
+        require_no_edits(self.edits)
         return self.result.unflatten(outputs)
 
     def finish(self, outputs: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

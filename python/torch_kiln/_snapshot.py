@@ -101,7 +101,7 @@ class Snapshot:
         self.watch.begin(list(self.modules.values())[1:])
 
     def structure(self) -> dict[str, Any]:
-        """Equal for two snapshots if one trace holds for both, given the values in their tensors."""
+        """Equal for two snapshots if one trace holds for both, given their tensors' values."""
         return self.descriptions | {
             path: (self.weights[id(x)], x.shape, x.dtype, x.device)
             if id(x) in self.weights

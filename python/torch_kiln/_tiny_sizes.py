@@ -14,6 +14,7 @@ import torch
 from torch.export import ExportedProgram
 
 from ._comparing import are_alike, call_apart, same_draws
+from ._edits import EDITS, apply_edits
 from ._guards import bind
 from ._python_state import keeping_attributes
 from ._sizes import is_static
@@ -52,7 +53,7 @@ def exclude_tiny_sizes(
         if not (is_clamped or is_asked):
             return False
         given = [[n if type(n) is int else int(n.node.expr.subs(sizes)) for n in s] for s in shapes]
-        return not _agree(program.module(check_guards=False), model, *make_inputs(given))
+        return not _agree(_as_module(program), model, *make_inputs(given))
 
     excluded = program.graph_module.meta.setdefault(LEAST_SIZES, {})
     for symbol, tiny in [(each, n) for each, low in lowest.items() for n in range(low, 2)]:
@@ -74,6 +75,19 @@ def _slices(program: ExportedProgram) -> Iterator[tuple[Any, Any]]:
         for whole, part in zip(node.args[0].meta["val"].shape, node.meta["val"].shape, strict=True):
             if not is_static(whole):
                 yield whole.node.expr, sympy.sympify(part)
+
+
+def _as_module(program: ExportedProgram) -> torch.nn.Module:
+    """It changes the lists and dicts among its arguments as the model does."""
+    module = program.module(check_guards=False)
+
+    def finish(_: Any, args: Any, kwargs: Any, result: Any) -> Any:
+        apply_edits(edits, result[1], dict(enumerate(args)) | kwargs)
+        return result[0]
+
+    if edits := program.graph_module.meta[EDITS]:
+        module.register_forward_hook(finish, with_kwargs=True)
+    return module
 
 
 @torch.no_grad()

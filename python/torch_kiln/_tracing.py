@@ -15,13 +15,14 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
+from ._contiguous import NotingContiguous
 from ._examples import whole_recurrent_layers
 from ._guards import Questions, guards_of, noting_questions
 from ._input import Input
+from ._padded_encoder import encoders_as_in_inference
 from ._python_state import CheckedTracer
 from ._seeds import Untraceable
 from ._stand_ins import keeping_sizes_symbolic, replace_stand_ins
-from ._contiguous import NotingContiguous
 from ._tiny_sizes import exclude_tiny_sizes
 from ._training import note_training
 
@@ -91,8 +92,9 @@ def _for_inference(module: torch.nn.Module) -> Iterator[None]:
     # Outside inference mode, export fails on parameters that were made in it.
     tensors = *module.parameters(), *module.buffers()
     is_inference = torch.is_inference_mode_enabled() or any(x.is_inference() for x in tensors)
-    with torch.inference_mode(is_inference), torch.no_grad(), whole_recurrent_layers():
-        yield
+    with torch.inference_mode(is_inference), torch.no_grad():
+        with whole_recurrent_layers(), encoders_as_in_inference():
+            yield
 
 
 def _device_of(module: torch.nn.Module, leaves: Sequence[Any]) -> torch.device | None:

@@ -53,6 +53,7 @@ class Trace:
         return getattr(self._tracer.root, str(node.target), None)
 
     def example(self, node: fx.Node) -> Any:
+        node = _before_writes(node)  # A write to a real tensor has an example of its own.
         return self.constant(node) if node.op == "get_attr" else node.meta.get("val")
 
     def memory(self, value: Any) -> int | None:
@@ -96,7 +97,7 @@ class Values:
         given = {trace.node_of(x): k for k, x in enumerate(inputs) if torch.is_tensor(x)}
         held = {self._memory(x) for x in nodes if x.op in ("placeholder", "get_attr")}
         written = {self._memory(target) for node in nodes for target in written_by(node)}
-        state = held & written
+        self._state = state = held & written
         self._varying |= state | set(map(trace.memory, inputs)) - {None}
         self._writes = dict.fromkeys(state, hash("earlier"))
         for position, node in enumerate(nodes):
@@ -146,7 +147,8 @@ class Values:
             self._numbers[node] = hash(str(example))
             return
         if node.op == "get_attr":
-            self._numbers[node] = _constant_number(example)
+            is_state = (memory := self._memory(node)) in self._state
+            self._numbers[node] = hash(memory) if is_state else _constant_number(example)
             return
         operands = fx.map_arg((node.args, node.kwargs), operand)
         dtype = getattr(example, "dtype", None)
@@ -160,6 +162,14 @@ class Values:
             self._varying |= {node, *map(self._trace.memory, results)} - {None}
         for target in written_by(node):
             self._writes[self._memory(target)] = number
+        self._numbers[node] = self._numbers[_before_writes(node)]
+
+
+def _before_writes(node: fx.Node) -> fx.Node:
+    """An op such as `add_` gives its first operand back."""
+    while torch.is_tensor(node.meta.get("val")) and node.args and node.args[0] in written_by(node):
+        node = node.args[0]  # type: ignore[assignment]
+    return node
 
 
 def _sources(node: fx.Node) -> list[fx.Node]:

@@ -25,7 +25,7 @@ struct Chain {
 class Folder {
  public:
   Folder(const Graph& graph, const PassOptions& options)
-      : lowers_precision_(options.lower_precision),
+      : scales_weights_(!options.lower_precision && !options.live_weights),
         users_(users(graph)),
         from_weights_(depends_only_on_weights(graph)) {
     // Eager's roundings to 16 bits between the links would show in a sine.
@@ -66,7 +66,7 @@ class Folder {
     // A scaled 16-bit weight would be rounded again, and could leave the range. Other factors may
     // be infinite or give a zero its sign, so they have to meet the sum rather than its terms.
     const bool is_positive = scale && constant_of(scale) && constant_of(scale)->real() > 0;
-    if (is_positive && byte_size(w->dtype) >= 4 && !lowers_precision_) {
+    if (is_positive && byte_size(w->dtype) >= 4 && scales_weights_) {
       const Expr channel = axes_of(w->shape)[c->op == Op::conv ? 0 : 1];
       w = apply(Fn::mul, w, r.view(std::exchange(scale, nullptr), w->shape, {channel}));
     }
@@ -130,7 +130,7 @@ class Folder {
     return link;
   }
 
-  bool lowers_precision_;
+  bool scales_weights_;
   std::vector<Values> users_;
   std::vector<bool> from_weights_;
   std::unordered_map<Value, Chain> chains_;  // By their ends.

@@ -95,3 +95,34 @@ def test_none_is_passed_where_it_is_not_the_default(device):
     built = fast.gm
     assert_same(fast(x, mask=None), x / 2)
     assert fast.gm is built
+
+
+class Summing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x):
+        return self.total.add_(self.layer(x)) * 1
+
+
+@torch.no_grad()
+def test_state_stays_the_models_when_its_tensor_is_replaced(device):
+    model, x = Summing().to(device), torch.randn(4, device=device)
+    eager, fast = copy.deepcopy(model), MutableTorchTensorRTModule(model, device=device)
+    assert_same(fast(x), eager(x))
+    for each in model, eager:
+        each.total = torch.zeros_like(each.total)
+    for _ in range(2):
+        assert_same([fast(x), model.total], [eager(x), eager.total])
+        model.total.zero_(), eager.total.zero_()
+
+
+@torch.no_grad()
+def test_to_casts_the_model(device):
+    model, x = Summing().to(device), torch.randn(4, device=device)
+    eager, fast = copy.deepcopy(model), MutableTorchTensorRTModule(model, device=device)
+    assert_same(fast(x), eager(x))
+    assert fast.to(torch.float64) is fast
+    assert_same(fast(x.double()), eager.double()(x.double()))

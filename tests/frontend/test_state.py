@@ -429,3 +429,13 @@ def test_a_write_through_data_reaches_the_weight(step, ir, device):
     for x in torch.randn(3, 2, 4, device=device):
         assert_same(compiled(x), eager(x))
     assert_same(model.layer.weight, eager.layer.weight)
+
+
+def test_a_changed_list_does_not_exclude_size_one(device):
+    def step(model, x, past):
+        past[0] = y = x + past[0] if x.shape[0] > 1 else past[0] + x
+        return y * 2
+
+    rows = Input(min_shape=(1, 4), opt_shape=(4, 4), max_shape=(8, 4))
+    fast, x = compiled(Keeping(step), rows, [rows], device=device), torch.ones(1, 4, device=device)
+    assert_same([fast(x, past := [x]), past], [x * 4, [x * 2]])

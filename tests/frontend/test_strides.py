@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import torch_kiln
 from comparing import assert_same
 
 
@@ -27,3 +28,18 @@ def test_ops_that_pytorch_traces_with_other_strides(dynamic, device):
     expected = layouts(*args)
     assert_same(actual, expected)
     assert [x.stride() for x in actual] == [x.stride() for x in expected]
+
+
+class Windowing(torch.nn.Module):
+    def forward(self, x):
+        return x.as_strided((2, 2), (1, 2), 1) * 2
+
+
+def test_a_storage_offset_counts_from_the_storage(device):
+    model, whole = Windowing(), torch.arange(16.0, device=device)
+    fast = torch_kiln.compile(model, inputs=[whole[:8]], device=device)
+    lazy = torch.compile(model, backend="kiln", options={"device": device})
+    assert_same([fast(whole[:8]), lazy(whole[:8])], [model(whole[:8])] * 2)
+    assert_same(lazy(whole[4:12]), model(whole[4:12]))
+    with pytest.raises(torch_kiln.InputError, match="'x' has the storage offset 4"):
+        fast(whole[4:12])

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 
 from .._compiler import compile_program
 from .._debugger import Debugger
+from .._edits import EDITS, require_no_edits
 from .._engine_bytes import (
     convert_exported_program_to_serialized_trt_engine,
     cross_compile_for_windows,
@@ -80,4 +81,6 @@ def trace(
 ) -> ExportedProgram:
     """Exports a module, with the ranges of its `Input`s as dynamic shapes."""
     args, kwargs = gather_inputs(inputs, arg_inputs, kwarg_inputs)
-    return export_module(mod, args, kwargs, strict=parse_settings(settings).strict or None)
+    program = export_module(mod, args, kwargs, strict=parse_settings(settings).strict or None)
+    require_no_edits(program.graph_module.meta[EDITS])
+    return program
