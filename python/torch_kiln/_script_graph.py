@@ -46,7 +46,9 @@ class Script:
         self.assigned: set[str] = set()
         self.leaves_cpu = self.has_stayed_on_cpu = False
         self.current: Node = self.graph.return_node()
-        self._paths: dict[int, str] = {}
+        # By tensor: its first path, and the buffer there.
+        self._held: dict[int, tuple[str, torch.Tensor]] = {}
+        self._state_dict = module.state_dict(keep_vars=True)
 
         self.known[next(self.graph.inputs()).unique()] = "", Module(module._c, "")
         weights = []
@@ -63,6 +65,9 @@ class Script:
                 value, path = getattr(owner.handle, node.s("name")), owner.path + node.s("name")
             weights += [x for x in pytree.tree_leaves(value) if torch.is_tensor(x) and x.dim()]
             self.known[node.output().unique()] = path, self._keep(value, path, holder)
+        # A refit brings the whole state dict: tied weights by each name, and unused ones too.
+        for path, tensor in self._state_dict.items():
+            self._register(tensor, path, holder)
         floats = (weight.dtype for weight in weights if weight.is_floating_point())
         self.dtype = next(floats, torch.float32)
 
@@ -95,13 +100,16 @@ class Script:
         return value
 
     def _register(self, tensor: torch.Tensor, path: str, holder: torch.nn.Module) -> Buffer:
-        if tensor._cdata not in self._paths:
-            self._paths[tensor._cdata] = path
+        first, buffer = self._held.setdefault(tensor._cdata, (path, tensor.detach()))
+        if path == first or path in self._state_dict:
             *parents, name = path.split(".")
             for parent in parents:
                 holder = holder._modules.setdefault(parent, torch.nn.Module())  # type: ignore[assignment]
-            holder._buffers[name] = tensor.detach()
-        return Buffer(self._paths[tensor._cdata])
+            holder._buffers[name] = buffer
+            # A frozen module has no state dict. Its weights are the constants.
+            if self._state_dict and path not in self._state_dict:
+                holder._non_persistent_buffers_set.add(name)
+        return Buffer(first)
 
 
 def _stop_carrying_lists(graph: Any) -> None:

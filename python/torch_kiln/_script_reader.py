@@ -70,10 +70,11 @@ def _export(
     call.forward_arg_names = names[: len(args)] + list(kwargs)
     _attribute_to_source(program.graph_module, module)
     for spec in program.graph_signature.input_specs:
-        if spec.target in program.state_dict:
-            tensor = program.state_dict.pop(spec.target)
-            spec.target = spec.target.removeprefix("tensors.")
-            program.state_dict[spec.target] = tensor
+        for tensors in program.state_dict, program.constants:
+            if spec.target in tensors:
+                tensor = tensors.pop(spec.target)
+                spec.target = spec.target.removeprefix("tensors.")
+                tensors[spec.target] = tensor
     return program
 
 

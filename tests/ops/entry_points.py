@@ -63,7 +63,10 @@ class Exported(Compiled):
 class Scripted(Compiled):
     def compile(self, model, x):
         before = {name: x.clone() for name, x in model.named_buffers()}
-        traced = torch.jit._trace.trace(model, x, check_trace=False)
+        try:
+            traced = torch.jit._trace.trace(model, x, check_trace=False)
+        except ValueError:  # It takes no module that has one parameter under two names.
+            return super().compile(model, x)
         model.load_state_dict(before, strict=False)  # Tracing has called it.
         return torch_kiln.ts.compile(traced, [x], **self.settings)
 
@@ -141,4 +144,24 @@ class Mutable(Backend):
         self.model = self.module.original_model
 
 
-ENTRY_POINTS = [Compiled, Exported, Scripted, Library, Backend, Mutable]
+class Accelerated(Backend):
+    """`hf.accelerate`, which takes any model of diffusers."""
+
+    def compile(self, model, x):
+        from diffusers import ModelMixin
+
+        class Holder(ModelMixin):
+            def forward(self, x):
+                return self.model(x)
+
+        holder = Holder()
+        holder.model = model
+        is_whole = not self.settings["torch_executed_ops"]
+        strictly = dict(pass_through_build_failures=True, require_full_compilation=is_whole)
+        return torch_kiln.hf.accelerate(holder, **self.settings, **strictly)
+
+    def wrapped(self, model):
+        return self.compile(model, None)
+
+
+ENTRY_POINTS = [Compiled, Exported, Scripted, Library, Backend, Mutable, Accelerated]

@@ -44,12 +44,12 @@ def test_shrinking_keeps_only_what_fails():
 
 
 def test_random_workflows_match_eager(device):
-    tally = workflows.fuzz(range(18), device)
+    tally = workflows.fuzz(range(21), device)
     assert not tally.failures, "\n\n".join(f"{p}\n# {why}" for p, why in tally.failures)
-    assert tally.counts["sequences"] == 18 and tally.counts["calls"] > 60
+    assert tally.counts["sequences"] == 21 and tally.counts["calls"] > 60
 
 
 def test_workflows_catch_a_refit_that_does_nothing(monkeypatch):
     monkeypatch.setattr(entry_points.Compiled, "refit", lambda *_: None)
-    ((_, why),) = workflows.fuzz([0], "cpu").failures
-    assert "the error is" in why
+    seeds = range(0, 21, len(entry_points.ENTRY_POINTS))
+    assert any("the error is" in why for _, why in workflows.fuzz(seeds, "cpu").failures)

@@ -120,9 +120,8 @@ class Upsampled(nn.Module):
 
     def forward(self, x):
         y = F.conv_transpose2d(x.unflatten(1, (CHANNELS, 2, -1)), self.weight, self.bias, stride=2)
-        return (y[:, :, :2, : x.shape[1] // 8] - y[:, :, 1:3, 1 : x.shape[1] // 8 + 1] / 2).flatten(
-            1
-        )
+        width = x.shape[1] // 8
+        return (y[:, :, :2, :width] - y[:, :, 1:3, 1 : width + 1] / 2).flatten(1)
 
 
 class Remembering(nn.Module):

@@ -437,3 +437,22 @@ def test_a_child_that_is_forked_during_a_call_can_refit(runtime):
         assert [in_child(in_the_child) for _ in range(3)] == [0, 0, 0]
     finally:
         stop()
+
+
+class TiedAndSpare(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.spare = (nn.Linear(4, 4) for _ in range(3))
+        self.second.weight = self.first.weight
+
+    def forward(self, x):
+        return self.second(self.first(x).relu())
+
+
+@torch.no_grad()
+def test_torchscript_takes_its_whole_state_dict(device):
+    old, new = TiedAndSpare().to(device), TiedAndSpare().to(device)
+    x = torch.randn(2, 4, device=device)
+    fast = torch_kiln.ts.compile(torch.jit.trace(old, x), inputs=[x], device=device)
+    torch_kiln.refit(fast, new.state_dict())
+    assert_same(fast(x), new(x))

@@ -3,6 +3,8 @@
 // kernel makes its wgmma instructions wait for each other.
 #pragma once
 
+constexpr int kSharedBytes = 0;
+
 // As in assertion.cpp.
 struct Message {
   u32 code;

@@ -2,6 +2,8 @@
 // order, so blocks share a tensor, and one launch serves all tensors at the speed of memory.
 #pragma once
 
+constexpr int kSharedBytes = 0;
+
 // As in checksum.cpp.
 struct Region {
   const u8* start;
