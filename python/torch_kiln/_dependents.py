@@ -124,7 +124,7 @@ def _overlapping(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, str
     spans: dict[int, list[tuple[int, int, str]]] = defaultdict(list)
     for name, x in tensors.items():
         last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        start = x.storage_offset() * x.itemsize
+        start = int(x.storage_offset()) * x.itemsize
         spans[memory_of(x)].append((start, start + (last + 1) * x.itemsize, name))
     for group in map(sorted, spans.values()):
         for k, (_, end, first) in enumerate(group):

@@ -63,11 +63,10 @@ class Editing:
 
 def apply_edits(edits: Sequence[Edit], added: Sequence[Any], arguments: Mapping[Any, Any]) -> None:
     """`arguments` are those of a call, by position and by keyword."""
-    containers = [functools.reduce(operator.getitem, edit.route, arguments) for edit in edits]
-    if tuples := [
-        edit.route for edit, x in zip(edits, containers, strict=True) if type(x) is tuple
-    ]:
-        raise InputError(f"the model changes the list at {tuples[0]}, but the call has a tuple")
+    containers: list[Any] = [functools.reduce(operator.getitem, x.route, arguments) for x in edits]
+    for edit, container in zip(edits, containers, strict=True):
+        if type(container) is tuple:
+            raise InputError(f"the model changes the list at {edit.route}, but is given a tuple")
     rest = iter(added)
     for edit, container in zip(edits, containers, strict=True):
         items = [container[old[0]] if old else next(rest) for old in edit.sources]

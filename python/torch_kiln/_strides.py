@@ -39,4 +39,4 @@ def with_eager_strides(target: Any, operands: list[torch.Tensor], result: Any) -
 
 def _order_of(x: torch.Tensor) -> list[int]:
     """Its axes in memory, outermost first."""
-    return sorted(range(x.dim()), key=lambda axis: -traced_value(x.stride(axis)))
+    return sorted(range(x.dim()), key=lambda axis: -traced_value(x.stride()[axis]))
