@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import importlib.util
+import json
 import os
 import pickle
 import re
 import zipfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +27,25 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
             raise InputError(f"several files in '{path}' hold '{min(twice)}'. Name the one to use")
         weights.update(shard)
     return weights
+
+
+def read_as_transformers(folder: str | os.PathLike[str]) -> dict[str, Any] | None:
+    """Transformers renames and joins the weights of some models as it loads them.
+
+    None unless the folder is that of one of its own classes.
+    """
+    config = Path(folder, "config.json")
+    if not config.is_file() or not importlib.util.find_spec("transformers"):
+        return None
+    import transformers
+
+    (name, *_) = json.loads(config.read_bytes()).get("architectures") or [""]
+    if not hasattr(kind := getattr(transformers, name, None), "from_pretrained"):
+        return None
+    model, report = kind.from_pretrained(folder, local_files_only=True, output_loading_info=True)  # type: ignore[union-attr]
+    if report["unexpected_keys"]:
+        return None
+    return {name: x for name, x in model.state_dict().items() if name not in report["missing_keys"]}
 
 
 def _read(path: str) -> Mapping[str, Any]:

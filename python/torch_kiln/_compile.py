@@ -12,6 +12,7 @@ from ._backend import backend
 from ._compiler import compile_program
 from ._device import resolve_device
 from ._export import gather_inputs
+from ._python_state import paths_of_state
 from ._settings import parse_settings
 from ._tracing import export_module
 
@@ -67,4 +68,6 @@ def compile(
     parsed = parse_settings(settings)
     parsed.device = resolve_device(parsed.device)  # Fails before the slow part, if it does.
     program = export_module(module, args, kwargs, strict=parsed.strict or None)
-    return dynamo._in_format(compile_program(program, args, kwargs, parsed), parsed.output_format)
+    compiled = compile_program(program, args, kwargs, parsed)
+    compiled._follow(module, paths_of_state(module, program, compiled))
+    return dynamo._in_format(compiled, parsed.output_format)

@@ -11,6 +11,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -22,6 +23,9 @@ from ._aliasing import Aliasing, memory_of
 from ._capture import Capture
 
 aten = torch.ops.aten
+
+# In a program's metadata: by layer, an attribute with Python's or NumPy's floats.
+NUMBERS = "kiln_numbers"
 
 _DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -58,6 +62,7 @@ def find_dependents(program: ExportedProgram, capture: Capture) -> list[Dependen
     unread = [name for name in frozen if name not in read and name in program.state_dict]
     unread = [name for name in unread if frozen[name].is_floating_point() or frozen[name].dim()]
     pairs = dict.fromkeys(_tables(program, unread, read & frozen.keys()), "table")
+    pairs |= dict.fromkeys(_cached_numbers(program, unread), "table")
     pairs |= {pair: "alias" for pair in _overlapping(frozen) if pair[0] in read}
     stamps = {weight: _stamp(tensors[weight]) for weight in {weight for _, weight in pairs}}
     found = [
@@ -117,6 +122,33 @@ def _tables(
         }
         nearest = max(nearness.values(), default=0)
         yield from ((name, weight) for name, depth in nearness.items() if depth == nearest)
+
+
+def numbers_of_layers(model: torch.nn.Module) -> dict[str, str]:
+    """PyTorch's own layers keep no numbers that they have made from their weights."""
+
+    def has_floats(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return any(map(has_floats, value[:1]))
+        return isinstance(value, float) or type(value).__module__ == "numpy"
+
+    return {
+        path: name
+        for path, layer in model.named_modules()
+        if not type(layer).__module__.startswith("torch.")
+        for name, value in vars(layer).items()
+        if has_floats(value)
+    }
+
+
+def _cached_numbers(program: ExportedProgram, unread: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """A layer that runs and never reads its own weight may have kept that weight's `item()`."""
+    stacks = (node.meta.get("nn_module_stack", {}) for node in program.graph.nodes)
+    ran = {"", *(path for stack in stacks for path, _ in stack.values())}
+    numbers = program.graph_module.meta.get(NUMBERS, {})
+    for weight in unread:
+        if (layer := weight.rpartition(".")[0]) in ran and layer in numbers:
+            yield f"{layer}.{numbers[layer]}".lstrip("."), weight
 
 
 def _overlapping(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, str]]:

@@ -29,7 +29,7 @@ Run = Callable[..., Any]
 _CALLS_WITH_PYTHON_DRAWS = 8
 _STATE_ADVICE = (
     "An engine keeps only tensors of a fixed shape from call to call. Start that state as such a "
-    "tensor, or pass it in and out."
+    "tensor, or pass it in and out. If just the first call sets the model up, make it beforehand."
 )
 _RECORD_ADVICE = "An engine runs no Python. Return the value from `forward` instead."
 
@@ -149,8 +149,7 @@ class Call:
         """Notes what the call has computed and what it has left, before another begins."""
         with untraced():
             values = Values(self._trace, self._start, inputs or self._inputs)
-            leaves = pytree.tree_leaves_with_path(self._result)
-            self.outcome = {pytree.keystr(path): values.of(x) for path, x in leaves}, values.effects
+            self.outcome = _numbered(self._result, values), values.effects
             left = Snapshot(self.model)
             self.places = left.places
             numbers = {path: values.of(x) for path, x in left.tensors.items()}
@@ -171,6 +170,14 @@ class Call:
         call.end(run(*args, **kwargs), self.assigned)
         call.measure(inputs)
         return call
+
+
+def _numbered(value: Any, values: Values) -> Any:
+    """Equal for equal results, in whichever order their dicts have the keys."""
+    if type(value) is dict:
+        return {key: _numbered(item, values) for key, item in value.items()}
+    leaves, structure = pytree.tree_flatten(value, is_leaf=lambda x: type(x) is dict)
+    return structure, [_numbered(x, values) if type(x) is dict else values.of(x) for x in leaves]
 
 
 def examine(first: Call, run: Run, stands_in: bool, has_drawn: bool, is_keyed: bool) -> bool:

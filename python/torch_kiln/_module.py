@@ -18,11 +18,13 @@ from ._core import InputError, portable_source
 from ._dependents import Dependent
 from ._device import resolve_device
 from ._engine import EngineModule, Run, is_being_traced
+from ._following import Follower, Slot
 from ._gate import Gate
 from ._moving import move
 from ._pickling import PackedModule
 from ._settings import CompilationSettings
 from ._signature import Example, Signature
+from ._snapshot import Snapshot
 from .logging import _warn_once
 
 
@@ -120,6 +122,8 @@ class CompiledModule(fx.GraphModule):
 
     _interface: Interface
     _gate: Gate
+    # Set if it shares state with the model that it was compiled from.
+    _follower: Follower | None = None
     _flat_forward: Callable[..., tuple[Any, ...]]
 
     def __init__(self, root: Any, graph: fx.Graph, interface: Interface) -> None:
@@ -161,6 +165,8 @@ class CompiledModule(fx.GraphModule):
             interface.require_state()
         given = interface.signature.flatten(args, kwargs)
         inputs = interface.moved(given) if interface.needs_moving(given) else given
+        if self._follower and not is_being_traced():
+            self._follower.before_call()
         if interface.checker is not None and not is_being_traced():
             interface.checker.run(*(inputs[position] for position in interface.checked))
         with torch.no_grad(), contextlib.nullcontext() if is_being_traced() else self._gate:
@@ -187,7 +193,7 @@ class CompiledModule(fx.GraphModule):
             return None
         run = engine.run
         if attributes:
-            run = _with_state(engine.run, [self._slot(node.target) for node in attributes])
+            run = _with_state(run, [self._slot(x.target) for x in attributes], self._follower)
         return count, run, None if signature.result.is_leaf() else signature.result.unflatten
 
     def _note_refit(self, names: Collection[str]) -> None:
@@ -198,7 +204,22 @@ class CompiledModule(fx.GraphModule):
             vars(self)["_interface"] = dataclasses.replace(interface, missing_state=missing)
             self.recompile()
 
-    def _slot(self, path: str) -> tuple[dict[str, Any], str]:
+    def _state(self) -> dict[str, str]:
+        """By the model's names: the attributes with the tensors that calls write."""
+        return {
+            name: places[0]
+            for name, places in self._interface.weights.items()
+            if places and not places[0].startswith(("_run_on_acc", "_frozen"))
+        }
+
+    def _follow(self, model: torch.nn.Module, paths: Mapping[str, tuple[str, bool]]) -> None:
+        """`paths` has for each tensor of state its path in the model, and if calls replace it."""
+        if paths:
+            slots = {path: (self._slot(own), renews) for own, (path, renews) in paths.items()}
+            vars(self)["_follower"] = Follower(model, Snapshot(model), slots)
+            self.recompile()
+
+    def _slot(self, path: str) -> Slot:
         parent, _, name = path.rpartition(".")
         owner = self.get_submodule(parent)
         return owner._buffers if name in owner._buffers else owner._parameters, name
@@ -260,20 +281,34 @@ def cloned(value: Any) -> Any:
 def keeping_state(module: torch.nn.Module) -> Iterator[None]:
     """Undoes the writes that calls make to the module's buffers."""
     owners = (each for each in module.modules() if not isinstance(each, EngineModule))
-    saved = [(x, x.clone()) for owner in owners for x in owner.buffers(recurse=False)]
+    saved = [
+        (owner._buffers, name, x, x.clone())
+        for owner in owners
+        for name, x in owner.named_buffers(recurse=False)
+    ]
     try:
         yield
     finally:
-        for tensor, before in saved:
+        for table, name, tensor, before in saved:
+            if table[name] is not tensor:
+                table[name] = tensor
             if not torch.equal(tensor, before):
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.copy_(before)
+        if follower := getattr(module, "_follower", None):
+            follower.agree()
 
 
 def _from_plain(plain: fx.GraphModule, interface: Interface) -> CompiledModule:
     return CompiledModule(plain, plain.graph, interface)
 
 
-def _with_state(run: Run, slots: Sequence[tuple[dict[str, Any], str]]) -> Run:
+def _with_state(run: Run, slots: Sequence[Slot], follower: Follower | None) -> Run:
     """Looks the state up at each call, so that assigning to a buffer takes effect."""
-    return lambda *inputs: run(*inputs, *[holder[name] for holder, name in slots])
+
+    def run_with_state(*inputs: Any) -> Any:
+        if follower:
+            follower.before_call()
+        return run(*inputs, *[holder[name] for holder, name in slots])
+
+    return run_with_state

@@ -7,18 +7,19 @@ import enum
 import functools
 import inspect
 import itertools
-import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from ._archives import checked_archive
 from ._changes import stamp_of
 from ._compiler import compile_program
 from ._core import InputError
 from ._module import CompiledModule, cloned
+from ._python_state import FILLS_TABLES, paths_of_state
 from ._refit import refit
 from ._replacing import replacing
 from ._seeds import Untraceable
@@ -28,7 +29,9 @@ from ._streaming import weight_streaming
 from ._tracing import export_examples
 from .logging import _warn_once
 
-_UNTRACED = dict.fromkeys(["_snapshot", "_autocast", "_constants", "_untraceable"])
+_UNTRACED: dict[str, Any] = dict(
+    _snapshot=None, _autocast=None, _constants={}, _paths={}, _untraceable=None
+)
 
 
 class RefitFlag(enum.Enum):
@@ -68,6 +71,8 @@ class MutableTorchTensorRTModule:
     _autocast: Any
     # The tensors that the engines read besides the weights, such as plain attributes.
     _constants: dict[str, Any]
+    # Where the model holds the engines' state.
+    _paths: dict[str, tuple[str, bool]]
     # While calls run in PyTorch: the layers, hooks and modes with which no trace held.
     _untraceable: list[Any] | None
     _budget: int | None
@@ -98,49 +103,66 @@ class MutableTorchTensorRTModule:
         if self._untraceable is not None and self._untraceable == _outline(model):
             return model(*args, **kwargs)
         weights = _weights_of(model)
-        layout = [(name, x.shape, x.dtype) for name, x in weights.items()]
         flag = self.refit_state.get_state()
-        is_same = layout == self._layout and self._is_as_traced()
+        is_same = _layout_of(weights) == self._layout and self._is_as_traced()
         if self.gm is not None and flag is not RefitFlag.NEEDS_RECOMPILE and is_same:
             weights = self._constants | weights
             stamps = self._stamps_of(weights)
             # A refit refuses what needs a new engine, such as weights that are no longer tied.
             with contextlib.suppress(InputError):
                 if flag is RefitFlag.NEEDS_REFIT or stamps != self._stamps:
-                    known = self.gm._interface.weights
+                    known = self.gm._interface.weights.keys() - self.gm._state().keys()
                     refit(self.gm, {name: x for name, x in weights.items() if name in known})
                     self._stamps = stamps
                 self.refit_state.set_state(RefitFlag.LIVE)
-                return self._run(weights, args, kwargs)
+                return self._run(args, kwargs)
+        return self._compile_and_run(args, kwargs)
+
+    __call__ = forward
+
+    def _compile_and_run(self, args: Any, kwargs: Any) -> Any:
+        model = self.original_model
+        examples, results = cloned((args, kwargs)), []
         try:
-            self.gm, self._layout = self._compile(args, kwargs), layout
+            program = self._trace(*examples)
+            if program.graph_module.meta[FILLS_TABLES] and not self._ranges:
+                # Later calls, also with other shapes, may depend on what this one leaves.
+                results.append(model(*args, **kwargs))
+                program = self._trace(*examples)
         except Untraceable as reason:
             if self._settings.get("require_full_compilation"):
                 raise
             _warn_once(f"{type(model).__name__} runs in PyTorch, because {reason}")
             self.gm, self._untraceable = None, _outline(model)
-            return model(*args, **kwargs)
+            return results[0] if results else model(*args, **kwargs)
+        self.gm = compile_program(program, (), {}, parse_settings(self._settings))
+        self._constants = dict(program.constants)
+        self._paths = paths_of_state(model, program, self.gm)
+        self.gm._follow(model, self._paths)
+        weights = _weights_of(model)
+        self._layout = _layout_of(weights)
         self._snapshot, self._autocast, self._untraceable = Snapshot(model), _autocast(), None
         if self._budget is not None:
             weight_streaming(self.gm).device_budget = self._budget
         self.refit_state.set_state(RefitFlag.LIVE)
-        weights = self._constants | _weights_of(model)
-        self._stamps = self._stamps_of(weights)
-        return self._run(weights, args, kwargs)
+        self._stamps = self._stamps_of(self._constants | weights)
+        return results[0] if results else self._run(args, kwargs)
 
-    __call__ = forward
-
-    def _run(self, weights: Mapping[str, torch.Tensor], args: Any, kwargs: Any) -> Any:
-        """State that the model holds apart from the engines, as on the CPU, is copied."""
-        assert self.gm is not None
-        pairs = [
-            (weights[name], held)
-            for name, held in _state_of(self.gm).items()
-            if name in weights and held.data_ptr() != weights[name].data_ptr()
-        ]
-        _copy(pairs)
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        assert self.gm is not None and self._snapshot is not None
+        if self.gm._follower is None:
+            return self.gm(*args, **kwargs)
+        # The model may be on the CPU, and then has its own copy of the state.
+        apart = list(self.gm._follower.apart())
+        for place, ours, _ in apart:
+            _copy(place.get(), ours)
         result = self.gm(*args, **kwargs)
-        _copy((held, own) for own, held in pairs)
+        for place, ours, is_replaced in self.gm._follower.apart() if apart else ():
+            if is_replaced:
+                place.set(ours.to(place.get().device))
+            else:
+                _copy(ours, place.get())
+        self._snapshot.watch.accept()
         return result
 
     def _is_as_traced(self) -> bool:
@@ -148,14 +170,15 @@ class MutableTorchTensorRTModule:
         if self._snapshot is None or self._autocast != _autocast():
             return False
         if not self._snapshot.watch.is_current():
-            if (now := Snapshot(self.original_model)).structure() != self._snapshot.structure():
+            now, state = Snapshot(self.original_model), [x for x, _ in self._paths.values()]
+            if now.structure(state) != self._snapshot.structure(state):
                 return False
             self._snapshot = now
         return True
 
     def _stamps_of(self, weights: Mapping[str, torch.Tensor]) -> list[Any]:
         assert self.gm is not None
-        interface, state = self.gm._interface, _state_of(self.gm)
+        interface, state = self.gm._interface, self.gm._state()
         copied = [
             weights[name]
             for name, places in interface.weights.items()
@@ -164,16 +187,13 @@ class MutableTorchTensorRTModule:
         copied += [weights[x.weight] for x in interface.codings if x.weight in weights]
         return stamp_of(copied, interface.settings)
 
-    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CompiledModule:
-        settings = parse_settings(self._settings)
-        args, kwargs = cloned((args, kwargs))
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
         dynamic: Any = None
         if self._ranges:
             dynamic = torch.export.ShapesCollection()
             _mark(dynamic, (args, kwargs), self._ranges)
-        program = export_examples(self.original_model, (args, kwargs), dynamic, settings.strict)
-        self._constants = dict(program.constants)
-        return compile_program(program, (), {}, settings)
+        strict = parse_settings(self._settings).strict
+        return export_examples(self.original_model, (args, kwargs), dynamic, strict)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         if self.refit_state.get_state() is RefitFlag.LIVE:
@@ -213,6 +233,8 @@ class MutableTorchTensorRTModule:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(_UNTRACED | state)
         self._snapshot = Snapshot(self.original_model) if self._snapshot else None
+        if self._snapshot and self.gm:
+            self.gm._follow(self.original_model, self._paths)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.original_model, name)
@@ -231,19 +253,13 @@ def _weights_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict(itertools.chain(parameters, model.named_buffers(remove_duplicate=False)))
 
 
-def _state_of(module: CompiledModule) -> dict[str, torch.Tensor]:
-    """By the model's names: the tensors that calls write."""
-    return {
-        name: operator.attrgetter(places[0])(module)
-        for name, places in module._interface.weights.items()
-        if places and not places[0].startswith(("_run_on_acc", "_frozen"))
-    }
+def _layout_of(weights: Mapping[str, torch.Tensor]) -> list[Any]:
+    return [(name, x.shape, x.dtype) for name, x in weights.items()]
 
 
-def _copy(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    for source, target in pairs:
-        with torch.inference_mode(target.is_inference()), torch.no_grad():
-            target.copy_(source)
+def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        target.copy_(source)
 
 
 def _autocast() -> list[Any]:

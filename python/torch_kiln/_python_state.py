@@ -23,9 +23,10 @@ from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._aliasing import memory_of
+from ._dependents import NUMBERS, numbers_of_layers
 from ._edits import EDITS, Edit
 from ._later_calls import Call, Unread, differences, examine, refusal
-from ._module import cloned
+from ._module import CompiledModule, cloned
 from ._places import Place
 from ._seeds import SeededDraws, Untraceable, python_generators
 from ._signature import KEY_ORDER, has_keys
@@ -99,6 +100,7 @@ class CheckedTracer:
             EDITS: self._edits,
             FILLS_TABLES: self._fills_tables,
             KEY_ORDER: self._has_key_order,
+            NUMBERS: numbers_of_layers(self._model),
         }
         return program
 
@@ -183,15 +185,34 @@ class CheckedTracer:
         self._give_state_own_tensors()
 
 
+def paths_of_state(
+    model: nn.Module, program: ExportedProgram, module: CompiledModule
+) -> dict[str, tuple[str, bool]]:
+    """What `CompiledModule._follow` takes, for a module that was compiled from that program."""
+    if not (state := module._state()):
+        return {}
+    held = {**program.constants, **program.state_dict}
+    assigned, paths = program.graph_module.meta[ASSIGNED], {}
+    for path, tensor in reversed(Snapshot(model).tensors.items()):
+        paths[id(tensor)] = path, path in assigned
+    return {own: paths[id(held[x])] for x, own in state.items() if id(held.get(x)) in paths}
+
+
 @contextlib.contextmanager
-def keeping_attributes(model: nn.Module) -> Iterator[None]:
-    """Undoes all that real calls do to the model, but for writes to its parameters."""
-    with Snapshot(model).restoring() as snapshot:
+def keeping_attributes(model: nn.Module, only: Sequence[str] | None = None) -> Iterator[None]:
+    """Undoes all that real calls do to the model, but for writes to its parameters.
+
+    With `only`, it undoes the writes to tensors and the assignments at those paths.
+    """
+    snapshot = Snapshot(model)
+    with snapshot.restoring() if only is None else contextlib.nullcontext():
         tensors = (x for x in snapshot.tensors.values() if type(x) is torch.Tensor)
         saved = [(x, x.clone()) for x in tensors if x.layout == torch.strided and not x.is_meta]
         try:
             yield
         finally:
+            for path in only or ():
+                snapshot.places[path].set(snapshot.tensors[path])
             for tensor, before in saved:
                 if not torch.equal(tensor, before):
                     with torch.inference_mode(tensor.is_inference()), torch.no_grad():

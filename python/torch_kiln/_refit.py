@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from . import _core
 from ._caching import Cache
-from ._checkpoints import read_checkpoint
+from ._checkpoints import read_as_transformers, read_checkpoint
 from ._core import InputError
 from ._dependents import after_refit
 from ._engine import EngineModule, open_program
@@ -48,7 +48,7 @@ def refit(compiled: torch.nn.Module, weights: Weights) -> None:
     """
     module = compiled_module_of(compiled)
     if isinstance(weights, str | os.PathLike):
-        weights = read_checkpoint(weights)
+        weights = _read(module, weights)
     elif not isinstance(weights, Mapping):
         raise TypeError(f"refit takes a state dict or a path, not a {type(weights).__name__}")
     with refitting, torch.no_grad():
@@ -62,6 +62,15 @@ def refit(compiled: torch.nn.Module, weights: Weights) -> None:
             _overwrite_or_keep(module, [(held[path], new) for path, new in values.items()])
         vars(module)["_interface"] = dataclasses.replace(module._interface, dependents=dependents)
         module._note_refit(given)
+
+
+def _read(module: CompiledModule, path: str | os.PathLike[str]) -> Mapping[str, Any]:
+    weights = read_checkpoint(path)
+    try:
+        _core.resolve_names(list(map(str, weights)), list(module._interface.weights))
+    except InputError:
+        return read_as_transformers(path) or weights
+    return weights
 
 
 def _with_known_names(

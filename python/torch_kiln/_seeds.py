@@ -67,8 +67,13 @@ class SeededDraws(TorchFunctionMode):
             return func(*args, **kwargs)
         own = kwargs.get("generator")
         seeded = [x for x in ([own] if own else self._defaults) if x.initial_seed() != self._mark]
-        if not seeded or get_proxy_mode() is None:
+        if get_proxy_mode() is None or not (seeded or own):
             return func(*args, **kwargs)
+        if not seeded:
+            raise Untraceable(
+                f"the model draws from a generator of its own at {line_of(sys._getframe())}, which "
+                "a trace cannot follow. Use PyTorch's default generator, or torch.compile."
+            )
         name = getattr(func, "__name__", "")
         if name in _MAKERS | _FILLERS and (device := _device_of_draw(name, args, kwargs)):
             if any(each.device.type == device.type for each in seeded):

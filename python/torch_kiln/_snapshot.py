@@ -13,7 +13,7 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -100,12 +100,17 @@ class Snapshot:
 
         self.watch.begin(list(self.modules.values())[1:])
 
-    def structure(self) -> dict[str, Any]:
-        """Equal for two snapshots if one trace holds for both, given their tensors' values."""
+    def structure(self, state: Collection[str] = ()) -> dict[str, Any]:
+        """Equal for two snapshots if one trace holds for both, given their tensors' values.
+
+        Like weights, the tensors at the paths in `state` may have been replaced.
+        """
+
+        def identity(path: str, x: torch.Tensor) -> Any:
+            return path if path in state else self.weights.get(id(x)) or _Same(x)
+
         return self.descriptions | {
-            path: (self.weights[id(x)], x.shape, x.dtype, x.device)
-            if id(x) in self.weights
-            else (_Same(x), x.shape, x.dtype, x.device)
+            path: (identity(path, x), x.shape, x.dtype, x.device)
             for path, x in self.tensors.items()
         }
 

@@ -28,6 +28,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ._examples import UNIQUES, unique_results
 from ._fixing_ops import NUMBERS, SHAPES, SHAPES_BY_OPERANDS, SPELLINGS, Arguments, clamped_bound
+from ._setting_data import set_data
 from ._sizes import traced_value
 
 aten = torch.ops.aten
@@ -102,8 +103,8 @@ class _StandingIn(TorchFunctionMode):
         if getattr(func, "__self__", None) is Tensor.data:  # Tracing would lose that it is a view.
             if name == "__get__":
                 return args[0].detach()
-            if name == "__set__" and _is_same_view(*args):  # As `x.data *= 2` ends.
-                return None
+            if name == "__set__":
+                return set_data(*args)
         home = getattr(func, "__module__", None)
         if home in ("torch.functional", "torch.nn.functional") and _WRAPPERS.fullmatch(name):
             with self, _no_overrides():
@@ -116,11 +117,6 @@ class _StandingIn(TorchFunctionMode):
         elif (name in SHAPES or name in SHAPES_BY_OPERANDS) and (call := _call(name, args, kwargs)):
             return _stand_in(call[0])(**call[1])
         return func(*args, **kwargs)
-
-
-def _is_same_view(a: Tensor, b: Tensor) -> bool:
-    layouts = {str((x.dtype, x.shape, x.stride(), x.storage_offset())) for x in (a, b)}
-    return len(layouts) == 1 and a.untyped_storage()._cdata == b.untyped_storage()._cdata
 
 
 def _takes(function: Callable[..., Any], args: Sequence[Any], kwargs: Arguments) -> bool:

@@ -21,6 +21,7 @@ from ._guards import Questions, guards_of, noting_questions
 from ._input import Input
 from ._padded_encoder import encoders_as_in_inference
 from ._python_state import CheckedTracer
+from ._remembered_sizes import refuse_memory_of_sizes
 from ._seeds import Untraceable
 from ._stand_ins import keeping_sizes_symbolic, replace_stand_ins
 from ._tiny_sizes import exclude_tiny_sizes
@@ -202,6 +203,7 @@ def _trace(
         else:
             found = (asked.has_fixed and with_dynamo()) or (program, asked.conditions)
     note_training(found[0], module)
+    refuse_memory_of_sizes(found[0], module, given)
     return found
 
 

@@ -71,9 +71,26 @@ class Trace:
         """As after `x = x.to(x.device)`, or `x += 1`."""
 
         def view(x: torch.Tensor) -> Any:
-            return self.memory(x), layout_of(x), str((x.stride(), x.storage_offset()))
+            place = str((x.stride(), x.storage_offset()))
+            return self.memory(x), layout_of(x), place, x.is_conj(), x.is_neg()
 
         return a is b or (a.layout == b.layout == torch.strided and view(a) == view(b))
+
+    def is_given(self, x: torch.Tensor) -> bool:
+        """Whether it is an input or one of the model's tensors, and not made by the call."""
+        given = (self.example(node) for node in self.graph.find_nodes(op="placeholder"))
+        return not is_fake(x) or any(torch.is_tensor(y) and self.is_same(x, y) for y in given)
+
+    def has_views(self, x: torch.Tensor) -> bool:
+        """Whether another tensor of the trace that is still alive shares its memory."""
+        others = (y for y in self._tracer.tensor_tracker.keys() if y is not x)
+        return self.memory(x) in map(self.memory, others)
+
+    def rebind(self, x: torch.Tensor, y: torch.Tensor) -> None:
+        """From now on `x` stands for `y`."""
+        with untraced():
+            x.data = y
+        proxy_tensor.set_proxy_slot(x, self._tracer, proxy_tensor.get_proxy_slot(y, self._tracer))
 
     def memory_read(self) -> set[int | None]:
         sources = (source for node in self.graph.nodes for source in _sources(node))
@@ -162,7 +179,15 @@ class Values:
             self._varying |= {node, *map(self._trace.memory, results)} - {None}
         for target in written_by(node):
             self._writes[self._memory(target)] = number
-        self._numbers[node] = self._numbers[_before_writes(node)]
+        if self._is_identity(node):
+            self._numbers[node] = self._numbers[node.args[0]]  # type: ignore[index]
+
+    def _is_identity(self, node: fx.Node) -> bool:
+        """Such as `x.add_(1)` or `x.to(x.dtype)`. The trace then has that node for `x`."""
+        if not node.args or not isinstance(first := node.args[0], fx.Node):
+            return False
+        a, b = self._trace.example(node), self._trace.example(first)
+        return torch.is_tensor(a) and torch.is_tensor(b) and self._trace.is_same(a, b)
 
 
 def _before_writes(node: fx.Node) -> fx.Node:

@@ -20,6 +20,7 @@ from ._compiler import assemble
 from ._export import capture_program, gather_inputs
 from ._module import CompiledModule, cloned, compiled_module_of
 from ._partition import calls_of
+from ._python_state import keeping_attributes
 from ._script_reader import export_script
 from ._settings import CompilationSettings, allows_tf32, engine_options
 from ._tracing import export_module
@@ -80,7 +81,9 @@ def verify(
     args, kwargs = gather_inputs(inputs, None, kwarg_inputs)
     eager = model.module() if isinstance(model, ExportedProgram) else model
     with checked_calls():
-        actual, expected = (call_apart(each, args, kwargs) for each in (module, eager))
+        actual = call_apart(module, args, kwargs)
+    with keeping_attributes(eager):
+        expected = call_apart(eager, args, kwargs)
     if tolerance is None:
         tolerance = _tolerance(module, [expected, list(eager.parameters())])
     error = difference(actual, expected)

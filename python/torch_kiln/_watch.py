@@ -46,7 +46,13 @@ class Watch:
 
     def begin(self, layers: list[torch.nn.Module]) -> None:
         self._layers, self._types = layers, list(map(type, layers))
+        self.accept()
+
+    def accept(self) -> None:
+        """Takes what the places hold now for unchanged."""
         self._items = list(itertools.chain.from_iterable(self.views))
+        for each in self.variables:
+            each.value = each.get()
 
     def is_current(self) -> bool:
         """Runs before each call, so the long loops are Python's own."""

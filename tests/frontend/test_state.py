@@ -12,6 +12,8 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import is_fake
+from torch.nn.utils import prune
+from torch.utils import _pytree as pytree
 
 import torch_kiln
 from comparing import assert_same
@@ -439,3 +441,82 @@ def test_a_changed_list_does_not_exclude_size_one(device):
     rows = Input(min_shape=(1, 4), opt_shape=(4, 4), max_shape=(8, 4))
     fast, x = compiled(Keeping(step), rows, [rows], device=device), torch.ones(1, 4, device=device)
     assert_same([fast(x, past := [x]), past], [x * 4, [x * 2]])
+
+
+def limiting(model, x):
+    model.layer.weight.data = torch.renorm(model.layer.weight.data, 2, 0, 0.2)
+    return model.layer(x)
+
+
+def binarizing(model, x):
+    flat = x.view(-1, 4)
+    flat.data = flat.data.sign()
+    return model.layer(flat) + x.view(-1, 4)
+
+
+@pytest.mark.parametrize("step", [limiting, binarizing])
+def test_an_assignment_to_data_is_traced(step, device):
+    model, x = Keeping(step).to(device), torch.randn(2, 2, 4, device=device)
+    eager = copy.deepcopy(model)
+    assert_same(compiled(model, x, device=device)(x), eager(x))
+
+
+def test_an_assignment_to_data_beside_a_view_is_refused(device):
+    def step(model, x):
+        before = model.layer.bias.data
+        model.layer.bias.data = before + 1
+        return x + before
+
+    with pytest.raises(Unsupported, match=f"`data` .* at .*{line_of(step, 2)}"):
+        compiled(Keeping(step), torch.ones(4), device=device)
+
+
+def test_a_pruned_layer_compiles(device):
+    model, x = layers().to(device), torch.randn(2, 4, device=device)
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    assert_same(compiled(model, x, device=device)(x), model(x))
+
+
+def test_a_generator_that_the_model_keeps_is_refused(device):
+    step = lambda model, x: x + torch.randn(4, generator=model.own, device=device)
+    with pytest.raises(Unsupported, match="generator of its own"):
+        compiled(Keeping(step, own=torch.Generator(device)), torch.ones(4), device=device)
+
+
+class Pair(tuple):
+    """Like the outputs of diffusers, it does not name its parts to PyTorch."""
+
+
+pytree.register_pytree_node(Pair, lambda pair: (list(pair), None), lambda parts, _: Pair(parts))
+
+
+def test_a_model_with_a_log_may_return_any_registered_class(device):
+    def step(model, x):
+        model.calls += 1
+        return Pair([x + 1, x * 2])
+
+    x = torch.ones(4, device=device)
+    assert_same(list(compiled(Keeping(step, calls=0), x, device=device)(x)), [x + 1, x * 2])
+
+
+def keeping_the_first_size(model, x):
+    model.size = model.size or x.shape[0]
+    return x / model.size
+
+
+def rebuilding_for_each_size(model, x):
+    if model.size != x.shape[0]:
+        model.size, model.table = x.shape[0], torch.arange(x.shape[0], device=x.device)
+    return x * model.table
+
+
+def test_a_remembered_size_is_refused_and_a_table_for_each_size_is_not(device):
+    rows = Input(min_shape=(2,), opt_shape=(6,), max_shape=(20,))
+    with pytest.raises(Unsupported, match="sizes of its earlier inputs"):
+        compiled(Keeping(keeping_the_first_size, size=None), rows, device=device)
+    fast = compiled(Keeping(rebuilding_for_each_size, size=None), rows, device=device)
+    eager, model = (Keeping(keeping_the_first_size, size=None).to(device) for _ in range(2))
+    mutable = MutableTorchTensorRTModule(model, device=device, require_full_compilation=True)
+    for size in 6, 6, 12, 3:
+        x = torch.randn(size, device=device)
+        assert_same([fast(x), mutable(x)], [x * torch.arange(size, device=device), eager(x)])

@@ -456,3 +456,36 @@ def test_torchscript_takes_its_whole_state_dict(device):
     fast = torch_kiln.ts.compile(torch.jit.trace(old, x), inputs=[x], device=device)
     torch_kiln.refit(fast, new.state_dict())
     assert_same(fast(x), new(x))
+
+
+class Tempered(nn.Module):
+    def __init__(self, logarithm):
+        super().__init__()
+        self.logarithm, self.factor = nn.Parameter(torch.tensor(logarithm)), None
+
+    def forward(self, x):
+        self.factor = self.factor or self.logarithm.exp().item()
+        return x * self.factor
+
+
+def test_a_weight_that_was_cached_as_a_number_is_refused(device):
+    model, x = Tempered(1.0).to(device), torch.ones(4, device=device)
+    model(x)
+    fast = torch_kiln.compile(model, inputs=[x], device=device)
+    torch_kiln.refit(fast, model.state_dict())
+    with pytest.raises(torch_kiln.InputError, match="never reads weight 'logarithm'.*'factor'"):
+        torch_kiln.refit(fast, Tempered(2.0).state_dict())
+
+
+@torch.no_grad()
+def test_a_folder_whose_names_transformers_changes(device, tmp_path):
+    from transformers import ViTConfig, ViTModel
+
+    sizes = dict(hidden_size=32, intermediate_size=32, image_size=16, patch_size=8)
+    config = ViTConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    old, new = (ViTModel(config).eval().to(device) for _ in range(2))
+    x = torch.randn(1, 3, 16, 16, device=device)
+    fast = torch_kiln.compile(old, inputs=[x], device=device)
+    new.save_pretrained(tmp_path)
+    torch_kiln.refit(fast, tmp_path)
+    assert_same(fast(x).pooler_output, new(x).pooler_output)

@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -200,18 +200,31 @@ class Engines:
             copied.pop(id(value), None)
         sources = [x for _, _, layer in inventory.folded for x in layer.parameters()]
         self._folded = _Watch(sources if folded else [], self.settings)
-        self._copied = _Watch(list(copied.values()), self.settings)
+        self._copied = _Watch(list(copied.values()), self.settings, inventory.weights.values())
         inventory.stamp()
         self._loaded_scale = lora_scale
 
 
 class _Watch:
-    def __init__(self, tensors: Sequence[torch.Tensor], settings: CompilationSettings) -> None:
-        self._tensors, self._settings = tensors, settings
-        self._stamp = stamp_of(tensors, settings)
+    """Of the values of `copied`, and of the layouts of `borrowed`, which engines read in place."""
+
+    def __init__(
+        self,
+        copied: Sequence[torch.Tensor],
+        settings: CompilationSettings,
+        borrowed: Iterable[torch.Tensor] = (),
+    ) -> None:
+        self._copied, self._settings = copied, settings
+        dense = (x for x in borrowed if x.layout == torch.strided)
+        self._borrowed = [] if settings.freeze_weights else list(dense)
+        self._stamp = self._now()
 
     def has_changed(self) -> bool:
-        return bool(self._tensors) and stamp_of(self._tensors, self._settings) != self._stamp
+        return bool(self._now() != self._stamp)
+
+    def _now(self) -> Any:
+        layouts = [(x.shape, x.stride()) for x in self._borrowed]
+        return layouts, self._copied and stamp_of(self._copied, self._settings)
 
 
 def _has_room_for_copies(inventory: Inventory) -> bool:
