@@ -98,6 +98,16 @@ def test_write_through_an_old_alias(warm):
     assert_generates_alike(fast, model, **arguments)
 
 
+def test_weight_that_is_transposed_where_it_lies(device):
+    model = tiny("llama", device, num_hidden_layers=1, hidden_size=128)
+    fast, arguments = accelerated(model), prompts(model, [5])
+    fast.generate(**arguments, max_new_tokens=2)
+    for each in fast, model:
+        weight = each.model.layers[0].self_attn.o_proj.weight
+        weight.data = weight.data.t()
+    assert_generates_alike(fast, model, **arguments)
+
+
 def test_frozen_weights_follow_a_refresh(device):
     model = tiny("llama", device, num_hidden_layers=1)
     fast, arguments = accelerated(model, freeze_weights=True), prompts(model, [5])
