@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--write-docs", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch_kiln._saving"])
+    context.set_forkserver_preload(["torch_kiln._files.save_load"])
     rows = {}
     with tempfile.TemporaryDirectory(prefix="kiln-shipping-") as folder:
         for name in _NAMES:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 import torch_kiln
-from torch_kiln import _jit
+from torch_kiln._pytorch import jit as _jit
 
 from .case import Case, enliven
 

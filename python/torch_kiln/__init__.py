@@ -7,34 +7,36 @@ import operator
 import os
 from typing import TYPE_CHECKING, Any
 
-from . import _core, _registration, _rounding, distributed, logging, ptq, runtime
-from . import _launch as _launch  # Saved programs may call its op.
-from . import _quantize_ops as _quantize_ops  # And these.
-from . import _records as _records  # Saved programs may return its classes.
-from ._alias import alias_torch_tensorrt
-from ._changes import refresh_weights
+from . import _core, distributed, logging, ptq, runtime
+from ._common.device import Device
+from ._common.enums import DeviceType, EngineCapability, dtype, memory_format
+from ._common.input import Input
+from ._common.settings import CompilationSettings
+from ._compat.alias import alias_torch_tensorrt
+from ._compat.features import ENABLED_FEATURES
 from ._core import Error, InputError, InternalError, PlatformError, Unsupported
-from ._device import Device
-from ._enums import DeviceType, EngineCapability, dtype, memory_format
-from ._features import ENABLED_FEATURES
-from ._input import Input
-from ._settings import CompilationSettings
+from ._pytorch import backend_names as _registration
+from ._pytorch import size_arithmetic as _rounding
+from ._runtime import quantize_ops as _quantize_ops  # And these.
+from ._runtime import records as _records  # Saved programs may return its classes.
+from ._runtime import user_kernel as _launch  # Saved programs may call its op.
+from ._runtime.weight_changes import refresh_weights
 
 if TYPE_CHECKING:
     from . import dynamo, hf, kernels, ts
-    from ._compile import compile
-    from ._engine_bytes import (
+    from ._compat.engine_bytes import (
         convert_method_to_trt_engine,
         cross_compile_for_windows,
         load_cross_compiled_exported_program,
     )
-    from ._mutable import MutableTorchTensorRTModule
-    from ._profile import profile
-    from ._refit import refit
-    from ._saving import load, save
-    from ._verify import verify
+    from ._compat.mutable_module import MutableTorchTensorRTModule
+    from ._compile import compile
+    from ._files.save_load import load, save
+    from ._tools.profile import profile
+    from ._tools.refit import refit
+    from ._tools.verify import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 # Where CMake finds libkiln.
 cmake_prefix_path = os.path.join(os.path.dirname(_core.__file__), "native")
 __all__ = [

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from ._alias import alias_torch_tensorrt
+from ._compat.alias import alias_torch_tensorrt
 
 parser = argparse.ArgumentParser(
     prog="python -m torch_kiln",

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from . import _jit, dynamo, ts
-from ._backend import backend
-from ._compiler import compile_program
-from ._device import resolve_device
-from ._export import gather_inputs
-from ._python_state import paths_of_state
-from ._settings import parse_settings
-from ._tracing import export_module
+from . import dynamo, ts
+from ._common.device import resolve_device
+from ._common.settings import parse_settings
+from ._compiler.dynamo_backend import backend
+from ._compiler.pipeline import compile_program
+from ._frontend.exported_program import gather_inputs
+from ._pytorch import jit as _jit
+from ._tracing.checked_tracer import paths_of_state
+from ._tracing.export_module import export_module
 
 
 def compile(

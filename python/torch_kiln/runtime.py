@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from . import _core
 
 if TYPE_CHECKING:
-    from ._engine_bytes import TorchTensorRTModule
-    from ._engine_bytes import TorchTensorRTModule as PythonTorchTensorRTModule
-    from ._streaming import weight_streaming
+    from ._compat.engine_bytes import TorchTensorRTModule
+    from ._compat.engine_bytes import TorchTensorRTModule as PythonTorchTensorRTModule
+    from ._runtime.weight_streaming import weight_streaming
 
 __all__ = [
     "PythonTorchTensorRTModule",

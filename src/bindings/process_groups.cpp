@@ -1,4 +1,4 @@
-// Lets engines reach the process groups of torch.distributed, through torch_kiln._collectives.
+// Lets engines reach the process groups of torch.distributed.
 #include <nanobind/stl/string.h>
 
 #include "bindings/bindings.h"
@@ -9,7 +9,7 @@ namespace {
 
 namespace nb = nanobind;
 
-nb::module_ collectives() { return nb::module_::import_("torch_kiln._collectives"); }
+nb::module_ collectives() { return nb::module_::import_("torch_kiln._pytorch.collectives"); }
 
 class TorchGroup : public ProcessGroup {
  public:

@@ -1,4 +1,4 @@
-// The rules of a refit, for torch_kiln._refit.
+// The rules of a refit, for torch_kiln._tools.refit.
 #include "engine/refitting.h"
 
 #include "base/digest.h"

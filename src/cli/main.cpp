@@ -31,7 +31,7 @@ int dispatch(const std::vector<std::string>& line) {
   const std::string command = line.size() > 1 ? line[1] : "";
   const auto words = std::span(line).subspan(std::min<size_t>(line.size(), 2));
   if (command == "build" || command == "serve") {
-    const char* module = command == "build" ? "torch_kiln._build" : "torch_kiln.serving";
+    const char* module = command == "build" ? "torch_kiln._build_command" : "torch_kiln.serving";
     return run_python(joined<std::string>({"-m", module}, {words.begin(), words.end()}));
   }
   if (contains(line, "--help") || contains(line, "-h") || command == "help") return say(kUsage), 0;

@@ -1,4 +1,4 @@
-// Kiln's ops for libtorch, over libkiln. _engine.py and _quantize_ops.py in python/torch_kiln
+// Kiln's ops for libtorch, over libkiln. engine.py and quantize_ops.py in torch_kiln/_runtime
 // describe them. The program that links kiln::torch_ops compiles this file.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_permuted.h>

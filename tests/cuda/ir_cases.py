@@ -9,7 +9,7 @@ import torch
 
 from comparing import assert_same
 from torch_kiln import _core
-from torch_kiln._engine import library_dirs
+from torch_kiln._runtime.engine import library_dirs
 
 EMULATED = "KILN_EMULATOR_COMPILE" in os.environ
 EMULATES_HOPPER = "KILN_EMULATOR_HOPPER" in os.environ

@@ -9,7 +9,7 @@ from ir_cases import DEVICE, EMULATED, HAS_GPU, Case, on_gpu
 
 from comparing import assert_same
 from torch_kiln import InputError, _core
-from torch_kiln._engine import library_dirs
+from torch_kiln._runtime.engine import library_dirs
 from torch_kiln.runtime import checked_calls
 
 LOOKUP = """

@@ -12,7 +12,7 @@ from test_portable import attention
 from test_tactics import coded, conv, eight_bit, matmul, reduction, scan, sparse
 
 from torch_kiln import _core
-from torch_kiln._engine import library_dirs
+from torch_kiln._runtime.engine import library_dirs
 
 __test__ = not EMULATED  # They need the real NVRTC.
 

@@ -15,7 +15,7 @@ from ir_cases import DEVICE, EMULATED, HAS_GPU, Case, among, on_gpu
 from test_portable import CONVOLUTIONS, attention
 
 import torch_kiln
-from torch_kiln._engine import library_dirs
+from torch_kiln._runtime.engine import library_dirs
 
 __test__ = HAS_GPU
 pytestmark = on_gpu

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import torch_kiln
-from torch_kiln import _extensions
-from torch_kiln._borrowing import BorrowingEngine
+from torch_kiln._frontend import extensions as _extensions
+from torch_kiln._runtime.borrowing_engine import BorrowingEngine
 
 
 @pytest.fixture(autouse=True)

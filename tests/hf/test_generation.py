@@ -12,8 +12,8 @@ import transformers as tf
 import torch_kiln
 from comparing import assert_same, relative_error
 from hf.models import accelerated, assert_generates_alike, programs, prompts, tiny
-from torch_kiln._hf import decoding
-from torch_kiln._hf.program import Program
+from torch_kiln.hf import _decode_state as decoding
+from torch_kiln.hf._program import Program
 
 
 def held(cache):

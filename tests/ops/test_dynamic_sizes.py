@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import torch_kiln
 from comparing import Function, assert_same
-from torch_kiln._guards import noting_questions
+from torch_kiln._pytorch.guards import noting_questions
 
 from .checking import assert_matches, check, compiled
 

@@ -7,7 +7,7 @@ import torch
 import torch_kiln
 from comparing import Function, assert_same
 from torch_kiln import _core
-from torch_kiln._engine import open_program
+from torch_kiln._runtime.engine import open_program
 
 
 class Built:

@@ -1,7 +1,7 @@
 """Runs a graph that is given in its text form."""
 
 from torch_kiln import _core
-from torch_kiln._engine import library_dirs
+from torch_kiln._runtime.engine import library_dirs
 from torch_kiln.runtime import checked_calls
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch_kiln
-from torch_kiln._engine import library_dirs
+from torch_kiln._runtime.engine import library_dirs
 
 from .models import ROWS, classifier
 

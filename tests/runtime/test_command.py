@@ -15,8 +15,8 @@ from torch import nn
 
 import torch_kiln
 from comparing import Function, assert_same
-from torch_kiln import _build
-from torch_kiln._engine import library_dirs
+from torch_kiln import _build_command as _build
+from torch_kiln._runtime.engine import library_dirs
 
 from .models import ROWS, Tally, classifier, compile_tally, deep, saved
 

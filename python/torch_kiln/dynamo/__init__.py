@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from .._compiler import compile_program
-from .._debugger import Debugger
-from .._edits import EDITS, require_no_edits
-from .._engine_bytes import (
+from .._common.settings import CompilationSettings, parse_settings
+from .._compat.engine_bytes import (
     convert_exported_program_to_serialized_trt_engine,
     cross_compile_for_windows,
     load_cross_compiled_exported_program,
 )
-from .._export import gather_inputs
-from .._module import CompiledModule
-from .._refit import refit_module_weights
-from .._saving import export
-from .._script_writer import to_script
-from .._settings import CompilationSettings, parse_settings
-from .._tracing import export_module
+from .._compiler.pipeline import compile_program
+from .._files.save_load import export
+from .._files.torchscript_writer import to_script
+from .._frontend.exported_program import gather_inputs
+from .._graph.argument_edits import EDITS, require_no_edits
+from .._runtime.module import CompiledModule
+from .._tools.debugger import Debugger
+from .._tools.refit import refit_module_weights
+from .._tracing.export_module import export_module
 from . import conversion, lowering, runtime, utils
 
 __all__ = [

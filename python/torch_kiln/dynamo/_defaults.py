@@ -3,7 +3,7 @@
 import os
 import tempfile
 
-from .._settings import CompilationSettings
+from .._common.settings import CompilationSettings
 
 MIN_BLOCK_SIZE = CompilationSettings.min_block_size
 ENGINE_CACHE_DIR = os.path.join(tempfile.gettempdir(), "torch_tensorrt_engine_cache")

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .._replacing import replacing
+from .._common.atomic_file import replacing
 
 
 class BaseEngineCache(abc.ABC):

@@ -1,3 +1,3 @@
-from .._settings import CompilationSettings
+from .._common.settings import CompilationSettings
 
 __all__ = ["CompilationSettings"]

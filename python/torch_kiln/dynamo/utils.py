@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from .._device import _to_torch as to_torch_device
-from .._input import Input
+from .._common.device import _to_torch as to_torch_device
+from .._common.input import Input
 
 __all__ = [
     "ATOL",

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from .. import _core
-from .._engine_file import read_engine
-from .._settings import parse_settings
+from .._common.settings import parse_settings
+from .._files.kiln_file import read_engine
 from ..runtime import checked_calls
 from ._contract import Array
 from ._protocol import Refusal, as_array

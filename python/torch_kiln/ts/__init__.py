@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from .._compiler import IncompleteCompilation, compile_program
+from .._common.device import resolve_device
+from .._common.settings import parse_settings
+from .._compat.engine_bytes import convert_method_to_trt_engine, embed_engine_in_new_module
+from .._compiler.pipeline import IncompleteCompilation, compile_program
 from .._core import Unsupported
-from .._device import resolve_device
-from .._engine_bytes import convert_method_to_trt_engine, embed_engine_in_new_module
-from .._export import gather_inputs
-from .._script_graph import lacking_ops
-from .._script_reader import export_script
-from .._script_writer import to_script
-from .._settings import parse_settings
+from .._files.torchscript_writer import to_script
+from .._frontend.exported_program import gather_inputs
+from .._frontend.torchscript.graph import lacking_ops
+from .._frontend.torchscript.reader import export_script
 from ..logging import _logger
 from . import logging, ptq
 

@@ -1,7 +1,7 @@
 """Teaches Kiln an op, in terms of ops that it knows."""
 
-from ..._extensions import CONVERTERS as DYNAMO_CONVERTERS
-from ..._extensions import ConversionContext, ConverterPriority, dynamo_tensorrt_converter
+from ..._frontend.extensions import CONVERTERS as DYNAMO_CONVERTERS
+from ..._frontend.extensions import ConversionContext, ConverterPriority, dynamo_tensorrt_converter
 from . import plugins
 
 __all__ = [

@@ -1,6 +1,6 @@
 """Where Torch-TensorRT keeps its registries of decompositions and graph passes."""
 
-from ..._extensions import register_torch_trt_decomposition
+from ..._frontend.extensions import register_torch_trt_decomposition
 from . import passes
 
 __all__ = ["passes", "register_torch_trt_decomposition"]

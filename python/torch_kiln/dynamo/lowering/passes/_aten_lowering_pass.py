@@ -1,3 +1,3 @@
-from ...._extensions import _aten_lowering_pass, _remove_lowering_pass
+from ...._frontend.extensions import _aten_lowering_pass, _remove_lowering_pass
 
 __all__ = ["_aten_lowering_pass", "_remove_lowering_pass"]

@@ -1,0 +1,1 @@
+"""Settings, `Input`, `Device` and the other small types that every stage uses."""

@@ -1,0 +1,1 @@
+"""What exists only because Torch-TensorRT has it."""

@@ -1,0 +1,155 @@
+"""Torch-TensorRT's calls that give an engine as bytes or embed one. The bytes are a .kiln file."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from .. import _core
+from .._common.settings import CompilationSettings, parse_settings
+from .._files.kiln_file import input_names, read_engine, write_engine
+from .._files.save_load import load, require_weights, save
+from .._files.torchscript_writer import to_script
+from .._runtime.module import CompiledModule, compiled_module_of
+from ..logging import _logger
+
+
+def _as_bytes(module: Any, output_names: Sequence[str] | None = None) -> bytes:
+    file = io.BytesIO()
+    write_engine(compiled_module_of(module), file.write, output_names=output_names)
+    return file.getvalue()
+
+
+class _Method(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module, name: str) -> None:
+        super().__init__()
+        self.module, self.name = module, name
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.module, self.name)(*args, **kwargs)
+
+
+def convert_method_to_trt_engine(
+    module: torch.nn.Module,
+    method_name: str = "forward",
+    inputs: Sequence[Any] | None = None,
+    **settings: Any,
+) -> bytes:
+    """Compiles a method as one engine. The other arguments are those of `compile`."""
+    from .._compile import compile
+
+    if method_name != "forward":
+        if isinstance(module, torch.jit.ScriptModule):
+            raise _core.Unsupported("of TorchScript, only the method 'forward' can be compiled")
+        module = _Method(module, method_name).train(module.training)
+    settings["require_full_compilation"] = True
+    return _as_bytes(compile(module, inputs=inputs, **settings))
+
+
+def convert_exported_program_to_serialized_trt_engine(
+    exported_program: ExportedProgram,
+    inputs: Sequence[Any] | None = None,
+    *,
+    output_binding_names: Sequence[str] | None = None,
+    **settings: Any,
+) -> bytes:
+    """Compiles a program as one engine. The other arguments are those of `dynamo.compile`."""
+    from ..dynamo import compile
+
+    settings["require_full_compilation"] = True
+    compiled = compile(exported_program, inputs, **settings)
+    return _as_bytes(compiled, output_binding_names)
+
+
+def _order(given: Sequence[str] | None, own: Sequence[str], role: str) -> list[int]:
+    """The engine's own names reorder its ports. Any others only label them."""
+    if given and len(given) != len(own):
+        raise ValueError(f"{len(given)} {role} names came, but the engine has {', '.join(own)}")
+    return [own.index(name) for name in (given if given and set(given) == set(own) else own)]
+
+
+def _embedded(
+    serialized_engine: bytes,
+    input_binding_names: Sequence[str] | None,
+    output_binding_names: Sequence[str] | None,
+    settings: CompilationSettings,
+) -> CompiledModule:
+    file = _core.File.from_bytes(bytes(serialized_engine))
+    inputs = _order(input_binding_names, input_names(file), "input")
+    outputs = _order(output_binding_names, file.manifest().outputs, "output")
+    return read_engine(file, settings, (inputs, outputs))
+
+
+def embed_engine_in_new_module(
+    serialized_engine: bytes,
+    input_binding_names: Sequence[str] | None = None,
+    output_binding_names: Sequence[str] | None = None,
+    device: Any = None,
+) -> torch.jit.ScriptModule:
+    """TorchScript that takes the engine's inputs by position, and gives one output or a tuple."""
+    settings = parse_settings({"device": device})
+    module = _embedded(serialized_engine, input_binding_names, output_binding_names, settings)
+    require_weights(module, "torchscript")
+    return to_script(module)
+
+
+class TorchTensorRTModule(torch.nn.Module):
+    """Takes an engine's inputs by position, and gives one output or a tuple."""
+
+    def __init__(
+        self,
+        serialized_engine: bytes,
+        input_binding_names: Sequence[str] | None = None,
+        output_binding_names: Sequence[str] | None = None,
+        *,
+        name: str = "",
+        settings: CompilationSettings | None = None,
+    ) -> None:
+        super().__init__()
+        self.name, self._is_profiled = name, False
+        self._kiln_module = _embedded(
+            serialized_engine,
+            input_binding_names,
+            output_binding_names,
+            settings or CompilationSettings(),
+        )
+
+    def forward(self, *inputs: Any) -> Any:
+        if self._is_profiled:
+            from .._tools.profile import profile
+
+            _logger.warning("%s", profile(self._kiln_module, inputs))
+        return self._kiln_module(*inputs)
+
+    def enable_profiling(self, *_: Any, **__: Any) -> None:
+        """Logs the time of each step, at every call."""
+        self._is_profiled = True
+
+    def disable_profiling(self) -> None:
+        self._is_profiled = False
+
+    def get_layer_info(self) -> str:
+        lines = self._kiln_module.engines()[0].engine.describe().splitlines()[:-1]
+        return json.dumps({"Layers": [line.split(maxsplit=1)[1] for line in lines]})
+
+
+def cross_compile_for_windows(
+    module: torch.nn.Module,
+    file_path: str | os.PathLike[str],
+    inputs: Sequence[Any] | None = None,
+    **settings: Any,
+) -> None:
+    """Compiles and saves. Kiln's files are the same for every system."""
+    from .._compile import compile
+
+    settings.pop("enable_cross_compile_for_windows", None)
+    save(compile(module, inputs=inputs, **settings), file_path)
+
+
+load_cross_compiled_exported_program = load

@@ -1,0 +1,1 @@
+"""Turns a captured graph into a compiled module: partitions it and builds its engines."""

@@ -1,0 +1,1 @@
+"""`save`, `load`, and the formats that they write and read."""

@@ -1,0 +1,117 @@
+"""Gets the compiled module back from an exported program or TorchScript that `save` wrote.
+
+The file's graph works in any version, but through the dispatcher. So a note in the file holds the
+module itself, pickled without the tensors that the file has anyway.
+"""
+
+from __future__ import annotations
+
+import base64
+import io
+import pickle
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from .. import __version__
+from .._core import InputError
+from .._runtime.engine import content_of, tensor_of
+from .._runtime.module import CompiledModule
+from .._runtime.moving import move
+from .torchscript_writer import to_script
+
+NOTE = "torch_kiln"
+_HEAD = f"{__version__} {torch.__version__}\n"
+
+
+def _tensors(saved: ExportedProgram | torch.jit.ScriptModule) -> dict[Any, torch.Tensor]:
+    if isinstance(saved, ExportedProgram):
+        named: Any = {**saved.state_dict, **saved.constants}.items()
+    else:
+        named = torch._C._jit_debug_module_iterators(saved._c)["named_attributes"]  # type: ignore[attr-defined]
+    return {
+        (name, k): x
+        for name, value in named
+        for k, x in enumerate(value if isinstance(value, list) else [value])
+        if isinstance(x, torch.Tensor)
+    }
+
+
+def _identity(x: torch.Tensor) -> Any:
+    return x.untyped_storage()._cdata, x.storage_offset(), x.shape, x.stride(), x.dtype
+
+
+def note_on(module: CompiledModule, saved: ExportedProgram | torch.jit.ScriptModule) -> str:
+    names = {_identity(x): name for name, x in _tensors(saved).items()}
+    checker = module._interface.checker
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: Any) -> Any:
+            if checker is not None and value is checker.program:
+                return content_of(value)
+            is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+            return names.get(_identity(value)) if is_dense else None
+
+    file = io.BytesIO()
+    Pickler(file).dump(module)
+    return _HEAD + base64.b64encode(file.getvalue()).decode()
+
+
+def _restore(note: str, saved: Any, device: torch.device | None) -> CompiledModule:
+    tensors = _tensors(saved)
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> torch.Tensor:
+            return tensor_of(key, torch.device("cpu")) if isinstance(key, bytes) else tensors[key]
+
+        def find_class(self, module: str, name: str) -> Any:
+            try:
+                return super().find_class(module, name)
+            except (ImportError, AttributeError) as error:
+                raise InputError(f"the saved module needs {module}.{name}: {error}") from None
+
+    module: CompiledModule = Unpickler(io.BytesIO(base64.b64decode(note[len(_HEAD) :]))).load()
+    if device not in (None, module._interface.device):
+        move(module, device)  # type: ignore[arg-type]
+    return module
+
+
+class _SavedProgram(ExportedProgram):
+    _kiln: tuple[str, torch.device | None, str]
+
+    def module(self, *args: Any, **kwargs: Any) -> torch.fx.GraphModule:
+        note, device, graph = self._kiln
+        if graph != str(self.graph):
+            return super().module(*args, **kwargs)
+        if "_restored" not in vars(self):
+            module = vars(self)["_restored"] = _restore(note, self, device)
+            # The module has packed some weights anew. The program's stay the same as the module's.
+            for name, weight in module.state_dict().items():
+                if (old := self._state_dict.get(name)) is not None and old.device == weight.device:
+                    self._state_dict[name] = weight
+        return vars(self)["_restored"]  # type: ignore[no-any-return]
+
+
+def restored_module(loaded: Any) -> CompiledModule | None:
+    """The compiled module in what `load` gave, if there is one."""
+    found = loaded.module() if isinstance(loaded, _SavedProgram) else loaded
+    found = getattr(found, "_kiln_module", found)
+    return found if isinstance(found, CompiledModule) else None
+
+
+def restoring_program(
+    program: ExportedProgram, note: str, device: torch.device | None
+) -> ExportedProgram:
+    """The program, whose `module()` is the compiled one for as long as its graph is unchanged."""
+    if note.startswith(_HEAD):
+        program.__class__ = _SavedProgram
+        vars(program)["_kiln"] = note, device, str(program.graph)
+    return program
+
+
+def restoring_script(
+    script: torch.jit.ScriptModule, note: str | bytes, device: torch.device | None
+) -> torch.jit.ScriptModule:
+    note = note.decode() if isinstance(note, bytes) else note
+    return to_script(_restore(note, script, device)) if note.startswith(_HEAD) else script

@@ -1,0 +1,1 @@
+"""Turns an exported program or TorchScript into a captured graph."""

@@ -1,0 +1,1 @@
+"""Turns TorchScript into an exported program, by interpreting it under `torch.export`."""

@@ -1,0 +1,1 @@
+"""The captured graph of ATen calls, and questions about its nodes."""

@@ -1,1 +1,0 @@
-"""What `torch_kiln.hf.accelerate` is made of."""

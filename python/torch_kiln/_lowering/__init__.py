@@ -1,0 +1,1 @@
+"""Turns a captured graph into Kiln's IR."""

@@ -1,0 +1,1 @@
+"""Mixed precision, calibration, quantization and sparsity, on a captured graph."""

@@ -1,0 +1,116 @@
+"""Runs a graph on a user's calibration data, and refuses what would give a wrong calibration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from .._core import InputError
+from .._graph.aliasing import Aliasing
+from .._graph.capture import Capture
+from .._graph.signature import Example, Signature
+from .._runtime.module import cloned
+
+
+class Batches:
+    """Gives what errors call each batch, and the graph's inputs, as often as it is iterated.
+
+    A batch is a tensor, keyword arguments, or positional ones. What follows those, such as a
+    dataset's labels, is left out.
+    """
+
+    def __init__(self, data: Iterable[Any], capture: Capture, signature: Signature) -> None:
+        if torch.is_tensor(data) or isinstance(data, Mapping) or not isinstance(data, Iterable):
+            raise InputError("calibration data is an iterable of batches. For one, pass [batch].")
+        self._data, self._capture, self._signature = data, capture, signature
+
+    def hold(self) -> None:
+        """Makes each pass give the same batches, as a generator or a shuffling loader would not."""
+        self._data = list(self._data)
+
+    def __iter__(self) -> Iterator[tuple[str, list[Any]]]:
+        name, capture = "", self._capture
+        for number, batch in enumerate(self._data):
+            name = f"calibration batch {number}"
+            try:
+                given = zip(capture.inputs, _flatten(batch, self._signature), strict=True)
+                inputs = [_checked(capture.names[n.name], x, n.meta["val"]) for n, x in given]
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from None
+            yield name, inputs
+        if not name:
+            raise InputError("the calibration data is empty: it has no batch 0")
+
+
+Watcher = Callable[[fx.Node, Any], None]
+
+
+class Runner(fx.Interpreter):
+    """Runs a captured graph in PyTorch. The model's state, the batch and the generator stay."""
+
+    def __init__(self, capture: Capture) -> None:
+        super().__init__(capture.gm)
+        self.extra_traceback = False
+        self._capture = capture
+        self._before: Watcher | None = None
+        self._after: Watcher | None = None
+        written = Aliasing(capture.gm.graph).is_written
+        nodes = capture.gm.graph.find_nodes(op="placeholder")
+        self._state = {node.name for node in nodes if written(node)}
+
+    def run_batch(
+        self,
+        name: str,
+        inputs: list[Any],
+        before: Watcher | None = None,
+        after: Watcher | None = None,
+    ) -> Any:
+        """`before` is given each node with all live values, and `after` with its result."""
+        self._before, self._after = before, after
+        capture = self._capture
+        given = {key: x.clone() if key in self._state else x for key, x in capture.owned.items()}
+        given |= {node.name: x for node, x in zip(capture.inputs, cloned(inputs), strict=True)}
+        try:
+            with torch.random.fork_rng([capture.device] if capture.device.type == "cuda" else []):
+                return self.run(*(given[n.name] for n in self.graph.find_nodes(op="placeholder")))
+        except (torch.OutOfMemoryError, InputError):
+            raise
+        except (RuntimeError, IndexError) as error:
+            raise InputError(f"the model fails on {name}: {error}") from error
+
+    def run_node(self, n: fx.Node) -> Any:
+        if self._before:
+            self._before(n, self.env)
+        result = super().run_node(n)
+        if self._after:
+            self._after(n, result)
+        return result
+
+
+def _flatten(batch: Any, signature: Signature) -> list[Any]:
+    if isinstance(batch, Mapping) and batch.keys() >= signature.arguments.keys():
+        return signature.flatten((), {name: batch[name] for name in signature.arguments})
+    args = batch if isinstance(batch, list | tuple) else [batch]
+    return signature.flatten(args[: len(signature.positional)], {})
+
+
+def _checked(name: str, value: Any, traced: Any) -> Any:
+    example = Example.of(traced)
+    if example.dtype is None:
+        return value
+    if not torch.is_tensor(value):
+        raise InputError(f"input '{name}' is a {type(value).__name__}, not a tensor")
+    if value.dtype != example.dtype:
+        raise InputError(f"input '{name}' has dtype {value.dtype}, not {example.dtype}")
+    sizes = [None if k in example.varying else size for k, size in enumerate(example.sizes)]
+    if value.dim() != len(sizes) or any(
+        size not in (None, came) for size, came in zip(sizes, value.shape, strict=True)
+    ):
+        accepted = ", ".join("any" if size is None else str(size) for size in sizes)
+        raise InputError(f"input '{name}' has shape {tuple(value.shape)}, not ({accepted})")
+    if value.numel() == 0 or value.isnan().any():
+        raise InputError(f"input '{name}' {'holds NaN' if value.numel() else 'is empty'}")
+    return value.to(traced.device)

@@ -1,0 +1,183 @@
+"""Makes a copy of a capture in which some layers work on codes."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from .._graph.capture import Capture
+from .._graph.editor import Editor
+from .._runtime import quantize_ops as ops
+from .._runtime.cache import Cache
+from .._runtime.weight_encoding import LARGEST, Coding, quantize_weight
+from .activations import Activation, find_activations
+from .layers import Layer, packet_of
+from .ranges import Range
+
+aten = torch.ops.aten
+
+# Floats lose nothing by leaving room for values that calibration did not see.
+_HEADROOM = 2
+
+
+@dataclasses.dataclass
+class Rewriter:
+    capture: Capture
+    dtype: torch.dtype
+    group: int
+    # By the names of activations. None leaves them all as they are.
+    ranges: Mapping[str, Range] | None
+    # Where weights are quantized.
+    device: torch.device
+    cache: Cache
+
+    def __post_init__(self) -> None:
+        # By a coding and the scale of any input that it smooths.
+        self._encoded: dict[tuple[Coding, float], list[torch.Tensor]] = {}
+        # The multiplier and the scale of each activation.
+        self._factors: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._by_tensor: dict[int, list[fx.Node]] = {}
+        for node in self.capture.gm.graph.find_nodes(op="placeholder"):
+            if node.name in self.capture.owned:
+                self._by_tensor.setdefault(id(self.capture.owned[node.name]), []).append(node)
+
+    def rewritten(self, layers: Sequence[Layer]) -> tuple[Capture, list[Coding]]:
+        editor = Editor(self.capture)
+        inputs: dict[Layer, str] = {}
+        for each in () if self.ranges is None else find_activations(self.capture.gm.graph, layers):
+            # Calibration says nothing of the size of a value that it only saw as 0.
+            if (found := (self.ranges or {}).get(each.name)) and found.peak and not each.pooled:
+                self._quantize(editor, each, found)
+                inputs |= dict.fromkeys(each.layers, each.name)
+        codings = {layer: self._coding(layer, inputs.get(layer, "")) for layer in layers}
+        weights: dict[Coding, list[fx.Node]] = {}
+        for layer, coding in codings.items():
+            if coding not in weights:
+                weights[coding] = self._codes(editor, layer, coding)
+                for lookup in self._lookups(layer):
+                    self._look_up(editor, lookup, *weights[coding])
+            self._decode(editor, layer, *weights[coding])
+        return editor.finish(), list(weights)
+
+    def _quantize(self, editor: Editor, activation: Activation, found: Range) -> None:
+        # Padding is 0, which has to be the code 0.
+        is_padded = any(layer.pads or not layer.convolves for layer in activation.layers)
+        zero = -128 if self.dtype == torch.int8 and not (found.is_signed or is_padded) else 0
+        largest = 127 - zero if self.dtype == torch.int8 else LARGEST[self.dtype] / _HEADROOM
+        scale = torch.tensor(max(found.peak / largest, 1e-20))
+        smoothing = torch.tensor(found.smoothing or 1.0)
+        smoothing = (
+            smoothing.view(-1, *[1] * (-1 - activation.axis)) if found.smoothing else smoothing
+        )
+        x, example = editor[activation.x], activation.x.meta["val"]
+
+        def constant(kind: str, value: torch.Tensor) -> fx.Node:
+            return editor.constant(f"{activation.name}.{kind}", value.to(example.device))
+
+        self._factors[activation.name] = smoothing / scale, scale
+        multiplier: fx.Node | None = constant("multiplier", smoothing / scale)
+        if before := activation.unpooled:
+            with editor.before(activation.x):
+                codes = editor.call(ops.quantize, editor[before.x], multiplier, self.dtype, zero)
+                x.replace_input_with(
+                    editor[before.x], editor.call(aten.to.dtype, codes, example.dtype)
+                )
+        with editor.before(activation.readers[0]):
+            given = (None, self.dtype, 0) if before else (multiplier, self.dtype, zero)
+            codes = editor.call(ops.quantize, x, *given)
+            smoothed = editor.call(
+                ops.dequantize, codes, constant("scale", scale), example.dtype, zero
+            )
+            plain = smoothed
+            if found.smoothing:
+                steps = constant("steps", scale / smoothing)
+                plain = editor.call(ops.dequantize, codes, steps, example.dtype, zero)
+        for layer in activation.layers:
+            editor[layer.node].update_arg(layer.position, smoothed)
+        for reader in activation.readers:
+            editor[reader].replace_input_with(x, plain)
+
+    def _coding(self, layer: Layer, activation: str) -> Coding:
+        # The error in a table of tokens shows in every input and every output.
+        dtype, group = torch.int8 if self._lookups(layer) else self.dtype, 0
+        if dtype == torch.uint8:
+            group = next((n for n in (self.group, 32) if layer.channels % n == 0), 0)
+            dtype = dtype if group else torch.int8
+        example = layer.weight.meta["val"]
+        source, codes = (str(each).removeprefix("torch.") for each in (example.dtype, dtype))
+        name, *tied = (self.capture.names.get(n.name, n.name) for n in self._tied(layer.weight))
+        found = (self.ranges or {}).get(activation)
+        is_own = len(layer.path) == 1 and sum(len(n.users) for n in self._tied(layer.weight)) == 1
+        return Coding(
+            name,
+            tuple(example.shape),
+            source,
+            codes,
+            layer.is_transposed,
+            group,
+            activation if found and found.smoothing else "",
+            tuple(tied),
+            tuple(found.means or ()) if found and is_own and layer.convolves else (),
+        )
+
+    def _tied(self, weight: fx.Node) -> list[fx.Node]:
+        """All the placeholders of one tensor."""
+        owned = self.capture.owned
+        return self._by_tensor[id(owned[weight.name])] if weight.name in owned else [weight]
+
+    def _codes(self, editor: Editor, layer: Layer, coding: Coding) -> list[fx.Node]:
+        if layer.weight.name in self.capture.borrowed:  # The engine encodes it when it changes.
+            with editor.at_start(layer.node):
+                rows = editor[layer.weight]
+                rows = editor.call(aten.t.default, rows) if coding.is_transposed else rows
+                dtype = getattr(torch, coding.dtype)
+                parts = editor.call(quantize_weight, rows, dtype, coding.group)
+                return [editor.call(operator.getitem, parts, k) for k in range(2)]
+        factors = self._factors[coding.smoothed] if coding.smoothed else ()
+        if (key := (coding, float(factors[1]) if factors else 0)) not in self._encoded:
+            weight = self.capture.owned[layer.weight.name].detach()
+            made = coding.encode(weight.to(self.device), factors, self.cache)
+            self._encoded[key] = [each.to(weight.device) for each in made]
+        return list(map(editor.constant, coding.names(), self._encoded[key]))
+
+    def _decode(
+        self,
+        editor: Editor,
+        layer: Layer,
+        codes: fx.Node,
+        scale: fx.Node,
+        shift: fx.Node | None = None,
+    ) -> None:
+        with editor.before(layer.node):
+            value = editor.call(ops.dequantize, codes, scale, layer.weight.meta["val"].dtype, 0)
+            value = editor.call(aten.t.default, value) if layer.is_transposed else value
+            for step in layer.path[1:]:
+                rest: Any = fx.map_arg((step.args[1:], step.kwargs), editor.__getitem__)
+                value = editor.call(step.target, value, *rest[0], **rest[1])
+        editor[layer.node].replace_input_with(editor[layer.path[-1]], value)
+        if shift:
+            product, users = editor[layer.node], list(editor[layer.node].users)
+            with editor.after(layer.node):
+                shifted = editor.call(aten.add.Tensor, product, shift)
+            for user in users:
+                user.replace_input_with(product, shifted)
+
+    def _lookups(self, layer: Layer) -> list[fx.Node]:
+        """The embeddings that can share the codes of a layer's weight, which is then kept once."""
+        if self.ranges is not None or layer.is_transposed:
+            return []
+        return [
+            n for x in self._tied(layer.weight) for n in x.users if packet_of(n) is aten.embedding
+        ]
+
+    def _look_up(self, editor: Editor, lookup: fx.Node, codes: fx.Node, scale: fx.Node) -> None:
+        ids = editor[lookup].all_input_nodes[-1]
+        with editor.before(lookup):
+            rows = [editor.call(aten.embedding.default, x, ids) for x in (codes, scale)]
+            value = editor.call(ops.dequantize, *rows, lookup.meta["val"].dtype, 0)
+        editor.replace(lookup, value)

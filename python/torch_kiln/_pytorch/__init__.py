@@ -1,0 +1,1 @@
+"""PyTorch's private names, and every patch of PyTorch."""

@@ -1,0 +1,1 @@
+"""Engines, the compiled module, and every `kiln::` op."""

@@ -1,0 +1,66 @@
+"""Measures how far two calls' results are apart."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Set
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from .module import cloned, keeping_state
+
+# The relative L2 error that counts as agreement, by the coarsest float type in use.
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.half: 1e-2, torch.bfloat16: 5e-2}
+
+
+def tolerance_for(dtypes: Set[torch.dtype]) -> float:
+    return max((_TOLERANCES[each] for each in dtypes & _TOLERANCES.keys()), default=0.0)
+
+
+def call_apart(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    """The result, and copies of the inputs as the call left them. State is left as it was."""
+    args, kwargs = cloned((args, kwargs))
+    with keeping_state(module):
+        return cloned(module(*args, **kwargs)), args, kwargs
+
+
+def same_draws() -> Any:
+    """A context that leaves the generators as they were."""
+    return torch.random.fork_rng(
+        range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    )
+
+
+def are_alike(actual: Any, expected: Any, model: torch.nn.Module) -> bool:
+    """Whether two results of the model differ by no more than its rounding."""
+    tensors = [
+        *filter(torch.is_tensor, pytree.tree_leaves((actual, expected))),
+        *model.parameters(),
+    ]
+    # A GPU may round to TF32, which has the mantissa of float16.
+    dtypes = {x.dtype for x in tensors} | {torch.half for x in tensors if x.is_cuda}
+    return difference(actual, expected) <= tolerance_for(dtypes)
+
+
+def difference(actual: Any, expected: Any) -> float:
+    """The largest relative L2 error of any leaf. Integers and non-finite values must be equal."""
+    actual, expected = pytree.tree_leaves(actual), pytree.tree_leaves(expected)
+    if len(actual) != len(expected):
+        return math.inf
+    return max(map(_leaf_difference, actual, expected), default=0.0)
+
+
+def _leaf_difference(actual: Any, expected: Any) -> float:
+    if not isinstance(expected, torch.Tensor):
+        return 0.0 if actual == expected else math.inf
+    if actual.shape != expected.shape:
+        return math.inf
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return 0.0 if torch.equal(actual.cpu(), expected.cpu()) else math.inf
+    wide = torch.promote_types(expected.dtype, torch.float64)
+    a, e = (x.to(expected.device, wide) for x in (actual, expected))
+    gap = (a - e).where((a != e) & ~(a.isnan() & e.isnan()), 0).norm()
+    error = float(gap and gap / e[e.isfinite()].norm())
+    return math.inf if math.isnan(error) else error

@@ -1,0 +1,93 @@
+"""Describes an engine's outputs in JSON, as functions of the sizes of its inputs.
+
+An output is null for an int, or [dtype, sizes, order of the axes in memory]. A size is an int,
+["input", position, axis or null], ["data", name] if values decide it, or [function, sizes...].
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Min": torch.sym_min,
+    "Max": torch.sym_max,
+}
+
+
+def describe_outputs(
+    inputs: Sequence[Any], outputs: Sequence[Any], keeps_strides: bool
+) -> list[Any]:
+    known: dict[Any, list[Any]] = {}
+    for position, example in enumerate(inputs):
+        is_tensor = isinstance(example, torch.Tensor)
+        for axis, size in enumerate(example.shape) if is_tensor else [(None, example)]:
+            if isinstance(size, torch.SymInt):
+                source = ["input", position, axis]
+                known.setdefault(size.node.expr, source)
+                offset, term = size.node.expr.as_coeff_Add()
+                scale, symbol = term.as_coeff_Mul()
+                known.setdefault(symbol, ["FloorDiv", ["Add", source, -int(offset)], int(scale)])
+
+    def encode(expr: Any) -> Any:
+        if isinstance(expr, int) or expr.is_Integer:
+            return int(expr)
+        if expr not in known and type(expr).__name__ in _FUNCTIONS:
+            return [type(expr).__name__, *map(encode, expr.args)]
+        return known.get(expr, ["data", str(expr)])
+
+    def describe(example: torch.Tensor) -> list[Any]:
+        from .._lowering.sizes import (
+            traced_value,  # Imports sympy, which loading an engine does not need.
+        )
+
+        sizes = [encode(n.node.expr if isinstance(n, torch.SymInt) else n) for n in example.shape]
+        order = list(range(example.dim()))
+        strides = list(map(traced_value, example.stride()))
+        repeats = any(strides[k] == 0 and traced_value(example.shape[k]) > 1 for k in order)
+        if keeps_strides and not repeats:
+            order.sort(key=lambda axis: -strides[axis])
+        return [str(example.dtype).removeprefix("torch."), sizes, order]
+
+    return [describe(each) if isinstance(each, torch.Tensor) else None for each in outputs]
+
+
+def empty_outputs(
+    described: Sequence[Any], inputs: Sequence[Any], device: torch.device
+) -> list[torch.Tensor]:
+    """Fake outputs for these fake inputs. An int is returned as a 0-d tensor on the CPU."""
+
+    @functools.cache
+    def from_data(_name: str) -> torch.SymInt:
+        return torch.library.get_ctx().new_dynamic_size()
+
+    def decode(size: Any) -> Any:
+        if isinstance(size, int):
+            return size
+        kind, *operands = size
+        if kind == "data":
+            return from_data(*operands)
+        if kind == "input":
+            position, axis = operands
+            return inputs[position] if axis is None else inputs[position].shape[axis]
+        return functools.reduce(_FUNCTIONS[kind], map(decode, operands))
+
+    def empty(dtype: str, sizes: list[Any], order: list[int]) -> torch.Tensor:
+        shape = list(map(decode, sizes))
+        return torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device=device)
+
+    return [
+        empty(*each) if each else torch.empty((), dtype=torch.int64, device="cpu")
+        for each in described
+    ]

@@ -1,0 +1,178 @@
+"""Times the steps of a compiled module, and shows them as text, a trace or a page."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import json
+import operator
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from .._common.settings import engine_options
+from .._frontend.exported_program import gather_inputs
+from .._runtime.engine import EngineModule
+from .._runtime.module import cloned, compiled_module_of, keeping_state
+from .profile_report import render_page
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One fused step of an engine, or a whole segment that runs in PyTorch."""
+
+    segment: str
+    name: str
+    tactic: str
+    microseconds: float
+    flops: float = 0
+    bytes: float = 0
+    # The microseconds that its arithmetic or its memory traffic needs at the device's peak rates.
+    floor: float = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Segment:
+    name: str
+    is_engine: bool
+    weight_bytes: int
+    scratch_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """The steps of one call, in the order in which they run."""
+
+    steps: list[Step]
+    segments: list[Segment]
+    # What runs in PyTorch, and why.
+    fallbacks: str
+    # The device, and the rates behind the floors.
+    peaks: str
+    # What calibration kept in float32, and why.
+    kept_wide: str = ""
+
+    @property
+    def microseconds(self) -> float:
+        return sum(step.microseconds for step in self.steps)
+
+    def __str__(self) -> str:
+        row, lines = "{:>10} {:>6} {:>10}  {:<24} {}".format, []
+        for segment in self.segments:
+            lines += [self._title(segment), row("us", "share", "floor", "tactic", "step")]
+            for step in (each for each in self.steps if each.segment == segment.name):
+                share = f"{step.microseconds / (self.microseconds or 1):.1%}"
+                times = f"{step.microseconds:.1f}", share, f"{step.floor:.1f}"
+                lines.append(row(*times, step.tactic, step.name))
+        notes = {"In PyTorch": self.fallbacks, "Kept in float32": self.kept_wide}
+        return "\n".join([*lines, *(f"{title}:\n{text}" for title, text in notes.items() if text)])
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes a trace for ui.perfetto.dev, with the steps end to end."""
+        write_trace(self.steps, path)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes one page that needs no other file."""
+        Path(path).write_text(render_page(self), encoding="utf-8")
+
+    def _title(self, segment: Segment) -> str:
+        if not segment.is_engine:
+            return f"{segment.name}: PyTorch"
+        weights, scratch = segment.weight_bytes / 1e6, segment.scratch_bytes / 1e6
+        return f"{segment.name}: {weights:.1f} MB of weights, {scratch:.1f} MB of scratch"
+
+
+def write_trace(steps: Sequence[Step], path: str | os.PathLike[str]) -> None:
+    starts = itertools.accumulate((step.microseconds for step in steps), initial=0.0)
+    events = [
+        {"name": step.name, "cat": step.segment, "ph": "X", "pid": 0, "tid": 0, "ts": start}
+        | {"dur": step.microseconds, "args": dataclasses.asdict(step)}
+        for step, start in zip(steps, starts, strict=False)
+    ]
+    Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+
+
+def time_engine(segment: str, engine: Any, operands: Sequence[Any]) -> tuple[list[Step], int]:
+    """The steps of a call on copies of `operands`, and the most scratch memory that it holds."""
+    engine.profile(*cloned(operands))  # The first run is cold.
+    timed = engine.profile(*cloned(operands))
+    scratch = max((each["scratch_bytes"] for each in timed), default=0)
+    fields = operator.itemgetter("name", "tactic", "microseconds", "flops", "bytes")
+    return [Step(segment, *fields(x)) for x in timed if x["tactic"] != "no kernel"], scratch
+
+
+def profile(
+    compiled: torch.nn.Module,
+    inputs: Sequence[Any] | None = None,
+    kwarg_inputs: Mapping[str, Any] | None = None,
+) -> Profile:
+    """Times each step of one call. The inputs and the module's state are left as they were."""
+    module = compiled_module_of(compiled)
+    device = module._interface.device
+    names = {child: name for name, child in module.named_children() if name.startswith("_run_on_")}
+    steps: list[Step] = []
+    segments: list[Segment] = []
+
+    def record(child: Any, operands: tuple[Any, ...]) -> None:
+        name = names[child]
+        if isinstance(child, EngineModule):
+            timed, scratch = time_engine(name, child.engine, operands)
+            steps.extend(timed)
+            segments.append(Segment(name, True, child.engine.weight_bytes(), scratch))
+            return
+        ops = (str(node.target) for node in child.graph.nodes if node.op == "call_function")
+        copies = cloned(operands)
+        taken = _least_time(lambda: child.forward(*copies), device, runs=2)
+        steps.append(Step(name, ", ".join(dict.fromkeys(ops)), "PyTorch", taken))
+        segments.append(Segment(name, False, 0, 0))
+
+    args, kwargs = cloned(gather_inputs(inputs, None, kwarg_inputs))
+    hooks = [child.register_forward_pre_hook(record) for child in names]
+    try:
+        with keeping_state(module):
+            module.forward(*args, **kwargs)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+    tensors = pytree.tree_leaves((args, kwargs, [each.weights() for each in module.engines()]))
+    dtypes = {x.dtype for x in tensors if torch.is_tensor(x)}
+    is_narrow = (
+        dtypes & {torch.half, torch.bfloat16}
+        or engine_options(module._interface.settings)["precision"]
+    )
+    dtype = torch.half if is_narrow and device.type == "cuda" else torch.float32
+    flops, bandwidth = _peak_rates(device, dtype)
+    steps = [dataclasses.replace(s, floor=max(s.flops / flops, s.bytes / bandwidth)) for s in steps]
+    title = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    peaks = f"{title}: {flops / 1e6:.3g} TFLOP/s in {dtype}, {bandwidth / 1e3:.0f} GB/s"
+    return Profile(steps, segments, module._interface.fallbacks, peaks, module._interface.kept_wide)
+
+
+@functools.cache
+def _peak_rates(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+    """The operations and the bytes in a microsecond, of a large matmul and a large copy."""
+    size = 4096 if device.type == "cuda" else 512
+    matrix = torch.full((size, size), 1 / size, dtype=dtype, device=device)
+    source, target = torch.zeros(2, 32768 * size, dtype=torch.uint8, device=device)
+    return (
+        2 * size**3 / _least_time(lambda: matrix @ matrix, device),
+        2 * source.numel() / _least_time(lambda: target.copy_(source), device),
+    )
+
+
+def _least_time(call: Callable[[], Any], device: torch.device, runs: int = 4) -> float:
+    wait, times = functools.partial(torch.get_device_module(device).synchronize, device), []
+    for _ in range(runs):
+        wait()
+        start = time.perf_counter()
+        call()
+        wait()
+        times.append(1e6 * (time.perf_counter() - start))
+    return min(times)

@@ -1,0 +1,89 @@
+"""A profile as one HTML page."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from html import escape
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .profile import Profile, Step
+
+_SLOWEST = 5
+_HEAD = """<!doctype html><html lang=en><meta charset=utf-8><title>Kiln profile</title>
+<meta name=viewport content="width=device-width, initial-scale=1">
+<style>
+:root { color-scheme: light dark }
+body { font: 14px/1.5 system-ui, sans-serif; margin: 2em auto; padding: 0 1em; max-width: 80em }
+h2 { margin: 1.6em 0 .4em; font-size: 1.15em }
+.table { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: 3px 10px; text-align: right; border-bottom: 1px solid #8884; white-space: nowrap }
+.text { text-align: left; white-space: normal; overflow-wrap: anywhere; min-width: 8em }
+.bar { display: grid; width: 12em }
+.bar i { grid-area: 1 / 1; height: 10px; background: #e08a3c }
+.bar b { grid-area: 1 / 1; height: 4px; align-self: center; background: #27577d }
+pre { white-space: pre-wrap; overflow-wrap: anywhere }
+</style>"""
+
+
+def render_page(profile: Profile) -> str:
+    floor = sum(step.floor for step in profile.steps)
+    parts = [
+        _HEAD,
+        f"<h1>{profile.microseconds:,.1f} us in {len(profile.steps)} steps</h1>",
+        f"<p>Their floors add up to {floor:,.1f} us. A floor is the time that a step's arithmetic "
+        "or memory traffic needs at the rates measured here with a large matmul and a large copy "
+        f"({escape(profile.peaks)}). A step whose data is in a cache can beat it.</p>",
+        "<h2>Segments</h2>",
+        _segments(profile),
+    ]
+    if profile.fallbacks:
+        parts += ["<h2>Why ops run in PyTorch</h2>", f"<pre>{escape(profile.fallbacks)}</pre>"]
+    if len(profile.steps) > 2 * _SLOWEST:
+        slowest = sorted(profile.steps, key=lambda step: step.floor - step.microseconds)
+        parts += ["<h2>Furthest above their floors</h2>", _steps(profile, slowest[:_SLOWEST])]
+    for segment in profile.segments:
+        own = [step for step in profile.steps if step.segment == segment.name]
+        parts += [f"<h2>Steps of {escape(segment.name)}</h2>", _steps(profile, own)]
+    if profile.kept_wide:
+        parts += ["<h2>Why ops stay in float32</h2>", f"<pre>{escape(profile.kept_wide)}</pre>"]
+    return "\n".join(parts)
+
+
+def _segments(profile: Profile) -> str:
+    rows = []
+    for segment in profile.segments:
+        times = [step.microseconds for step in profile.steps if step.segment == segment.name]
+        sizes = (f"{n / 1e6:,.2f}" for n in (segment.weight_bytes, segment.scratch_bytes))
+        numbers = [f"{sum(times):,.1f}", *([len(times), *sizes] if segment.is_engine else [""] * 3)]
+        rows.append(_row("td", numbers, segment.name, "Kiln" if segment.is_engine else "PyTorch"))
+    titles = ["Time, us", "Steps", "Weights, MB", "Scratch, MB"]
+    return _table(_row("th", titles, "Segment", "Runs in"), rows)
+
+
+def _steps(profile: Profile, steps: Sequence[Step]) -> str:
+    longest = max((max(each.microseconds, each.floor) for each in profile.steps), default=0) or 1
+    rows = []
+    for step in steps:
+        time, floor = step.microseconds, step.floor
+        bar = (
+            f'<span class=bar><i style="width:{time / longest:.1%}"></i>'
+            f'<b style="width:{floor / longest:.1%}"></b></span>'
+        )
+        rates = (f"{n / time / 1e3:,.0f}" if n and time else "" for n in (step.bytes, step.flops))
+        share = f"{time / (profile.microseconds or 1):.1%}"
+        numbers = [f"{time:,.1f}", f"{floor:,.1f}" if floor else "", bar, share, *rates]
+        rows.append(_row("td", numbers, step.tactic, step.name))
+    titles = ["Time, us", "Floor, us", "Time and floor", "Share", "GB/s", "GFLOP/s"]
+    return _table(_row("th", titles, "Tactic", "Step"), rows)
+
+
+def _row(tag: str, markup: Sequence[object], *texts: str) -> str:
+    cells = [f"<{tag}>{cell}</{tag}>" for cell in markup]
+    cells += [f"<{tag} class=text>{escape(text)}</{tag}>" for text in texts]
+    return f"<tr>{''.join(cells)}</tr>"
+
+
+def _table(heading: str, rows: Sequence[str]) -> str:
+    return "\n".join(["<div class=table><table>", heading, *rows, "</table></div>"])

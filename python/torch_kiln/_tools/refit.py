@@ -1,0 +1,290 @@
+"""Gives a compiled module new weights, without building its engines again."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import os
+import weakref
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from .. import _core
+from .._core import InputError
+from .._files.checkpoints import read_as_transformers, read_checkpoint
+from .._frontend.exported_program import capture_program, gather_inputs
+from .._frontend.prequantized import plain_weights
+from .._precision.sparsity import has_pattern
+from .._runtime.cache import Cache
+from .._runtime.derived_tensors import after_refit
+from .._runtime.engine import EngineModule, open_program
+from .._runtime.module import CompiledModule, compiled_module_of
+from .._runtime.refit_gate import refitting
+from ..logging import _logger
+from .verify import verify
+
+Weights = Mapping[str, torch.Tensor] | str | os.PathLike[str]
+# A tensor of the module's, and its next value.
+_Change = tuple[torch.Tensor, torch.Tensor]
+
+# For each engine, the positions of the weights that indices are computed from.
+_indexing: weakref.WeakKeyDictionary[EngineModule, list[int]] = weakref.WeakKeyDictionary()
+
+
+def refit(compiled: torch.nn.Module, weights: Weights) -> None:
+    """Overwrites weights and buffers, so that the module answers as a fresh compile would.
+
+    If it fails, nothing changes.
+
+    Args:
+        compiled: A compiled or loaded module.
+        weights: All or part of a state dict, or the path of one: a safetensors file, a file of
+            `torch.save`, an index of shards, or a folder of safetensors files.
+    """
+    module = compiled_module_of(compiled)
+    if isinstance(weights, str | os.PathLike):
+        weights = _read(module, weights)
+    elif not isinstance(weights, Mapping):
+        raise TypeError(f"refit takes a state dict or a path, not a {type(weights).__name__}")
+    with refitting, torch.no_grad():
+        given = _with_known_names(module, weights)
+        dependents = after_refit(module._interface.dependents, given)
+        given |= _encoded(module, given)
+        values = _values(module, given)
+        with module._gate.closed():
+            _drop_lost_sparsity(module, given)
+            held = _held(module)
+            _overwrite_or_keep(module, [(held[path], new) for path, new in values.items()])
+        vars(module)["_interface"] = dataclasses.replace(module._interface, dependents=dependents)
+        module._note_refit(given)
+
+
+def _read(module: CompiledModule, path: str | os.PathLike[str]) -> Mapping[str, Any]:
+    weights = read_checkpoint(path)
+    try:
+        _core.resolve_names(list(map(str, weights)), list(module._interface.weights))
+    except InputError:
+        return read_as_transformers(path) or weights
+    return weights
+
+
+def _with_known_names(
+    module: CompiledModule, weights: Mapping[str, Any]
+) -> dict[str, torch.Tensor]:
+    places = module._interface.weights
+    if not weights and places.keys() - module._interface.constants:
+        raise InputError("a refit needs at least one weight")
+    names = _core.resolve_names(list(map(str, weights)), list(places))
+    given = plain_weights(dict(zip(names, weights.values(), strict=True)), places)
+    for name, value in given.items():
+        if not isinstance(value, torch.Tensor):
+            raise InputError(f"weight '{name}' is a {type(value).__name__}, not a tensor")
+        if places[name] and (value.is_meta or value.is_quantized or value.layout != torch.strided):
+            raise InputError(f"weight '{name}' must be a dense tensor with data")
+    return given
+
+
+def _held(module: CompiledModule) -> dict[str, torch.Tensor]:
+    held = dict(module.named_buffers(remove_duplicate=False))
+    return held | dict(module.named_parameters(remove_duplicate=False))
+
+
+def _encoded(module: CompiledModule, weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The codes and scales of the quantized ones. The ranges of activations stay."""
+    interface, held = module._interface, _held(module)
+    codes: dict[str, torch.Tensor] = {}
+    for coding in interface.codings:
+        if not (names := [name for name in coding.names_of_weight() if name in weights]):
+            continue
+        dtype = getattr(torch, coding.source)
+        for name in names:
+            _check(name, weights[name], torch.Size(coding.shape), dtype)
+            _require_same_values(names[0], name, weights, dtype)
+        factors = [
+            weights.get(name, held[interface.weights[name][0]]).float()
+            for name in coding.names_of_factors()
+        ]
+        value = weights[names[0]].to(interface.device, dtype)
+        parts = coding.encode(value, factors, Cache.of(interface.settings))
+        codes.update(zip(coding.names(), parts, strict=True))
+    return codes
+
+
+def _values(module: CompiledModule, weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """By one path of each tensor of the module that changes: its value, ready to be copied."""
+    held = _held(module)
+    # One that is a view of its packed form has more axes than in the model.
+    shapes = {
+        id(weight): torch.Size(shape)
+        for each in module.engines()
+        for weight, shape in zip(each.weights(), each.engine.weight_shapes(), strict=True)
+    }
+    given_as: dict[int, str] = {}
+    values = {}
+    for name, value in weights.items():
+        for path in module._interface.weights[name]:
+            old = held[path]
+            _check(name, value, shapes.get(id(old), old.shape), old.dtype)
+            if id(old) in given_as:
+                _require_same_values(given_as[id(old)], name, weights, old.dtype)
+            else:
+                given_as[id(old)], values[path] = name, value
+    return values
+
+
+def _check(name: str, value: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> None:
+    if value.is_meta or value.is_quantized or value.layout != torch.strided:
+        raise InputError(f"weight '{name}' must be a dense tensor with data")
+    if value.shape != shape:
+        raise InputError(
+            f"weight '{name}' has shape {tuple(value.shape)}, but must have {tuple(shape)}"
+        )
+    if value.dtype == dtype or (value.is_complex() and dtype.is_complex):
+        return
+    _core.require_castable(name, *(str(x).removeprefix("torch.") for x in (value.dtype, dtype)))
+    if not dtype.is_floating_point and not torch.equal(value.to(dtype).double(), value.double()):
+        raise InputError(f"weight '{name}' has values that do not fit the model's {dtype}")
+
+
+def _require_same_values(
+    first: str, second: str, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
+) -> None:
+    """For two names of a tied weight."""
+    a, b = weights[first], weights[second]
+    if a.device == b.device and a.dtype == b.dtype and a.is_set_to(b):
+        return
+    if not _have_same_bits(a.to(dtype), b):
+        _core.refuse_untying(first, second)
+
+
+def _have_same_bits(held: torch.Tensor, value: torch.Tensor) -> bool:
+    a, b = (x.to(held).resolve_conj().contiguous().view(-1) for x in (held, value))
+    return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+
+
+def _drop_lost_sparsity(module: CompiledModule, weights: Mapping[str, Any]) -> None:
+    interface = module._interface
+    lost = [n for n, axis in interface.sparse if n in weights and not has_pattern(weights[n], axis)]
+    if lost:
+        _logger.warning("'%s' no longer has the 2:4 pattern, so dense engines are built.", lost[0])
+        children = dict(module.named_children())
+        dense = {n: x.dense() for n, x in children.items() if isinstance(x, EngineModule)}
+        module._modules.update(dense)
+        vars(module)["_interface"] = dataclasses.replace(interface, sparse=())
+        module.recompile()
+
+
+def _overwrite_or_keep(module: CompiledModule, changes: Sequence[_Change]) -> None:
+    changes = [(old, _fitted(new, old)) for old, new in changes]
+    # Only indices are refused after they are in place. If any change, the old weights are kept.
+    indexing = {id(x) for engine in module.engines() for x in _indexing_weights(engine)}
+    may_fail = any(id(old) in indexing and not _have_same_bits(old, new) for old, new in changes)
+    before = [(old, old.to("cpu", copy=True)) for old, _ in changes] if may_fail else []
+    try:
+        _overwrite(module, changes)
+    except InputError:
+        _overwrite(module, before)
+        raise
+
+
+def _fitted(value: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
+    """`value`, in a form that can be copied to `held` with no more memory."""
+    new = value.detach().reshape(held.shape)
+    return new if new.device == held.device else new.to(held.dtype).contiguous()
+
+
+def _indexing_weights(engine: EngineModule) -> list[torch.Tensor]:
+    if engine not in _indexing:
+        _indexing[engine] = _core.indexing_weights(open_program(engine.program).graph)
+    return [getattr(engine, engine.weight_names[k]) for k in _indexing[engine]]
+
+
+def _overwrite(module: CompiledModule, changes: Sequence[_Change]) -> None:
+    """Every engine that is affected first shows that it can get the memory for a load."""
+    changed = {id(old) for old, _ in changes}
+    engines = [x for x in module.engines() if not changed.isdisjoint(map(id, x.weights()))]
+    device = module._interface.device
+    # An engine waits for its own calls, but those of PyTorch's segments may be on any stream.
+    waits = device.type == "cuda" and module._interface.checker is not None
+
+    def copy_all() -> None:
+        if waits:
+            torch.cuda.synchronize(device)
+        _copy(changes)
+        if waits:
+            torch.cuda.synchronize(device)
+
+    for engine in engines[1:]:
+        _rehearse(engine, changed)
+    if not engines:
+        copy_all()
+    for engine in engines:
+        engine.reload(changed, copy_all if engine is engines[0] else None)
+
+
+class _Rehearsed(Exception):
+    pass
+
+
+def _rehearse(engine: EngineModule, changed: Collection[int]) -> None:
+    """Stops a load once it has its memory, which then stays at hand in PyTorch's allocator."""
+
+    def stop() -> None:
+        raise _Rehearsed
+
+    with contextlib.suppress(_Rehearsed):
+        engine.reload(changed, stop)
+
+
+def _copy(changes: Sequence[_Change]) -> None:
+    groups: dict[Any, list[_Change]] = defaultdict(list)
+    for old, new in changes:
+        kind = old.dtype, old.device, new.dtype, new.device, old.stride() == new.stride()
+        groups[kind].append((old, new))
+    if staged := [x for x, new in changes if x.device != new.device and not x.is_contiguous()]:
+        # Such a copy goes through a block of its size, which PyTorch then has at hand.
+        torch.empty_like(max(staged, key=lambda x: x.nbytes))
+    with torch.inference_mode():
+        for group in groups.values():
+            targets, sources = zip(*group, strict=True)
+            torch._foreach_copy_(targets, sources)
+
+
+def refit_module_weights(
+    compiled_module: torch.nn.Module | ExportedProgram,
+    new_weight_module: ExportedProgram | Weights,
+    arg_inputs: Sequence[Any] | None = None,
+    kwarg_inputs: Mapping[str, Any] | None = None,
+    verify_output: bool = False,
+    in_place: bool = False,
+    *,
+    use_weight_map_cache: bool = True,
+) -> CompiledModule:
+    """Returns `compiled_module`, or a copy, with new weights.
+
+    They come from another export of its model, or from what `refit` takes.
+    """
+    is_loaded = isinstance(compiled_module, ExportedProgram)
+    module = compiled_module_of(compiled_module.module() if is_loaded else compiled_module)  # type: ignore[operator]
+    if isinstance(new_weight_module, ExportedProgram):
+        capture, _ = capture_program(new_weight_module, (), {}, module._interface.settings)
+        # Files of Kiln 0.1.0 hold only the first part of an identity.
+        if not capture.identity().startswith(module._interface.fingerprint):
+            raise AssertionError("the new program's graph differs from the compiled one")
+        weights: Weights = {capture.names.get(key, key): x for key, x in capture.owned.items()}
+    elif verify_output:
+        raise ValueError("verify_output needs an exported program to compare with")
+    else:
+        weights = new_weight_module
+    module = module if in_place else copy.deepcopy(module)
+    refit(module, weights)
+    if verify_output:
+        args, kwargs = gather_inputs(None, arg_inputs, kwarg_inputs)
+        if not (result := verify(module, new_weight_module, args, kwargs)):  # type: ignore[arg-type]
+            _logger.error("After the refit: %s", result)
+    return module

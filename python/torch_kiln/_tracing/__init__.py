@@ -1,0 +1,1 @@
+"""Exports a module, and checks for behaviour that `torch.export` would silently drop."""

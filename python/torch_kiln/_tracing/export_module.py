@@ -1,0 +1,218 @@
+"""Turns a module into an exported program."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch._dynamo.exc import UserError, UserErrorType
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils import _pytree as pytree
+
+from .._common.input import Input
+from .._pytorch.guards import Questions, guards_of, noting_questions
+from .._pytorch.meta_fixes import whole_recurrent_layers
+from .._pytorch.padded_encoder import encoders_as_in_inference
+from .._pytorch.symbolic_ops import keeping_sizes_symbolic, replace_stand_ins
+from .checked_tracer import CheckedTracer
+from .contiguous_calls import NotingContiguous
+from .remembered_sizes import refuse_memory_of_sizes
+from .seeds import Untraceable
+from .training_mode import note_training
+from .zero_one_sizes import exclude_tiny_sizes
+
+# A program, and the conditions that the model decided, if they are known.
+_Trace = tuple[ExportedProgram, Sequence[Any] | None]
+
+
+def export_module(
+    module: torch.nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    strict: bool | None = False,
+    default_dtype: torch.dtype = torch.float32,
+    eager: torch.nn.Module | None = None,
+    stands_in: bool = False,
+) -> ExportedProgram:
+    """Exports `module` for inputs that are tensors or `Input`s, nested in any way.
+
+    With a `strict` of None, Dynamo traces it if plain tracing would fix a size that is to vary.
+    `eager` is the model that `module` stands for while it is traced, if it does.
+    `stands_in` is that of `CheckedTracer`.
+    """
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    device = _device_of(module, leaves)
+    is_dynamic = any(isinstance(x, Input) and isinstance(x.shape, dict) for x in leaves)
+
+    def examples_of(shapes: Sequence[Any]) -> list[Any]:
+        return [_example(*pair, default_dtype, device) for pair in zip(leaves, shapes, strict=True)]
+
+    def trace(shapes: Sequence[Any]) -> _Trace:
+        examples, dynamic = examples_of(shapes), ShapesCollection()
+        for leaf, example in zip(leaves, examples, strict=True):
+            if isinstance(leaf, Input):
+                dynamic[example] = {
+                    axis: Dim.DYNAMIC(min=low, max=max(high, 3))
+                    for axis, (low, _, high) in enumerate(zip(*leaf._bounds(), strict=True))
+                    if low != high
+                }
+        given = structure.unflatten(examples)
+        varying = dynamic.dynamic_shapes(module, *given) if is_dynamic else None
+        return _trace(module, given, varying, strict, stands_in)
+
+    with _for_inference(module):
+        program, asked = _trace_for_typical_sizes(trace, leaves)
+        if is_dynamic:
+            exclude_tiny_sizes(
+                program,
+                module if eager is None else eager,
+                asked,
+                [leaf._bounds()[0] if isinstance(leaf, Input) else () for leaf in leaves],
+                lambda shapes: structure.unflatten(examples_of(shapes)),
+            )
+    return program
+
+
+def export_examples(
+    module: torch.nn.Module, given: Any, shapes: Any, strict: bool
+) -> ExportedProgram:
+    """Exports a model that its engine stands in for, with `shapes` as `torch.export` takes them."""
+    with _for_inference(module):
+        return _trace(module, given, shapes, strict, stands_in=True)[0]
+
+
+@contextlib.contextmanager
+def _for_inference(module: torch.nn.Module) -> Iterator[None]:
+    # Outside inference mode, export fails on parameters that were made in it.
+    tensors = *module.parameters(), *module.buffers()
+    is_inference = torch.is_inference_mode_enabled() or any(x.is_inference() for x in tensors)
+    with torch.inference_mode(is_inference), torch.no_grad():
+        with whole_recurrent_layers(), encoders_as_in_inference():
+            yield
+
+
+def _device_of(module: torch.nn.Module, leaves: Sequence[Any]) -> torch.device | None:
+    """Where the model runs. It may have tensors elsewhere that it never uses, or moves itself."""
+    given = [x.device for x in leaves if isinstance(x, torch.Tensor) and x.dim()]
+    held = [x.device for x in (*module.parameters(), *module.buffers()) if x.dim()]
+    choices = [each for each in given if each in held] + held or given
+    return min(choices, key=lambda each: (each.type == "meta", each.type == "cpu"), default=None)
+
+
+def _example(leaf: Any, shape: Any, dtype: torch.dtype, device: torch.device | None) -> Any:
+    if isinstance(leaf, Input):
+        return leaf._random(shape, dtype).to(device)
+    # A copy, because export takes a tensor that is passed twice for one input.
+    return leaf.detach().to(device, copy=True) if isinstance(leaf, torch.Tensor) else leaf
+
+
+def _shapes(leaves: Sequence[Any], pick: Callable[[int, int, int], int]) -> list[list[int]]:
+    """The shape of each `Input`, with the sizes that `pick` makes of its min, opt and max."""
+    bounds = (leaf._bounds() if isinstance(leaf, Input) else () for leaf in leaves)
+    # Export fixes any size that is 0 or 1 in the example.
+    return [
+        [
+            opt if low == high else max(pick(low, opt, high), 2)
+            for low, opt, high in zip(*each, strict=True)
+        ]
+        for each in bounds
+    ]
+
+
+def _trace_for_typical_sizes(trace: Callable[[Any], _Trace], leaves: Sequence[Any]) -> _Trace:
+    """Export fixes a size at which a slice such as `mask[:n, :n]` happens to be all of its tensor.
+
+    That can only be the largest size. A trace at a smaller one serves, if it holds for `opt_shape`.
+    """
+    typical = _shapes(leaves, lambda _, opt, __: opt)
+    try:
+        return trace(typical)
+    except UserError as error:
+        if error.error_type is not UserErrorType.CONSTRAINT_VIOLATION:
+            raise
+        nearest = _shapes(leaves, lambda _, opt, high: min(opt, high - 1))
+        # The model may take only multiples of some number.
+        least = _shapes(leaves, lambda low, opt, high: low if opt == high else opt)
+        for shapes in [] if nearest == typical else [nearest] + [least] * (least != nearest):
+            with contextlib.suppress(Exception):
+                found = trace(shapes)
+                if _holds_for(found[0], typical):
+                    return found
+        raise
+
+
+def _holds_for(program: ExportedProgram, shapes: Sequence[Sequence[int]]) -> bool:
+    nodes = program.graph.find_nodes(op="placeholder")[-len(shapes) :]
+    sizes = [
+        (size.node, wanted)
+        for node, shape in zip(nodes, shapes, strict=True)
+        for size, wanted in zip(getattr(node.meta.get("val"), "shape", ()), shape, strict=False)
+        if isinstance(size, torch.SymInt)
+    ]
+    values = {size.expr: wanted for size, wanted in sizes if size.expr.is_Symbol}
+    conditions = [
+        *(sympy.Eq(size.expr, wanted) for size, wanted in sizes),
+        *(symbol <= program.range_constraints[symbol].upper for symbol in values),
+        *guards_of(sizes[0][0].shape_env, of_rules=True),
+    ]
+    return all(each.subs(values) is not sympy.false for each in conditions)
+
+
+def _trace(
+    module: torch.nn.Module, given: Any, shapes: Any, strict: bool | None, stands_in: bool
+) -> _Trace:
+    export = functools.partial(torch.export.export, module, *given, dynamic_shapes=shapes)
+    tracer, asked = CheckedTracer(module, given, stands_in), Questions()
+
+    def plainly() -> ExportedProgram:
+        nonlocal asked
+        with noting_questions() as asked, keeping_sizes_symbolic(), NotingContiguous() as noted:
+            program = export(strict=False)
+        replace_stand_ins(program.graph_module)
+        noted.note_in(program)
+        return program
+
+    def strictly() -> ExportedProgram:
+        with noting_questions():
+            return export(strict=True)
+
+    def with_dynamo() -> Any:
+        """Only Dynamo follows a size through `len`, `int` and `math`, and takes `x[:tensor]`."""
+        # It logs the errors that it raises.
+        with mock.patch.object(torch._guards.log, "disabled", True), _unless_untraceable():
+            return (tracer.strict(strictly), None) if strict is None else None
+
+    found: _Trace
+    if strict:
+        with _unless_untraceable():
+            tracer.plain(plainly)  # Dynamo's trace does not show what a call changes.
+        found = tracer.strict(strictly), None
+    else:
+        try:
+            program = tracer.plain(plainly)
+        except (UserError, GuardOnDataDependentSymNode):
+            if not (found := with_dynamo()):
+                raise
+        else:
+            found = (asked.has_fixed and with_dynamo()) or (program, asked.conditions)
+    note_training(found[0], module)
+    refuse_memory_of_sizes(found[0], module, given)
+    return found
+
+
+@contextlib.contextmanager
+def _unless_untraceable() -> Iterator[None]:
+    """Suppresses the errors of a tracer, which another may not have."""
+    try:
+        yield
+    except Untraceable:
+        raise
+    except Exception:
+        pass

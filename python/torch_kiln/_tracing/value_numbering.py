@@ -1,0 +1,222 @@
+"""Numbers the values of a trace in progress, so that two calls in it can be compared."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._guards import active_fake_mode
+from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils import _pytree as pytree
+
+from .._compiler.partition import has_effect
+from .._graph.aliasing import memory_of, written_by
+
+_SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Within a trace, lets ops run on real tensors and leave no node."""
+    with (
+        torch._C.DisableTorchFunction(),
+        proxy_tensor.disable_proxy_modes_tracing(),
+        unset_fake_temporarily(),
+    ):
+        yield
+
+
+def layout_of(tensor: torch.Tensor) -> str:
+    """As text, since comparing sizes would leave a guard."""
+    return str((tensor.dtype, tensor.device, tuple(tensor.shape)))
+
+
+class Trace:
+    """The trace that this thread is making."""
+
+    def __init__(self) -> None:
+        self._tracer: Any = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+        self._fake_mode: Any = active_fake_mode()
+        self._fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.graph: fx.Graph = self._tracer.graph
+
+    def node_of(self, tensor: torch.Tensor) -> fx.Node | None:
+        slot = proxy_tensor.get_proxy_slot(tensor, self._tracer, None)
+        return slot and slot.proxy.node  # type: ignore[return-value]
+
+    def constant(self, node: fx.Node) -> Any:
+        return getattr(self._tracer.root, str(node.target), None)
+
+    def example(self, node: fx.Node) -> Any:
+        node = _before_writes(node)  # A write to a real tensor has an example of its own.
+        return self.constant(node) if node.op == "get_attr" else node.meta.get("val")
+
+    def memory(self, value: Any) -> int | None:
+        """A key that is equal for a tensor, real or fake, and its views in the trace."""
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            return None
+        if not is_fake(value):
+            if id(value) not in self._fakes:
+                converter = self._fake_mode.fake_tensor_converter
+                self._fakes[id(value)] = value, converter.from_real_tensor(self._fake_mode, value)
+            value = self._fakes[id(value)][1]
+        return memory_of(value)
+
+    def is_same(self, a: torch.Tensor, b: torch.Tensor) -> bool:
+        """As after `x = x.to(x.device)`, or `x += 1`."""
+
+        def view(x: torch.Tensor) -> Any:
+            place = str((x.stride(), x.storage_offset()))
+            return self.memory(x), layout_of(x), place, x.is_conj(), x.is_neg()
+
+        return a is b or (a.layout == b.layout == torch.strided and view(a) == view(b))
+
+    def is_given(self, x: torch.Tensor) -> bool:
+        """Whether it is an input or one of the model's tensors, and not made by the call."""
+        given = (self.example(node) for node in self.graph.find_nodes(op="placeholder"))
+        return not is_fake(x) or any(torch.is_tensor(y) and self.is_same(x, y) for y in given)
+
+    def has_views(self, x: torch.Tensor) -> bool:
+        """Whether another tensor of the trace that is still alive shares its memory."""
+        others = (y for y in self._tracer.tensor_tracker.keys() if y is not x)
+        return self.memory(x) in map(self.memory, others)
+
+    def rebind(self, x: torch.Tensor, y: torch.Tensor) -> None:
+        """From now on `x` stands for `y`."""
+        with untraced():
+            x.data = y
+        proxy_tensor.set_proxy_slot(x, self._tracer, proxy_tensor.get_proxy_slot(y, self._tracer))
+
+    def memory_read(self) -> set[int | None]:
+        sources = (source for node in self.graph.nodes for source in _sources(node))
+        return {self.memory(self.example(source)) for source in sources}
+
+
+class Values:
+    """Gives equal numbers to values that are computed in the same way, by whichever call.
+
+    The call that is looked at began with node number `start`, and took `inputs`. Whatever came from
+    an earlier call's inputs, random numbers or writes to the model's tensors is like nothing else.
+    """
+
+    def __init__(self, trace: Trace, start: int, inputs: Sequence[Any]) -> None:
+        self._trace = trace
+        self._numbers: dict[fx.Node, int] = {}
+        # By memory: the number of the last write. And the memory that differs from call to call.
+        self._writes: dict[int | None, int] = {}
+        self._varying: set[Any] = set()
+        nodes = list(trace.graph.nodes)
+        given = {trace.node_of(x): k for k, x in enumerate(inputs) if torch.is_tensor(x)}
+        held = {self._memory(x) for x in nodes if x.op in ("placeholder", "get_attr")}
+        written = {self._memory(target) for node in nodes for target in written_by(node)}
+        self._state = state = held & written
+        self._varying |= state | set(map(trace.memory, inputs)) - {None}
+        self._writes = dict.fromkeys(state, hash("earlier"))
+        for position, node in enumerate(nodes):
+            if position == start:
+                self._writes = {key: x for key, x in self._writes.items() if key not in state}
+            if node in given:
+                self._numbers[node] = hash(f"input {given[node]}")
+            else:
+                self._number(node, is_earlier=position < start)
+        inputs_memory = set(map(trace.memory, inputs))
+        # What the call leaves in its inputs and in the model's tensors.
+        self.effects = (
+            [self._writes.get(trace.memory(x)) for x in inputs],
+            {key: x for key, x in self._writes.items() if key in state - inputs_memory},
+        )
+
+    def of(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return repr(value) if not hasattr(value, "__dict__") else self._of_object(value)
+        node = self._trace.node_of(value)
+        number = self._numbers.get(node) if node else _constant_number(value)
+        return number, self._writes.get(self._trace.memory(value))
+
+    def varies(self, value: Any) -> bool:
+        """Whether its values depend on those of an input, on state or on random numbers."""
+        if isinstance(value, _SYMBOLIC):
+            return bool(free_unbacked_symbols(value))
+        return self._trace.memory(value) in self._varying
+
+    def _of_object(self, value: Any) -> Any:
+        if isinstance(value, _SYMBOLIC):
+            return "from data" if self.varies(value) else str(value)
+        return type(value)
+
+    def _memory(self, node: fx.Node) -> int | None:
+        return self._trace.memory(self._trace.example(node))
+
+    def _number(self, node: fx.Node, is_earlier: bool) -> None:
+        example, sources = self._trace.example(node), _sources(node)
+
+        def operand(source: fx.Node) -> Any:
+            if source not in sources:
+                return layout_of(self._trace.example(source))
+            return self._numbers[source], self._writes.get(self._memory(source))
+
+        if isinstance(example, _SYMBOLIC) and not self.varies(example):
+            self._numbers[node] = hash(str(example))
+            return
+        if node.op == "get_attr":
+            is_state = (memory := self._memory(node)) in self._state
+            self._numbers[node] = hash(memory) if is_state else _constant_number(example)
+            return
+        operands = fx.map_arg((node.args, node.kwargs), operand)
+        dtype = getattr(example, "dtype", None)
+        is_random = has_effect(node)
+        number = hash(repr((str(node.target), operands, dtype, is_random and is_earlier)))
+        self._numbers[node] = number
+        if is_random or any(
+            x in self._varying or self._memory(x) in self._varying for x in sources
+        ):
+            results = [*pytree.tree_leaves(example), *map(self._trace.example, written_by(node))]
+            self._varying |= {node, *map(self._trace.memory, results)} - {None}
+        for target in written_by(node):
+            self._writes[self._memory(target)] = number
+        if self._is_identity(node):
+            self._numbers[node] = self._numbers[node.args[0]]  # type: ignore[index]
+
+    def _is_identity(self, node: fx.Node) -> bool:
+        """Such as `x.add_(1)` or `x.to(x.dtype)`. The trace then has that node for `x`."""
+        if not node.args or not isinstance(first := node.args[0], fx.Node):
+            return False
+        a, b = self._trace.example(node), self._trace.example(first)
+        return torch.is_tensor(a) and torch.is_tensor(b) and self._trace.is_same(a, b)
+
+
+def _before_writes(node: fx.Node) -> fx.Node:
+    """An op such as `add_` gives its first operand back."""
+    while torch.is_tensor(node.meta.get("val")) and node.args and node.args[0] in written_by(node):
+        node = node.args[0]  # type: ignore[assignment]
+    return node
+
+
+def _sources(node: fx.Node) -> list[fx.Node]:
+    """The operands whose values count, and not only their shapes and types."""
+    name = getattr(node.target, "__name__", "").removesuffix(".default")
+    first = node.args[:1]
+    if name.endswith("_as") or name == "to.other":
+        return [x for x in first if isinstance(x, fx.Node)]
+    if name.endswith("_like") or name.startswith(("new_", "_assert_tensor_metadata")):
+        return [x for x in node.all_input_nodes if x not in first]
+    return node.all_input_nodes
+
+
+def _constant_number(value: Any) -> int:
+    """Each call makes its own constants, so they go by their contents."""
+    if isinstance(value, fx.GraphModule):
+        return hash(value.code)
+    if not isinstance(value, torch.Tensor):
+        return hash(type(value))
+    if type(value) is not torch.Tensor or value.is_meta or value.layout != torch.strided:
+        return id(value)
+    flat = value.detach().flatten()
+    sample = flat[:: max(len(flat) // 1024, 1)].tolist()
+    total = flat.sum().item() if flat.element_size() > 1 else flat.float().sum().item()
+    return hash(repr((layout_of(value), sample, total)))

@@ -1,0 +1,173 @@
+"""Torch-TensorRT's way to describe a kernel: its parameters, its results and its grid."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.user_kernel import Kernel
+
+
+@dataclass(frozen=True)
+class InputDecl:
+    """A tensor, which the kernel gets as a pointer to dense memory."""
+
+    name: str
+    dtype: torch.dtype | None = None
+
+
+@dataclass(frozen=True)
+class ScalarInput:
+    """A `float`, an `int` or a `bool`."""
+
+    name: str
+    py_type: type
+
+
+@dataclass(frozen=True)
+class SameAs:
+    """The shape of a tensor input, by its name or its position among the tensors."""
+
+    input_idx: int | str = 0
+
+
+@dataclass(frozen=True)
+class ReduceDims:
+    """The same, without the axes `dims`."""
+
+    input_idx: int | str
+    dims: tuple[int, ...]
+    keepdim: bool = False
+
+
+@dataclass(frozen=True)
+class OutputDecl:
+    """A result. It has the dtype of the input `dtype_from`, or else of the one that shapes it."""
+
+    name: str
+    shape: SameAs | ReduceDims
+    dtype_from: str | None = None
+
+
+@dataclass(frozen=True)
+class Numel:
+    input_name: str
+
+
+@dataclass(frozen=True)
+class DimSize:
+    input_name: str
+    axis: int
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """A thread for each element of the first result.
+
+    With `layout="nd"` the block covers its last axes, innermost first, and the rest go to z.
+    """
+
+    block: tuple[int, ...] = (256,)
+    layout: str = "flat"
+
+    def _grid_and_block(self, shape: Sequence[int]) -> tuple[Any, Any]:
+        if self.layout == "flat":
+            return _ceil_div(math.prod(shape), self.block[0]), self.block[0]
+        if self.layout != "nd" or len(self.block) > min(len(shape), 3):
+            raise ValueError(f"{self} does not fit a result of rank {len(shape)}")
+        grid = [*map(_ceil_div, reversed(shape), self.block), 1, 1][:3]
+        grid[2] *= math.prod(shape[: -len(self.block)])
+        return grid, self.block
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A block for each element of the first result."""
+
+    reduce_dims: tuple[int, ...]
+    block_size: int = 256
+
+    def _grid_and_block(self, shape: Sequence[int]) -> tuple[Any, Any]:
+        return math.prod(shape), self.block_size
+
+
+@dataclass(frozen=True)
+class Custom:
+    """A grid that is computed with TensorRT's plugin API, which Kiln cannot call."""
+
+    fn: Callable[..., Any]
+
+
+@dataclass
+class KernelSpec:
+    """The kernel's parameters are its inputs, then its `extras` as ints, then its outputs."""
+
+    kernel_source: str
+    kernel_name: str
+    inputs: Sequence[InputDecl | ScalarInput] = ()
+    outputs: Sequence[OutputDecl] = ()
+    extras: Sequence[Numel | DimSize] = ()
+    geometry: Any = None
+    # Kiln compiles C++17 for the GPU in use, with CUDA's own headers.
+    include_paths: Sequence[str] | None = None
+    compile_std: str = "c++17"
+    arch_override: str | None = None
+
+    def __post_init__(self) -> None:
+        names = [each.name for each in self.inputs or () if isinstance(each, InputDecl)]
+        used = [each.input_name for each in self.extras]
+        used += [n for y in self.outputs or () for n in (y.shape.input_idx, y.dtype_from or 0)]  # type: ignore[misc]
+        if unknown := [each for each in used if each not in (*names, *range(len(names)))]:
+            raise ValueError(f"the spec refers to {unknown[0]!r}, but its tensors are {names}")
+
+    def _schema(self, meta_fn: Callable[..., Any] | None) -> str:
+        if meta_fn and not self.outputs:
+            return torch.library.infer_schema(meta_fn, mutates_args=())
+        takes = (f"{getattr(x, 'py_type', Tensor).__name__} {x.name}" for x in self.inputs)
+        return f"({', '.join(takes)}) -> ({', '.join(['Tensor'] * len(self.outputs))})"
+
+    def _checked(self, op_name: str, args: Sequence[Any]) -> tuple[Any, ...]:
+        for declared, x in zip(self.inputs, args, strict=True):
+            if isinstance(declared, InputDecl) and declared.dtype not in (None, x.dtype):
+                raise ValueError(
+                    f"{op_name} takes '{declared.name}' as {declared.dtype}, not {x.dtype}"
+                )
+        return tuple(x.contiguous() if isinstance(x, Tensor) else x for x in args)
+
+    def _tensors(self, args: Sequence[Any]) -> dict[int | str, Tensor]:
+        pairs = zip(self.inputs, args, strict=True)
+        named = {each.name: x for each, x in pairs if isinstance(each, InputDecl)}
+        return dict([*named.items(), *enumerate(named.values())])
+
+    def _make_outputs(self, *args: Any) -> Any:
+        tensors, made = self._tensors(args), []
+        for output in self.outputs:
+            like, rule = tensors[output.shape.input_idx], output.shape
+            shape = list(like.shape)
+            if isinstance(rule, ReduceDims):
+                for axis in sorted((axis % len(shape) for axis in rule.dims), reverse=True):
+                    shape[axis : axis + 1] = [1] * rule.keepdim
+            made.append(
+                (tensors[output.dtype_from] if output.dtype_from else like).new_empty(shape)
+            )
+        return made[0] if len(made) == 1 else tuple(made)
+
+    def _launch(self, kernel: Kernel, args: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+        tensors = self._tensors(args)
+        extras = [
+            tensors[x.input_name].shape[x.axis]
+            if isinstance(x, DimSize)
+            else tensors[x.input_name].numel()
+            for x in self.extras
+        ]
+        grid, block = self.geometry._grid_and_block(outputs[0].shape)
+        kernel.launch(grid, block, [*args, *extras, *outputs], writes=outputs)
+
+
+def _ceil_div(size: int, unit: int) -> int:
+    return (size + unit - 1) // unit
