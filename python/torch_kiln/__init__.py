@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import operator
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +12,18 @@ from ._common.enums import DeviceType, EngineCapability, dtype, memory_format
 from ._common.input import Input
 from ._common.settings import CompilationSettings
 from ._compat.alias import alias_torch_tensorrt
-from ._compat.features import ENABLED_FEATURES
+from ._compat.top_level import ENABLED_FEATURES
 from ._core import Error, InputError, InternalError, PlatformError, Unsupported
-from ._pytorch import backend_names as _registration
-from ._pytorch import size_arithmetic as _rounding
-from ._runtime import quantize_ops as _quantize_ops  # And these.
-from ._runtime import records as _records  # Saved programs may return its classes.
-from ._runtime import user_kernel as _launch  # Saved programs may call its op.
+from ._pytorch.backend_names import register_backends as _register_backends
+from ._pytorch.size_arithmetic import correct_size_arithmetic as _correct_size_arithmetic
+
+# Saved programs may call the ops, and return the classes, that these register with PyTorch.
+from ._runtime import engine as _engine_ops  # noqa: F401
+from ._runtime import quantize_ops as _quantize_ops  # noqa: F401
+from ._runtime import records as _records  # noqa: F401
+from ._runtime import user_kernel as _user_kernel  # noqa: F401
 from ._runtime.weight_changes import refresh_weights
+from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from . import dynamo, hf, kernels, ts
@@ -36,7 +39,6 @@ if TYPE_CHECKING:
     from ._tools.refit import refit
     from ._tools.verify import verify
 
-__version__ = "0.2.0"
 # Where CMake finds libkiln.
 cmake_prefix_path = os.path.join(os.path.dirname(_core.__file__), "native")
 __all__ = [
@@ -79,24 +81,22 @@ __all__ = [
 _OLD_NAMES = "TensorFormat", "dump_build_info", "get_build_info", "set_device"
 # The compiler needs sympy, which takes longer to import than all the rest.
 _IMPORTED_ON_USE = {
-    "MutableTorchTensorRTModule": "._mutable",
+    "MutableTorchTensorRTModule": "._compat.mutable_module",
     "compile": "._compile",
-    "convert_method_to_trt_engine": "._engine_bytes",
-    "cross_compile_for_windows": "._engine_bytes",
-    "load": "._saving",
-    "load_cross_compiled_exported_program": "._engine_bytes",
-    "profile": "._profile",
-    "refit": "._refit",
-    "save": "._saving",
-    "verify": "._verify",
-    **dict.fromkeys(_OLD_NAMES, "._old_names"),
+    "convert_method_to_trt_engine": "._compat.engine_bytes",
+    "cross_compile_for_windows": "._compat.engine_bytes",
+    "load": "._files.save_load",
+    "load_cross_compiled_exported_program": "._compat.engine_bytes",
+    "profile": "._tools.profile",
+    "refit": "._tools.refit",
+    "save": "._files.save_load",
+    "verify": "._tools.verify",
+    **dict.fromkeys(_OLD_NAMES, "._compat.top_level"),
     **dict.fromkeys(runtime.__all__, ".runtime"),
 }
 
-_registration.register_backends()
-_rounding.correct_round()
-# PyTorch's own gives the same numbers, but ties an exported pool to sizes of one remainder.
-vars(importlib.import_module("torch._meta_registrations"))["div_rtn"] = operator.floordiv
+_register_backends()
+_correct_size_arithmetic()
 
 
 def __getattr__(name: str) -> Any:

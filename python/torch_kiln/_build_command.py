@@ -12,15 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 import torch_kiln
 
 from . import _core
 from ._compat.engine_bytes import embed_engine_in_new_module
 from ._files.embedded_module import restored_module
+from ._pytorch.internals import pytree
+from ._runtime.compare import cloned, keeping_state
 from ._runtime.engine import open_program
-from ._runtime.module import CompiledModule, cloned, compiled_module_of, keeping_state
+from ._runtime.module import CompiledModule, compiled_module_of
 
 _DTYPES = {
     **dict.fromkeys(["float", "float32", "f32", "fp32"], torch.float32),

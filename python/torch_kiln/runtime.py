@@ -12,7 +12,7 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _core
+from ._runtime.checked_calls import checked_calls
 
 if TYPE_CHECKING:
     from ._compat.engine_bytes import TorchTensorRTModule
@@ -42,22 +42,8 @@ def __getattr__(name: str) -> Any:
     """These need the compiler, which is imported on use."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = "._streaming" if name == "weight_streaming" else "._engine_bytes"
+    home = "._runtime.weight_streaming" if name == "weight_streaming" else "._compat.engine_bytes"
     return getattr(importlib.import_module(home, __package__), name.removeprefix("Python"))
-
-
-@contextlib.contextmanager
-def checked_calls() -> Iterator[None]:
-    """Has each of this thread's calls of an engine wait for its own end.
-
-    An index out of range then raises `InputError` from the call that met it, and the GPU stays
-    usable. Otherwise it is a device-side assert, as in eager.
-    """
-    before = _core.check_calls(True)
-    try:
-        yield
-    finally:
-        _core.check_calls(before)
 
 
 def set_cudagraphs_mode(mode: bool) -> None:

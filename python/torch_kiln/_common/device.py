@@ -61,7 +61,7 @@ def resolve_device(spec: Any) -> torch.device:
             )
             return torch.device("cpu")
         spec = "cuda"
-    device = _to_torch(spec)
+    device = to_torch_device(spec)
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type != "cuda":
@@ -82,7 +82,7 @@ def resolve_device(spec: Any) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _to_torch(spec: Any) -> torch.device:
+def to_torch_device(spec: Any) -> torch.device:
     if isinstance(spec, Mapping):
         spec = _from_mapping(spec)
     elif isinstance(spec, str) and spec.lower().startswith(("gpu", "dla")):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import enums as _enums
+from . import enums
 
 Shape = tuple[int, ...]
 _FIELDS = ("min_shape", "opt_shape", "max_shape")
@@ -36,8 +36,8 @@ class Input:
         max_shape: Sequence[int] | None = None,
         profiles: Sequence[Mapping[str, Sequence[int]]] | None = None,
         shared_dims: Mapping[int, str] | None = None,
-        dtype: torch.dtype | _enums.dtype | None = None,
-        format: torch.memory_format | _enums.memory_format = torch.contiguous_format,
+        dtype: torch.dtype | enums.dtype | None = None,
+        format: torch.memory_format | enums.memory_format = torch.contiguous_format,
         name: str = "",
         torch_tensor: torch.Tensor | None = None,
         tensor_domain: tuple[float, float] = (0, 2),
@@ -64,8 +64,8 @@ class Input:
             self.shared_dims[axis % len(low)] = shared
         if len(tensor_domain) != 2 or not tensor_domain[0] < tensor_domain[1]:
             raise ValueError(f"tensor_domain must be (low, high), low < high, not {tensor_domain}")
-        self.dtype = _enums.dtype._from(dtype or _enums.dtype.unknown)
-        self.format = _enums.memory_format._from(format)
+        self.dtype = enums.dtype._from(dtype or enums.dtype.unknown)
+        self.format = enums.memory_format._from(format)
         if not self.format.try_to(torch.memory_format):
             raise ValueError(f"no PyTorch tensor has the layout {self.format}. Leave `format` out.")
         self.name = name
@@ -109,7 +109,7 @@ class Input:
         return (tuple(self.shape),) * 3
 
     def _torch_dtype(self) -> torch.dtype | None:
-        found: torch.dtype | None = _enums.dtype._from(self.dtype).try_to(torch.dtype)
+        found: torch.dtype | None = enums.dtype._from(self.dtype).try_to(torch.dtype)
         return found
 
     def _random(self, shape: Shape, default: torch.dtype = torch.float32) -> torch.Tensor:
@@ -118,7 +118,7 @@ class Input:
         values = torch.empty(shape, device="cpu").uniform_(*self.tensor_domain, generator=generator)
         if not (dtype.is_floating_point or dtype.is_complex):
             values.floor_()
-        return values.to(dtype, memory_format=_enums.memory_format._from(self.format).value)
+        return values.to(dtype, memory_format=enums.memory_format._from(self.format).value)
 
     def __repr__(self) -> str:
         shapes = self.shape if isinstance(self.shape, dict) else {"shape": self.shape}
@@ -163,3 +163,15 @@ def _union(ranges: list[dict[str, Shape]]) -> dict[str, Shape]:
         "opt_shape": ranges[0]["opt_shape"],
         "max_shape": tuple(map(max, zip(*(each["max_shape"] for each in ranges), strict=True))),
     }
+
+
+def gather_inputs(
+    inputs: Any, arg_inputs: Any, kwarg_inputs: Mapping[str, Any] | None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional and keyword inputs, however they were spelled."""
+    if inputs is not None and arg_inputs is not None:
+        raise AssertionError("give `inputs` or `arg_inputs`, not both: they mean the same")
+    args = arg_inputs if inputs is None else inputs
+    if not isinstance(args, list | tuple):
+        args = () if args is None else (args,)
+    return tuple(args), dict(kwarg_inputs or {})

@@ -6,7 +6,7 @@ from types import FrameType
 import torch
 
 _TORCH_FOLDER = os.path.join(torch.__path__[0], "")
-_KILN_FOLDER = os.path.join(os.path.dirname(__file__), "")
+_KILN_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _PYTHON_FOLDER = os.path.join(os.path.dirname(os.__file__), "")
 
 

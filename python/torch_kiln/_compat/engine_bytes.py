@@ -60,10 +60,10 @@ def convert_exported_program_to_serialized_trt_engine(
     **settings: Any,
 ) -> bytes:
     """Compiles a program as one engine. The other arguments are those of `dynamo.compile`."""
-    from ..dynamo import compile
+    from .._compile import compile_exported
 
     settings["require_full_compilation"] = True
-    compiled = compile(exported_program, inputs, **settings)
+    compiled = compile_exported(exported_program, inputs, **settings)
     return _as_bytes(compiled, output_binding_names)
 
 

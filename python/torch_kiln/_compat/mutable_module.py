@@ -19,14 +19,16 @@ from .._common.settings import parse_settings
 from .._compiler.pipeline import compile_program
 from .._core import InputError
 from .._files.archives import checked_archive
-from .._model_state.snapshot import GLOBAL_HOOKS, HOOK_TABLES, Snapshot
-from .._runtime.module import CompiledModule, cloned
+from .._model_state.snapshot import Snapshot
+from .._pytorch.internals import GLOBAL_HOOKS, HOOK_TABLES
+from .._runtime.compare import cloned
+from .._runtime.module import CompiledModule
 from .._runtime.weight_changes import stamp_of
 from .._runtime.weight_streaming import weight_streaming
 from .._tools.refit import refit
 from .._tracing.checked_tracer import FILLS_TABLES, paths_of_state
 from .._tracing.export_module import export_examples
-from .._tracing.seeds import Untraceable
+from .._tracing.untraceable import Untraceable
 from ..logging import _warn_once
 
 _UNTRACED: dict[str, Any] = dict(

@@ -1,9 +1,11 @@
 """Small things that programs written for Torch-TensorRT take from its top level."""
 
+from typing import NamedTuple
+
 import torch
 
-from .. import __version__
 from .._common.enums import memory_format
+from .._version import __version__
 
 TensorFormat = memory_format
 set_device = torch.cuda.set_device
@@ -15,3 +17,20 @@ def get_build_info() -> str:
 
 def dump_build_info() -> None:
     print(get_build_info())
+
+
+class Features(NamedTuple):
+    torchscript_frontend: bool = True
+    torch_tensorrt_runtime: bool = True
+    dynamo_frontend: bool = True
+    fx_frontend: bool = False
+    refit: bool = True
+    qdp_plugin: bool = True
+    windows_cross_compile: bool = False
+    tensorrt_rtx: bool = False
+    trtllm_for_nccl: bool = False
+    native_trt_collectives: bool = True
+    complex_decomposition: bool = True
+
+
+ENABLED_FEATURES = Features()

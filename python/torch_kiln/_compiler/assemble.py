@@ -13,16 +13,19 @@ import torch
 from torch import fx
 
 from .._common.settings import CompilationSettings, allows_tf32, engine_options
-from .._graph.aliasing import Aliasing, memory_of
-from .._graph.capture import Capture, device_of, graph_module
+from .._graph.aliasing import Aliasing
+from .._graph.capture import Capture, graph_module
+from .._graph.nodes import calls_of, device_of
 from .._lowering.lower import lower, number_holder
+from .._lowering.reproducer import lowering_script
+from .._pytorch.internals import is_contiguous_or_false, memory_of
 from .._pytorch.meta_fixes import is_mistaken_assertion
 from .._runtime.borrowing_engine import BorrowingEngine
 from .._runtime.cache import Cache
+from .._runtime.debug_hooks import leaving_reproducer
 from .._runtime.engine import READ, SIZE, WRITTEN, EngineModule, make_spec
 from .._runtime.module import is_reserved
-from .._tools.debugger import leaving_reproducer, lowering_script
-from .partition import Segment, calls_of
+from .partition import Segment
 
 aten = torch.ops.aten
 
@@ -248,7 +251,7 @@ class Assembler:
         is_given = node.op == "placeholder" and node.name not in self.capture.owned
         if not is_given or self.capture.is_fragment or self.aliasing.is_written(node):
             return value
-        if _is_dense(example) and torch._prims_common.is_contiguous_or_false(example):
+        if _is_dense(example) and is_contiguous_or_false(example):
             return self.graph.call_function(aten.contiguous.default, (value,))
         return value
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,18 +10,8 @@ import torch
 from torch import fx
 
 from .._common.settings import CompilationSettings
-from .._lowering.node_lowering import _origin
-from .partition import Segment, op_name
-
-
-def list_ops(reasons: Mapping[fx.Node, str]) -> str:
-    """A line for each op and place in the model's source."""
-    lines: Counter[str] = Counter()
-    for node, reason in reasons.items():
-        if node.target is not operator.getitem:
-            op, _, source = _origin(node)
-            lines[f"  {op}{f' at {source}' if source else ''}: {reason}"] += 1
-    return "\n".join(line + (f" ({n} times)" if n > 1 else "") for line, n in lines.items())
+from .._graph.nodes import list_ops, op_name
+from .partition import Segment
 
 
 def print_dry_run(

@@ -10,23 +10,30 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import TracingContext, detect_fake_mode
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .._common.device import resolve_device
 from .._common.settings import CompilationSettings, parse_settings
 from .._core import InputError, PlatformError, Unsupported
 from .._frontend.extensions import PASSES
+from .._frontend.flatten import Flattener, uses_vmap
 from .._graph.aliasing import Aliasing, storages_of, written_by
-from .._graph.capture import Capture, Flattener, uses_vmap
+from .._graph.capture import Capture
+from .._graph.nodes import calls_of, has_effect
 from .._graph.storage_offsets import Offsets, first_elsewhere, traced_offsets
 from .._precision.quantize import quantized
 from .._pytorch.eager_strides import with_eager_strides
+from .._pytorch.export_internals import through_aot_autograd
+from .._pytorch.internals import (
+    DisableAutocast,
+    FakeTensorMode,
+    detect_fake_mode,
+    enter_autocast,
+    exit_autocast,
+    is_traceable_wrapper_subclass,
+)
 from ..logging import _logger, _warn_once
 from .gradients import GRADIENT_WARNING, with_gradients
-from .partition import calls_of, has_effect
 from .pipeline import IncompleteCompilation, assemble
 
 Flat = Callable[..., Any]
@@ -95,22 +102,19 @@ def _lifted(gm: fx.GraphModule) -> tuple[fx.GraphModule, list[torch.Tensor]]:
 
 def _unwrapping(gm: fx.GraphModule, examples: Sequence[Any], settings: CompilationSettings) -> Flat:
     """AOTAutograd turns a subclass such as DTensor into plain tensors and collectives."""
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch.aot_autograd import make_boxed_func
 
-    def forward(plain: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        metadata = TracingContext.get().fw_metadata
+    def forward(plain: fx.GraphModule, inputs: Sequence[Any], weights: Sequence[int]) -> Flat:
         sources = plain.graph.find_nodes(op="placeholder")
-        for position in metadata.static_input_indices if metadata else ():
+        for position in weights:
             sources[position].meta[_IS_WEIGHT] = True
         with torch.no_grad():
-            return make_boxed_func(_compile_or_leave(plain, inputs, settings))
+            return _compile_or_leave(plain, inputs, settings)
 
-    def backward(plain: fx.GraphModule, _: Any) -> Any:
+    def backward(plain: fx.GraphModule) -> Flat:
         _warn_once(GRADIENT_WARNING)
-        return make_boxed_func(plain.forward)
+        return plain.forward
 
-    return aot_autograd(fw_compiler=forward, bw_compiler=backward)(gm, examples)
+    return through_aot_autograd(gm, examples, forward, backward)
 
 
 def _compile_or_leave(
@@ -215,9 +219,9 @@ class _Interpreter(fx.Interpreter):
             return with_eager_strides(node.target, operands, result)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is torch.amp.autocast_mode._enter_autocast:
+        if target is enter_autocast:
             return torch.autocast(*args).__enter__()
-        if target is torch.amp.autocast_mode._exit_autocast:
+        if target is exit_autocast:
             return args[0].__exit__(None, None, None)
         if getattr(target, "__name__", "").startswith("manual_seed"):
             raise Unsupported("it sets a seed, which an engine would not do again")
@@ -306,7 +310,7 @@ def _without_autocast(run: Flat) -> Flat:
     """The graph already has the casts that autocast would add."""
 
     def call(*inputs: Any) -> Any:
-        with torch._C._DisableAutocast():
+        with DisableAutocast():
             return run(*inputs)
 
     return call

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
@@ -14,22 +13,7 @@ from torch import fx
 
 from .._common.settings import CompilationSettings
 from .._graph.aliasing import Aliasing
-
-# Torch-TensorRT sees a graph after decomposition, so its users exclude ops by these other names.
-_DECOMPOSED_NAMES = {
-    "convolution": r"conv(_transpose)?\dd|_convolution",
-    "_convolution": r"conv(_transpose)?\dd|convolution",
-    "addmm": "linear",
-    "mm": "matmul",
-    "bmm": "matmul",
-    "_softmax": "softmax",
-    "_log_softmax": "log_softmax",
-    "native_layer_norm": "layer_norm",
-    "native_group_norm": "group_norm",
-    "_native_batch_norm_legit_no_training": "batch_norm",
-    "max_pool2d_with_indices": "max_pool2d",
-    "_to_copy": "to",
-}
+from .._graph.nodes import calls_of, has_effect, matching_ops
 
 
 @dataclasses.dataclass
@@ -51,10 +35,6 @@ class Segment:
         return [node for node in self.nodes if not inside.issuperset(node.users)]
 
 
-def calls_of(graph: fx.Graph) -> list[fx.Node]:
-    return [node for node in graph.nodes if node.op == "call_function"]
-
-
 def excluded_nodes(graph: fx.Graph, settings: CompilationSettings) -> dict[fx.Node, str]:
     """The nodes that the settings keep in PyTorch, each with the setting."""
     by_op = matching_ops(graph, settings.torch_executed_ops or ())
@@ -68,30 +48,6 @@ def excluded_nodes(graph: fx.Graph, settings: CompilationSettings) -> dict[fx.No
         elif settings.fallback_data_dependent_ops and node.meta.get("unbacked_bindings"):
             excluded[node] = "fallback_data_dependent_ops is set"
     return excluded
-
-
-def matching_ops(graph: fx.Graph, ops: Collection[Any]) -> set[fx.Node]:
-    patterns = list(map(_pattern_for, ops))
-    return {n for n in calls_of(graph) if any(p.fullmatch(op_name(n.target)) for p in patterns)}
-
-
-def op_name(op: Any) -> str:
-    """A name such as "aten.add.Tensor" or "mul", from an op or any spelling of its name."""
-    if not isinstance(op, str | torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        op = getattr(op, "__name__", op)
-    return str(op).removeprefix("torch.ops.").replace("::", ".")
-
-
-def _pattern_for(op: Any) -> re.Pattern[str]:
-    """Matches the op, its in-place form, and what decomposes to it."""
-    parts = re.escape(op_name(op)).split(r"\.")
-    if len(parts) == 1:
-        return re.compile(rf"(\w+\.)?{parts[0]}_?(\.\w+)?")
-    space, name, *overload = parts
-    pattern = rf"{space}\.{name}_?\.{overload[0] if overload else '.+'}"
-    if space == "aten" and name in _DECOMPOSED_NAMES:
-        pattern += rf"|aten\.({_DECOMPOSED_NAMES[name]})\..+"
-    return re.compile(pattern)
 
 
 def partition(
@@ -136,22 +92,6 @@ def _predecessors(graph: fx.Graph, aliasing: Aliasing) -> dict[fx.Node, set[fx.N
             else:
                 reads[storage].append(node)
     return before
-
-
-def has_effect(node: fx.Node) -> bool:
-    """Whether `node` draws random numbers, or exists for something other than its result."""
-    op = node.target
-    if not isinstance(op, torch._ops.OpOverload):
-        return False
-    if op.namespace == "_c10d_functional":  # Every rank must keep their order.
-        return True
-    if torch.Tag.nondeterministic_seeded in op.tags:
-        names = (argument.name for argument in op._schema.arguments)
-        given = dict(zip(names, node.args, strict=False)) | node.kwargs
-        if "attention" in op.name():
-            return bool(given.get("dropout_p"))
-        return given.get("train", True) is not False
-    return not op._schema.returns and not op.name().startswith(("aten::_assert", "aten::sym_"))
 
 
 def _schedule(

@@ -16,21 +16,23 @@ from .._common.settings import CompilationSettings
 from .._core import Unsupported
 from .._frontend.exported_program import capture_program
 from .._graph.aliasing import Aliasing
-from .._graph.capture import Capture, device_of
+from .._graph.capture import Capture
+from .._graph.nodes import calls_of, device_of, list_ops, op_name
 from .._graph.signature import Example
 from .._lowering.lower import unsupported_nodes
-from .._precision.autocast import calibrated, mark_wide
+from .._precision.autocast import calibrated, mark_float32_ops
 from .._precision.quantize import quantized
 from .._precision.sparsity import mark_sparse
+from .._runtime.debug_hooks import note_module
 from .._runtime.derived_tensors import find_dependents
-from .._runtime.module import CompiledModule, Interface
-from .._tools.debugger import note_module
+from .._runtime.interface import Interface
+from .._runtime.module import CompiledModule
 from .._tracing.contiguous_calls import guard_strides
 from .._tracing.training_mode import warn_of_training
 from ..logging import _logger
 from .assemble import Assembler
-from .dry_run import list_ops, print_dry_run
-from .partition import Segment, calls_of, excluded_nodes, is_passable, op_name, partition
+from .dry_run import print_dry_run
+from .partition import Segment, excluded_nodes, is_passable, partition
 
 
 class IncompleteCompilation(Unsupported, AssertionError):
@@ -106,7 +108,7 @@ def assemble(
     graph = capture.gm.graph
     aliasing = Aliasing(graph)
     excluded = excluded_nodes(graph, settings)
-    mark_wide(capture, settings)
+    mark_float32_ops(capture, settings)
     with _verbosity(settings):
         _logger.debug("Captured %s", graph)
         # Asking what is supported lowers the graph once more, so first try it whole.

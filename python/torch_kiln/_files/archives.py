@@ -7,10 +7,9 @@ import zipfile
 import zlib
 from typing import IO
 
-from torch.utils import _pytree as pytree
-
 from .._common.atomic_file import File
 from .._core import InputError
+from .._pytorch.internals import pytree
 from .structures import library_output
 
 _BLOCK = 1 << 22

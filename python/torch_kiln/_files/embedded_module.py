@@ -14,11 +14,13 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from .. import __version__
 from .._core import InputError
+from .._pytorch import jit
+from .._pytorch.internals import memory_of
 from .._runtime.engine import content_of, tensor_of
 from .._runtime.module import CompiledModule
 from .._runtime.moving import move
+from .._version import __version__
 from .torchscript_writer import to_script
 
 NOTE = "torch_kiln"
@@ -29,7 +31,7 @@ def _tensors(saved: ExportedProgram | torch.jit.ScriptModule) -> dict[Any, torch
     if isinstance(saved, ExportedProgram):
         named: Any = {**saved.state_dict, **saved.constants}.items()
     else:
-        named = torch._C._jit_debug_module_iterators(saved._c)["named_attributes"]  # type: ignore[attr-defined]
+        named = jit.named_attributes(saved)
     return {
         (name, k): x
         for name, value in named
@@ -39,7 +41,7 @@ def _tensors(saved: ExportedProgram | torch.jit.ScriptModule) -> dict[Any, torch
 
 
 def _identity(x: torch.Tensor) -> Any:
-    return x.untyped_storage()._cdata, x.storage_offset(), x.shape, x.stride(), x.dtype
+    return memory_of(x), x.storage_offset(), x.shape, x.stride(), x.dtype
 
 
 def note_on(module: CompiledModule, saved: ExportedProgram | torch.jit.ScriptModule) -> str:

@@ -11,18 +11,19 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from .. import _core
 from .._common.device import resolve_device
 from .._common.settings import CompilationSettings
 from .._graph.argument_edits import Edit
 from .._graph.signature import Example, Signature
+from .._pytorch.internals import pytree
 from .._runtime.cache import Cache, manifest_of
 from .._runtime.derived_tensors import Dependent
 from .._runtime.engine import WRITTEN, EngineModule, library_dirs, open_program, read_spec
-from .._runtime.module import CompiledModule, Interface
-from .._runtime.weight_encoding import Coding
+from .._runtime.interface import Interface
+from .._runtime.module import CompiledModule
+from .._runtime.weight_encoding import WeightEncoding
 from .structures import LoadedSignature, dump, leaf_paths, restore
 
 _ENGINE = "_run_on_acc_0"
@@ -192,7 +193,7 @@ def read_engine(
         fingerprint=described["fingerprint"],
         fallbacks="",
         constants=described["constants"],
-        codings=[Coding(**each) for each in rules.get("codings", ())],
+        codings=[WeightEncoding(**each) for each in rules.get("codings", ())],
         dependents=[Dependent(**each) for each in rules.get("dependents", ())],
         sparse=[(name, axis) for name, axis in described.get("sparse", ())],
         zeroed_state=described.get("zeroed_state", ()),

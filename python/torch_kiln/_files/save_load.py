@@ -17,7 +17,7 @@ from .._common.atomic_file import File, replacing
 from .._common.device import resolve_device
 from .._common.settings import parse_settings
 from .._core import InputError, Unsupported
-from .._pytorch import jit as _jit
+from .._pytorch import aot_inductor, jit
 from .._runtime.engine import without_writes
 from .._runtime.module import CompiledModule, compiled_module_of
 from .archives import checked_archive, format_of, require_classes
@@ -157,16 +157,14 @@ def save(
         if isinstance(saved, ExportedProgram):
             torch.export.save(saved, file, extra_files=extras, pickle_protocol=pickle_protocol)
         else:
-            _jit.save(saved, file, _extra_files=extras)
+            jit.save(saved, file, _extra_files=extras)
 
 
 def _save_package(module: CompiledModule, path: File, configs: Mapping[str, Any] | None) -> None:
     with without_writes():
         program = _export(module, keeps_examples=True)
     with replacing(path) as file:
-        torch._inductor.aoti_compile_and_package(
-            program, package_path=file, inductor_configs=dict(configs or {})
-        )
+        aot_inductor.save_package(program, file, dict(configs or {}))
 
 
 def load(
@@ -217,12 +215,12 @@ def load(
         device = None if parsed.device is None else resolve_device(parsed.device)
         if kind == "aot_inductor":
             index = -1 if device is None or device.index is None else device.index
-            return torch._inductor.aoti_load_package(file, device_index=index)
+            return aot_inductor.load_package(file, index)
         extras = {**(extra_files or {}), NOTE: ""}
         if kind == "exported_program":
             loaded: Any = torch.export.load(file, extra_files=extras)
         else:
-            loaded = _jit.load(file, map_location=device, _extra_files=extras)
+            loaded = jit.load(file, map_location=device, _extra_files=extras)
     note = extras.pop(NOTE)
     if extra_files is not None:
         extra_files.update(extras)

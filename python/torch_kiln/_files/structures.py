@@ -15,9 +15,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from .._graph.signature import Signature
+from .._pytorch.internals import pytree
 from .._runtime.records import NamedTuple, Record, named_tuple, record
 
 _LEAF = pytree.tree_structure(0)

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from .._core import Unsupported
-from .._pytorch import jit as _jit
+from .._pytorch import jit
+from .._pytorch.internals import OpOverload, pytree, schema_of
 from .._runtime.engine import EngineModule, is_being_traced, sort_by_kind
 from .._runtime.module import CompiledModule
 
@@ -60,7 +60,7 @@ def to_script(compiled: CompiledModule) -> torch.jit.ScriptModule:
     result = signature.unflatten(writer.inline(compiled, inputs))
     writer.lines.append(f"return {_literal(result)}")
 
-    script: torch.jit.ScriptModule = _jit.script(holder)
+    script: torch.jit.ScriptModule = jit.script(holder)
     body = "".join(f"    {line}\n" for line in writer.lines)
     script.define(f"def forward({', '.join(['self', *parameters])}):\n{body}")
     vars(script)["_kiln_module"] = compiled
@@ -74,8 +74,7 @@ def _apply(script: Any, fn: Any, recurse: bool = True) -> Any:
     compiled = script._kiln_module
     device = compiled._interface.device
     if compiled._apply(fn)._interface.device != device:
-        script._reconstruct(to_script(compiled)._c)
-        vars(script).pop("forward", None)
+        jit.replace_contents(script, to_script(compiled))
     return script
 
 
@@ -134,12 +133,12 @@ class _Writer:
             return self._assign(f" {_INFIX[target]} ".join(f"({_literal(x)})" for x in args))
         if target in _FUNCTIONS:
             return self._assign(f"{_FUNCTIONS[target]}({', '.join(map(_literal, args))})")
-        if not isinstance(target, torch._ops.OpOverload):
+        if not isinstance(target, OpOverload):
             raise Unsupported(f"{target} cannot be written as TorchScript")
         return None if target.name() in _ASSUMPTIONS else self._operator(target, args, kwargs)
 
-    def _operator(self, op: torch._ops.OpOverload, args: Any, kwargs: Any) -> _Code:
-        types = {argument.name: argument.type for argument in op._schema.arguments}
+    def _operator(self, op: OpOverload, args: Any, kwargs: Any) -> _Code:
+        types = {argument.name: argument.type for argument in schema_of(op).arguments}
         listed = [_typed(value, kind) for value, kind in zip(args, types.values(), strict=False)]
         listed += [f"{name}={_typed(value, types[name])}" for name, value in kwargs.items()]
         name = str(op.overloadpacket).replace("aten.sym_", "aten.")

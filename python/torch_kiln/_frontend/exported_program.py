@@ -10,36 +10,25 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
-from torch.utils import _pytree as pytree
 
 from .._common.input import Input
 from .._common.settings import CompilationSettings
 from .._core import Unsupported
 from .._graph.argument_edits import EDITS
-from .._graph.capture import Capture, Flattener, uses_vmap
+from .._graph.capture import Capture
 from .._graph.signature import KEY_ORDER, Signature
 from .._graph.storage_offsets import traced_offsets
-from .._lowering.sizes import Range
 from .._pytorch.guards import recover_guards
+from .._pytorch.internals import assume, pytree
+from .._pytorch.sizes import Range
 from .._tracing.zero_one_sizes import LEAST_SIZES
 from ..logging import _logger
+from .flatten import Flattener, uses_vmap
 from .prequantized import with_plain_weights, without_null_zero_points
 
 # An input's name, its description, one of its axes, and that axis's size in the graph.
 _Axis = tuple[str, Input, int, int | torch.SymInt]
 _MUTATIONS = ("BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION")
-
-
-def gather_inputs(
-    inputs: Any, arg_inputs: Any, kwarg_inputs: Mapping[str, Any] | None
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The positional and keyword inputs, however they were spelled."""
-    if inputs is not None and arg_inputs is not None:
-        raise AssertionError("give `inputs` or `arg_inputs`, not both: they mean the same")
-    args = arg_inputs if inputs is None else inputs
-    if not isinstance(args, list | tuple):
-        args = () if args is None else (args,)
-    return tuple(args), dict(kwarg_inputs or {})
 
 
 def capture_program(
@@ -195,4 +184,4 @@ def _tie_shared_axes(axes: Sequence[_Axis]) -> None:
             expected, other = first.setdefault(shared, (sizes, size))
             if sizes != expected:
                 raise ValueError(f"the axes named '{shared}' have ranges {expected} and {sizes}")
-            torch._check(size == other)
+            assume(size == other)

@@ -11,15 +11,13 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import fx
-from torch._guards import detect_fake_mode
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
 
 from .._common.settings import CompilationSettings
 from .._core import Unsupported
-from .._lowering.sizes import traced_value
-from .._tools.debugger import note_pass
+from .._pytorch.internals import FakeTensorMode, detect_fake_mode, pytree
+from .._pytorch.sizes import traced_value
+from .._runtime.debug_hooks import note_pass
 from ..logging import _warn_once
 from .fused_layers import FUSED_LAYERS
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from .._compiler.partition import calls_of, op_name
 from .._graph.capture import Capture
 from .._graph.editor import Editor
+from .._graph.nodes import calls_of, op_name
+from .._pytorch.internals import is_traceable_wrapper_subclass
 from .._runtime import quantize_ops as ops
 
 aten = torch.ops.aten

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _pytree as pytree
+
+from .._pytorch.internals import OpOverload, pytree, schema_of
 
 
 class Aliasing:
@@ -48,11 +49,6 @@ class Aliasing:
         return len(set(map(self.storage, inputs))) < len(inputs)
 
 
-def memory_of(tensor: torch.Tensor) -> int:
-    """A key that is equal for tensors of one storage, while they live."""
-    return int(tensor.untyped_storage()._cdata)
-
-
 def storages_of(node: fx.Node) -> set[StorageWeakRef]:
     """The storages of the example tensors that `node` yields."""
     return {
@@ -64,8 +60,8 @@ def storages_of(node: fx.Node) -> set[StorageWeakRef]:
 
 def bound_arguments(node: fx.Node) -> Iterator[tuple[torch.Argument, Any]]:
     """The arguments given to an operator, each with its entry in the schema."""
-    if isinstance(node.target, torch._ops.OpOverload):
-        for position, argument in enumerate(node.target._schema.arguments):
+    if isinstance(node.target, OpOverload):
+        for position, argument in enumerate(schema_of(node.target).arguments):
             if position < len(node.args):
                 yield argument, node.args[position]
             elif argument.name in node.kwargs:
@@ -89,14 +85,14 @@ def written_by(node: fx.Node) -> list[fx.Node]:
 
 def _makes_several(node: fx.Node) -> bool:
     """Whether it is an op such as `sort`, whose items each speak for their own memory."""
-    is_op = isinstance(node.target, torch._ops.OpOverload)
+    is_op = isinstance(node.target, OpOverload)
     has_items = all(user.target is operator.getitem and "val" in user.meta for user in node.users)
     return is_op and has_items and isinstance(node.meta.get("val"), list | tuple)
 
 
 def _viewed_by(node: fx.Node) -> list[fx.Node]:
-    if isinstance(node.target, torch._ops.OpOverload):
-        if not any(result.alias_info for result in node.target._schema.returns):
+    if isinstance(node.target, OpOverload):
+        if not any(result.alias_info for result in schema_of(node.target).returns):
             return []
         return _nodes_in([given for a, given in bound_arguments(node) if a.alias_info])
     # An item of a list of views, such as the result of `split`.

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
 from .._core import InputError, Unsupported
+from .._pytorch.internals import pytree
 
 # In a program's metadata. If there are any, it returns the model's result and the new items.
 EDITS = "kiln_edits"

@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import detect_fake_mode
-from torch._subclasses import FakeTensorMode
 
-from .._compiler.partition import has_effect
-from .capture import Capture, _origin_of, graph_module
+from .._pytorch.internals import DisableAutocast, FakeTensorMode, detect_fake_mode
+from .capture import Capture, graph_module
+from .nodes import has_effect, origin_meta
 
 
 class Editor:
@@ -51,26 +50,26 @@ class Editor:
     @contextlib.contextmanager
     def before(self, original: fx.Node) -> Iterator[None]:
         """Calls go there, and count as part of that line of the model."""
-        self._origin = _origin_of(original)
+        self._origin = origin_meta(original)
         with self._graph.inserting_before(self[original]):
             yield
 
     @contextlib.contextmanager
     def after(self, original: fx.Node) -> Iterator[None]:
-        self._origin = _origin_of(original)
+        self._origin = origin_meta(original)
         with self._graph.inserting_before(self[original].next):
             yield
 
     @contextlib.contextmanager
     def at_start(self, like: fx.Node) -> Iterator[None]:
-        self._origin = _origin_of(like)
+        self._origin = origin_meta(like)
         with self._graph.inserting_before(self._placeholders[-1].next):
             yield
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         node = self._graph.call_function(op, args, kwargs)
         examples: Any = fx.map_arg((args, kwargs), lambda source: source.meta["val"])
-        with self._mode, torch.no_grad(), torch._C._DisableAutocast():
+        with self._mode, torch.no_grad(), DisableAutocast():
             node.meta = self._origin | {"val": op(*examples[0], **examples[1])}
         return node
 

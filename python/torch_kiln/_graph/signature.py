@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from .._core import InputError
-from .._lowering.sizes import is_static, traced_value
+from .._pytorch.internals import pytree
+from .._pytorch.sizes import is_static, traced_value
 from .argument_edits import Edit, apply_edits, require_no_edits
 from .storage_offsets import Offsets, first_elsewhere
 

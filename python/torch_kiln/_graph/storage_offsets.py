@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._lowering.sizes import traced_value
+from .._pytorch.sizes import traced_value
 from .aliasing import Aliasing, bound_arguments
 
 # The position of an input, and the storage offset that it must have.

@@ -9,14 +9,17 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_map_only
 
+from .._pytorch.internals import (
+    DisableAutocast,
+    FakeTensorMode,
+    OpOverload,
+    decomposition_of,
+    detect_fake_mode,
+    enable_python_dispatcher,
+    pytree,
+)
 from .._pytorch.meta_fixes import dtypes_of
 
 _CACHE_KEY = "kiln_decomposition"
@@ -33,7 +36,7 @@ def decompose(node: fx.Node) -> fx.GraphModule | None:
 
 def _decompose(node: fx.Node) -> fx.GraphModule | None:
     assert isinstance(node.target, OpOverload)
-    function = _decomposition_of(node.target)
+    function = decomposition_of(node.target)
     if function is None:
         return None
     expected = dtypes_of(node.meta.get("val"))
@@ -51,15 +54,6 @@ def _decompose(node: fx.Node) -> fx.GraphModule | None:
     return None
 
 
-def _decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
-    if op is torch.ops.aten.sym_storage_offset.default:
-        return None  # It would be asked of a blank tensor, whose offset is 0.
-    if op._can_decompose():
-        return op.decompose
-    function: Callable[..., Any] | None = decomposition_table.get(op)
-    return function
-
-
 def _trace(
     node: fx.Node, function: Callable[..., Any], float_dtype: torch.dtype | None
 ) -> fx.GraphModule:
@@ -69,7 +63,7 @@ def _trace(
         return tensor.to(float_dtype) if float_dtype and tensor.is_floating_point() else tensor
 
     def run(*values: Any) -> Any:
-        lookup = dict(zip(operands, tree_map_only(torch.Tensor, cast, values), strict=True))
+        lookup = dict(zip(operands, pytree.tree_map_only(torch.Tensor, cast, values), strict=True))
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lookup.__getitem__)
         # Some decompositions edit their lists, and some give named tuples, which tracing builds.
         result = function(*(list(x) if isinstance(x, list) else x for x in args), **kwargs)
@@ -81,12 +75,14 @@ def _trace(
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        torch._C._DisableAutocast(),
+        DisableAutocast(),
         enable_python_dispatcher(),
         mode,
         env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext(),
     ):
-        parts: fx.GraphModule = make_fx(run)(*tree_map_only(torch.Tensor, _blank_like, examples))
+        parts: fx.GraphModule = make_fx(run)(
+            *pytree.tree_map_only(torch.Tensor, _blank_like, examples)
+        )
     # Some decompositions compute more than they return.
     parts.graph.eliminate_dead_code()
     return parts

@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import _core
-from .node_lowering import Walker, describe
-from .sizes import Range, Sizes, is_static
+from .._graph.nodes import describe_tensor
+from .._pytorch.internals import disable_current_modes
+from .._pytorch.sizes import Range, is_static
+from .node_lowering import NodeLowering
+from .sizes import Sizes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +41,7 @@ def unsupported_nodes(gm: fx.GraphModule) -> dict[fx.Node, str]:
     """The nodes that `lower` would refuse, each with the reason."""
     lowering = _core.Lowering(tf32_matmul=False, tf32_conv=False)
     sizes = _sizes_of(gm, {})
-    reasons = _lower_what_is_supported(gm, lowering, sizes, Walker(lowering, sizes))
+    reasons = _lower_what_is_supported(gm, lowering, sizes, NodeLowering(lowering, sizes))
     # Only tensors and ints pass between segments, so PyTorch computes the other numbers it needs.
     for node in reversed(gm.graph.nodes):
         is_needed = any(user in reasons for user in node.users)
@@ -54,9 +56,9 @@ def _assumptions(gm: fx.GraphModule, ranges: Mapping[str, Range]) -> _core.Lower
     sizes = _sizes_of(gm, ranges)
     for symbol, value in sizes.traced:
         lowering.trace_at(symbol, value)
-    walker = Walker(lowering, sizes)
-    walker.note_reads(gm.graph)
-    _lower_what_is_supported(gm, lowering, sizes, walker)
+    nodes = NodeLowering(lowering, sizes)
+    nodes.note_reads(gm.graph)
+    _lower_what_is_supported(gm, lowering, sizes, nodes)
     return lowering
 
 
@@ -65,7 +67,7 @@ def _sizes_of(gm: fx.GraphModule, ranges: Mapping[str, Range]) -> Sizes:
 
 
 def _lower_what_is_supported(
-    gm: fx.GraphModule, lowering: _core.Lowering, sizes: Sizes, walker: Walker
+    gm: fx.GraphModule, lowering: _core.Lowering, sizes: Sizes, nodes: NodeLowering
 ) -> dict[fx.Node, str]:
     """Gives the other nodes, each with the reason."""
     reasons: dict[fx.Node, str] = {}
@@ -85,7 +87,7 @@ def _lower_what_is_supported(
             values[node] = stand_in(node.name, node.meta.get("val"))
         elif node.op != "output":
             try:
-                values[node] = walker.lower_node(node, values)
+                values[node] = nodes.lower_node(node, values)
             except (_core.Unsupported, _core.InternalError) as error:
                 reasons[node] = str(error)
                 values[node] = stand_in(node.name, node.meta.get("val"))
@@ -133,30 +135,30 @@ def lower(
             saturates_e4m3=_saturates_e4m3(),
         )
         sizes = Sizes(examples, ranges or {})
-        walker = Walker(lowering, sizes)
+        nodes = NodeLowering(lowering, sizes)
         titles = [names.get(node.name, node.name) for node in placeholders]
         arguments = [
-            lowering.weight(title, describe(example), weights_in_place)
+            lowering.weight(title, describe_tensor(example), weights_in_place)
             if is_weight
             else _declare_input(lowering, sizes, title, example)
             for title, example, is_weight in zip(titles, examples, constant, strict=True)
         ]
         for symbol, value in sizes.traced:
             lowering.trace_at(symbol, value)
-        results = walker.lower_graph(gm.graph, arguments)
+        results = nodes.lower_graph(gm.graph, arguments)
         state = [k for k, value in enumerate(arguments) if constant[k] and value.is_written]
         if not state:
             break
         for k in state:
             constant[k] = False
 
-    for guard in sizes.guards(of_rules=walker.has_decomposed):
-        walker.assume(guard)
+    for guard in sizes.guards(of_rules=nodes.has_decomposed):
+        nodes.assume(guard)
     if checks_for is not None and sizes.traced:
         lowering.adopt_assumptions(_assumptions(checks_for, ranges or {}))
     for result, node in zip(results, gm.graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
         if isinstance(node, fx.Node) and (holder := number_holder(node)) is not None:
-            result = lowering.call("scalar_tensor", ["s"], [result], (), [describe(holder)])
+            result = lowering.call("scalar_tensor", ["s"], [result], (), [describe_tensor(holder)])
         lowering.output(result, eager_strides)
     return Lowered(
         lowering.finish(),
@@ -167,13 +169,13 @@ def lower(
 
 def _saturates_e4m3() -> bool:
     """PyTorch 2.11 casts what is out of range to NaN, and 2.16 to the end of the range."""
-    with _disable_current_modes():
+    with disable_current_modes():
         return torch.tensor(1000.0, device="cpu").to(torch.float8_e4m3fn).item() == 448
 
 
 def _declare_input(lowering: _core.Lowering, sizes: Sizes, name: str, example: Any) -> Any:
     if isinstance(example, torch.Tensor):
-        meta = describe(example)
+        meta = describe_tensor(example)
         return lowering.input(name, meta, [sizes.of_input(size) for size in example.shape])
     if isinstance(example, (int, torch.SymInt)) and not isinstance(example, bool):
         return lowering.size_input(name, sizes.of_input(example))

@@ -5,29 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-import re
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves, tree_map
 
 from .. import _core
-from .._common.source_files import is_pytorchs
+from .._graph.nodes import KEEP_FLOAT32, SPARSE, describe_tensor, function_name, origin_of
+from .._pytorch.internals import HigherOrderOperator, OpOverload, pytree, schema_of
 from .._pytorch.meta_fixes import is_mistaken_assertion
+from .._pytorch.sizes import is_static, traced_value
 from .decompose import decompose
-from .sizes import Sizes, bounds_of, is_static, traced_value
+from .sizes import Sizes, bounds_of
 
-# Set in the `meta` of a node that may not be lowered to 16 bits.
-WIDE = "kiln_wide"
-# Set in that of a product whose weights have the 2:4 pattern of zeros.
-SPARSE = "kiln_sparse"
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 # A decomposition may bring a small table with it, which becomes part of the program.
 _LARGEST_LITERAL = 256
 # The rules for Python's numbers, by the class that stands for each in PyTorch's expressions.
@@ -42,27 +35,10 @@ _NUMBER_RULES = {
 }
 
 
-def describe(tensor: torch.Tensor) -> _core.Meta:
-    """What eager makes of a tensor, at the sizes that were traced."""
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise _core.Unsupported("only dense tensors are supported")
-    if is_traceable_wrapper_subclass(tensor):
-        raise _core.Unsupported(f"a {type(tensor).__name__} is no plain tensor")
-    return _core.Meta(
-        str(tensor.dtype).removeprefix("torch."),
-        [traced_value(size) for size in tensor.shape],
-        [traced_value(stride) for stride in tensor.stride()],
-        traced_value(tensor.storage_offset()),
-        all(map(is_static, tensor.shape)),
-        any(isinstance(size, torch.SymInt) and size.node.hint is None for size in tensor.shape),
-        tensor.is_cuda,
-    )
-
-
 @functools.cache
 def _signature(op: OpOverload) -> tuple[str, tuple[str, ...], tuple[Any, ...], tuple[str, ...]]:
     """The op's name, its arguments' names and defaults, and the arguments that take its results."""
-    schema = op._schema
+    schema = schema_of(op)
     name = schema.name.removeprefix("aten::").replace("::", ".")
     targets = tuple(a.name for a in schema.arguments if a.is_out)
     if not targets and schema.arguments and schema.arguments[0].is_write:
@@ -79,20 +55,7 @@ def _signature(op: OpOverload) -> tuple[str, tuple[str, ...], tuple[Any, ...], t
     )
 
 
-def _origin(node: fx.Node) -> tuple[str, str, str]:
-    """The op, the module's path and the line of the model's source."""
-    modules = list((node.meta.get("nn_module_stack") or {}).values())
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if not is_pytorchs(frame[0])] or frames
-    op = node.target if isinstance(node.target, OpOverload) else _name_of(node.target)
-    return str(op), modules[-1][0] if modules else "", ":".join(frames[-1]) if frames else ""
-
-
-def _name_of(target: Any) -> str:
-    return str(getattr(target, "__name__", target))
-
-
-class Walker:
+class NodeLowering:
     """Lowers nodes. An op that has no rule goes through PyTorch's decomposition of it."""
 
     def __init__(self, lowering: _core.Lowering, sizes: Sizes) -> None:
@@ -133,10 +96,10 @@ class Walker:
             _usable(values[operand])
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if not self._decomposing:
-            self._lowering.set_origin(*_origin(node))
+            self._lowering.set_origin(*origin_of(node))
             self._lowering.set_sparse(SPARSE in node.meta)
-        if WIDE in node.meta:  # The nodes of its decomposition or its bodies have none.
-            self._lowering.set_wide(node.meta[WIDE])
+        if KEEP_FLOAT32 in node.meta:  # The nodes of its decomposition or its bodies have none.
+            self._lowering.set_wide(node.meta[KEEP_FLOAT32])
         try:
             if isinstance(node.target, OpOverload):
                 return self._operator(node, node.target, args, kwargs, values)
@@ -187,8 +150,8 @@ class Walker:
         example = node.meta.get("val")
         leaves = _leaves(example)
         metas = _describe_all(leaves)
-        if leaves and all(map(_is_always_empty, leaves)) and not op._schema.is_mutable:
-            return tree_map(self._zeros, example)
+        if leaves and all(map(_is_always_empty, leaves)) and not schema_of(op).is_mutable:
+            return pytree.tree_map(self._zeros, example)
 
         refusal = _core.Unsupported(f"{op} has no lowering")
         if _core.Lowering.has_rule(name):
@@ -238,11 +201,11 @@ class Walker:
 
     def _function(self, node: fx.Node, args: Sequence[Any]) -> Any:
         """Python's own arithmetic, on sizes and other numbers."""
-        name = "number." + _name_of(node.target)
+        name = "number." + function_name(node.target)
         example = node.meta.get("val")
         is_number = isinstance(example, (*_NUMBERS, int, float))
         if not is_number or node.kwargs or not _core.Lowering.has_rule(name):
-            raise _core.Unsupported(f"{_name_of(node.target)} has no lowering")
+            raise _core.Unsupported(f"{function_name(node.target)} has no lowering")
         if node.target is operator.le and _is_bound_beyond_sizes(*node.args):
             return True
         hint = traced_value(example) if isinstance(example, (int, torch.SymInt)) else None
@@ -276,7 +239,7 @@ class Walker:
             arguments, copies = [*first, *operands], []
             for k, example in enumerate(examples):
                 if isinstance(example, torch.Tensor):
-                    meta = [describe(example)]
+                    meta = [describe_tensor(example)]
                     arguments[k] = self._lowering.call("clone", ["self"], [arguments[k]], (), meta)
                     copies.append(arguments[k])
             results = self.lower_graph(gm.graph, arguments)
@@ -290,7 +253,7 @@ class Walker:
         size = [
             n if isinstance(n, int) else self._sizes.convert(n.node.expr) for n in example.shape
         ]
-        return self._lowering.call("zeros", ["size"], [size], (), [describe(example)])
+        return self._lowering.call("zeros", ["size"], [size], (), [describe_tensor(example)])
 
     def _attribute(self, node: fx.Node) -> Any:
         value = operator.attrgetter(str(node.target))(node.graph.owning_module)
@@ -299,7 +262,9 @@ class Walker:
         if value.numel() > _LARGEST_LITERAL:
             raise _core.Unsupported("a decomposition holds a large constant")
         arguments = [value.flatten().tolist(), list(value.shape)]
-        return self._lowering.call("literal", ["data", "size"], arguments, (), [describe(value)])
+        return self._lowering.call(
+            "literal", ["data", "size"], arguments, (), [describe_tensor(value)]
+        )
 
 
 def _symbols_of(example: Any) -> Any:
@@ -313,11 +278,11 @@ def _is_bound_beyond_sizes(size: Any, bound: Any) -> bool:
 
 
 def _leaves(example: Any) -> Sequence[Any]:
-    return tree_leaves(example) if isinstance(example, (list, tuple)) else (example,)
+    return pytree.tree_leaves(example) if isinstance(example, (list, tuple)) else (example,)
 
 
 def _describe_all(leaves: Sequence[Any]) -> list[_core.Meta]:
-    return [describe(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    return [describe_tensor(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
 def _is_always_empty(example: Any) -> bool:

@@ -12,11 +12,7 @@ import torch
 
 from .. import _core
 from .._pytorch.guards import guards_of
-
-Range = tuple[int, int | None, int]  # min, max, hint
-
-# Stands for a size that depends on data, where only the order of strides matters.
-_UNKNOWN_SIZE = 16
+from .._pytorch.sizes import UNKNOWN_SIZE, Range, is_static, traced_value
 
 
 def _fold(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -45,20 +41,6 @@ _MARGINS: dict[str, Callable[..., Any]] = {
     "Or": _ARITHMETIC["Max"],
     "Not": lambda a: _core.Size(-1) - a,
 }
-
-
-def traced_value(size: int | torch.SymInt) -> int:
-    """The value that `size` had when the graph was traced. Adds no guard."""
-    if isinstance(size, int):
-        return size
-    if size.node.hint is not None:
-        return int(size.node.hint)
-    known = size.node.expr.xreplace(size.node.shape_env.backed_var_to_val)
-    return int(known.xreplace(dict.fromkeys(known.free_symbols, _UNKNOWN_SIZE)))
-
-
-def is_static(size: int | torch.SymInt) -> bool:
-    return isinstance(size, int) or bool(size.node.expr.is_number)
 
 
 def bounds_of(size: torch.SymInt) -> tuple[int | None, int | None]:
@@ -138,7 +120,7 @@ class Sizes:
     def _range_of(self, expr: sympy.Basic, traced: Any) -> tuple[int | None, int | None, int]:
         bounds = self._shape_env.bound_sympy(expr)
         low, high = (int(v) if _is_finite(v) else None for v in (bounds.lower, bounds.upper))
-        hint = _UNKNOWN_SIZE if traced is None else int(traced)
+        hint = UNKNOWN_SIZE if traced is None else int(traced)
         if traced is None and low == 2:
             low = 0  # Older shape rules take a size that depends on data to be at least 2.
         if traced is not None and low is not None and low > 0:

@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from .._common.source_files import is_installed, is_pytorchs, is_the_models
+from .._pytorch.internals import GLOBAL_HOOKS, HOOK_TABLES
 from .places import MISSING, Contents, Fields, Place, slots_of, table_type, views_of
 from .watch import SCALARS, Watch
 
@@ -28,8 +29,6 @@ _REPR_IS_VALUE = (torch.SymInt, torch.SymFloat, torch.SymBool, enum.Enum, range,
 _FUNCTIONS = (types.FunctionType, staticmethod, classmethod, property, functools.cached_property)
 _LRU_CACHE = type(functools.cache(len))
 
-HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks"
-GLOBAL_HOOKS = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 
 # No call's result depends on these attributes: of any module, of a model of transformers or
 # diffusers, and of its configuration. A recurrent layer lists its weights again when they change.

@@ -12,22 +12,20 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from .._common.settings import CompilationSettings, engine_options
-from .._compiler.dry_run import list_ops
-from .._compiler.partition import calls_of, matching_ops, op_name
 from .._graph.capture import Capture
+from .._graph.nodes import KEEP_FLOAT32, calls_of, list_ops, matching_ops, op_name, origin_of
 from .._graph.signature import Signature
-from .._lowering.node_lowering import WIDE, _origin
-from .._lowering.sizes import traced_value
+from .._pytorch.internals import pytree
+from .._pytorch.sizes import traced_value
 from ..logging import _logger
 from .calibration import Batches, Runner
 
 _PRODUCT = re.compile(r"linear|mm|matmul|conv|attention|einsum|dot|lstm|gru|rnn|\.(add)?mv")
 
 
-def mark_wide(capture: Capture, settings: CompilationSettings) -> None:
+def mark_float32_ops(capture: Capture, settings: CompilationSettings) -> None:
     if not engine_options(settings)["precision"]:
         return
     graph = capture.gm.graph
@@ -36,7 +34,7 @@ def mark_wide(capture: Capture, settings: CompilationSettings) -> None:
     patterns = list(map(re.compile, settings.autocast_excluded_nodes or ()))
     for node in calls_of(graph):
         is_named = any(each.match(name) for name in _names_of(node) for each in patterns)
-        node.meta[WIDE] = is_half or is_named or node in by_op
+        node.meta[KEEP_FLOAT32] = is_half or is_named or node in by_op
 
 
 def _is_half_model(capture: Capture) -> bool:
@@ -71,7 +69,7 @@ def calibrated(
         return settings, ""
     reasons = {
         node: f"a value reaches {peak:.5g}"
-        + (f" in '{path}'" if (path := _origin(node)[1]) else "")
+        + (f" in '{path}'" if (path := origin_of(node)[1]) else "")
         for node, peak in reversed(large.items())
         if _is_product(node)
     }

@@ -12,7 +12,7 @@ from .._core import InputError
 from .._graph.aliasing import Aliasing
 from .._graph.capture import Capture
 from .._graph.signature import Example, Signature
-from .._runtime.module import cloned
+from .._runtime.compare import cloned
 
 
 class Batches:

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._compiler.partition import calls_of
 from .._core import InputError
-from .._graph.aliasing import Aliasing, bound_arguments, memory_of
+from .._graph.aliasing import Aliasing, bound_arguments
 from .._graph.capture import Capture
+from .._graph.nodes import calls_of
+from .._pytorch.internals import memory_of
 
 aten = torch.ops.aten
 

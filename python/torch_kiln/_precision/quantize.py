@@ -15,7 +15,7 @@ from .._core import InputError
 from .._graph.capture import Capture
 from .._graph.signature import Signature
 from .._runtime.cache import Cache
-from .._runtime.weight_encoding import Coding
+from .._runtime.weight_encoding import WeightEncoding
 from ..logging import _logger
 from ..ptq import CacheCalibrator, CalibrationAlgo
 from .activations import Activation, find_activations
@@ -40,7 +40,7 @@ _METHODS = {
 @dataclasses.dataclass
 class Quantized:
     capture: Capture
-    codings: Sequence[Coding] = ()
+    codings: Sequence[WeightEncoding] = ()
     # A line for each layer that the error budget kept wide.
     report: str = ""
 

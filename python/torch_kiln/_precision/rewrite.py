@@ -14,7 +14,7 @@ from .._graph.capture import Capture
 from .._graph.editor import Editor
 from .._runtime import quantize_ops as ops
 from .._runtime.cache import Cache
-from .._runtime.weight_encoding import LARGEST, Coding, quantize_weight
+from .._runtime.weight_encoding import LARGEST, WeightEncoding, quantize_weight
 from .activations import Activation, find_activations
 from .layers import Layer, packet_of
 from .ranges import Range
@@ -38,7 +38,7 @@ class Rewriter:
 
     def __post_init__(self) -> None:
         # By a coding and the scale of any input that it smooths.
-        self._encoded: dict[tuple[Coding, float], list[torch.Tensor]] = {}
+        self._encoded: dict[tuple[WeightEncoding, float], list[torch.Tensor]] = {}
         # The multiplier and the scale of each activation.
         self._factors: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self._by_tensor: dict[int, list[fx.Node]] = {}
@@ -46,7 +46,7 @@ class Rewriter:
             if node.name in self.capture.owned:
                 self._by_tensor.setdefault(id(self.capture.owned[node.name]), []).append(node)
 
-    def rewritten(self, layers: Sequence[Layer]) -> tuple[Capture, list[Coding]]:
+    def rewritten(self, layers: Sequence[Layer]) -> tuple[Capture, list[WeightEncoding]]:
         editor = Editor(self.capture)
         inputs: dict[Layer, str] = {}
         for each in () if self.ranges is None else find_activations(self.capture.gm.graph, layers):
@@ -55,7 +55,7 @@ class Rewriter:
                 self._quantize(editor, each, found)
                 inputs |= dict.fromkeys(each.layers, each.name)
         codings = {layer: self._coding(layer, inputs.get(layer, "")) for layer in layers}
-        weights: dict[Coding, list[fx.Node]] = {}
+        weights: dict[WeightEncoding, list[fx.Node]] = {}
         for layer, coding in codings.items():
             if coding not in weights:
                 weights[coding] = self._codes(editor, layer, coding)
@@ -102,7 +102,7 @@ class Rewriter:
         for reader in activation.readers:
             editor[reader].replace_input_with(x, plain)
 
-    def _coding(self, layer: Layer, activation: str) -> Coding:
+    def _coding(self, layer: Layer, activation: str) -> WeightEncoding:
         # The error in a table of tokens shows in every input and every output.
         dtype, group = torch.int8 if self._lookups(layer) else self.dtype, 0
         if dtype == torch.uint8:
@@ -113,7 +113,7 @@ class Rewriter:
         name, *tied = (self.capture.names.get(n.name, n.name) for n in self._tied(layer.weight))
         found = (self.ranges or {}).get(activation)
         is_own = len(layer.path) == 1 and sum(len(n.users) for n in self._tied(layer.weight)) == 1
-        return Coding(
+        return WeightEncoding(
             name,
             tuple(example.shape),
             source,
@@ -130,7 +130,7 @@ class Rewriter:
         owned = self.capture.owned
         return self._by_tensor[id(owned[weight.name])] if weight.name in owned else [weight]
 
-    def _codes(self, editor: Editor, layer: Layer, coding: Coding) -> list[fx.Node]:
+    def _codes(self, editor: Editor, layer: Layer, coding: WeightEncoding) -> list[fx.Node]:
         if layer.weight.name in self.capture.borrowed:  # The engine encodes it when it changes.
             with editor.at_start(layer.node):
                 rows = editor[layer.weight]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from .._graph.capture import Capture
-from .._lowering.node_lowering import SPARSE
+from .._graph.nodes import SPARSE
 from .layers import find_layers
 
 

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 _REGISTRY = "torch._dynamo.backends.registry"
+_BACKEND = "torch_kiln._compiler.dynamo_backend:backend"
 _NAMES = ("kiln", "torch_tensorrt", "tensorrt", "aot_torch_tensorrt_aten")
 
 
@@ -23,7 +24,7 @@ def register_backends() -> None:
 def _offer_names(registry: ModuleType) -> None:
     # Unlike `register_backend`, an entry point gives way to a package that takes the name later.
     for name in _NAMES:
-        entry = EntryPoint(name, f"{__package__}._backend:backend", "torch_dynamo_backends")
+        entry = EntryPoint(name, _BACKEND, "torch_dynamo_backends")
         registry._BACKENDS.setdefault(name, entry)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from .._lowering.sizes import traced_value
+from .sizes import traced_value
 
 # These are laid out as the sum of their operands is.
 _POINTWISE = {"copysign", "div", "divide", "floordiv", "floor_divide", "xlogy", "special_xlogy"}

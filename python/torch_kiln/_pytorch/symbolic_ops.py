@@ -26,9 +26,8 @@ from torch.fx.experimental.symbolic_shapes import (
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from .._lowering.sizes import traced_value
-from .._tracing.data_assignment import set_data
 from .meta_fixes import UNIQUES, unique_results
+from .sizes import traced_value
 from .symbolic_op_rules import (
     NUMBERS,
     SHAPES,
@@ -100,6 +99,9 @@ def _bound(op: OpOverload, args: Sequence[Any], kwargs: Arguments) -> Arguments 
 
 
 class _StandingIn(TorchFunctionMode):
+    def __init__(self, set_data: Callable[[Tensor, Tensor], None]) -> None:
+        self._set_data = set_data
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Arguments | None = None
     ) -> Any:
@@ -111,7 +113,7 @@ class _StandingIn(TorchFunctionMode):
             if name == "__get__":
                 return args[0].detach()
             if name == "__set__":
-                return set_data(*args)
+                return self._set_data(*args)
         home = getattr(func, "__module__", None)
         if home in ("torch.functional", "torch.nn.functional") and _WRAPPERS.fullmatch(name):
             with self, _no_overrides():
@@ -163,8 +165,8 @@ def _call(name: str, args: Sequence[Any], kwargs: Arguments) -> tuple[OpOverload
 
 
 @contextlib.contextmanager
-def keeping_sizes_symbolic() -> Iterator[None]:
-    """Around a trace, which `replace_stand_ins` must follow."""
+def keeping_sizes_symbolic(set_data: Callable[[Tensor, Tensor], None]) -> Iterator[None]:
+    """A context for a trace. Call `replace_stand_ins` after it. `set_data` traces `x.data = y`."""
 
     def sliced(mode: Any, op: Any, x: Tensor, dim: int = 0, *rest: Any) -> Any:
         bounds = (clamped_bound(each, x.shape[dim]) for each in rest[:2])
@@ -178,7 +180,7 @@ def keeping_sizes_symbolic() -> Iterator[None]:
     originals = {op: op_implementations_dict[op] for op in rules}
     op_implementations_dict.update(rules)
     try:
-        with _StandingIn():
+        with _StandingIn(set_data):
             yield
     finally:
         op_implementations_dict.update(originals)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _core
-from . import weight_changes as _changes
+from . import weight_changes
 from .cache import Cache
 from .engine import announcing_writes, build_engine, loaded
 
@@ -38,7 +38,7 @@ class BorrowingEngine(torch.nn.Module):
 
     def load(self, weights: Sequence[torch.Tensor]) -> None:
         """The first load also tunes the kernels."""
-        refreshes = _changes.refreshes
+        refreshes = weight_changes.refreshes
         self.engine.load(weights, borrow=True)
         loaded(self.engine)
         self._loaded_at = refreshes
@@ -50,7 +50,7 @@ class BorrowingEngine(torch.nn.Module):
             outputs = self.run(*operands)
         else:
             weights = operands[self.input_count :]
-            if self._loaded_at != _changes.refreshes:
+            if self._loaded_at != weight_changes.refreshes:
                 self.load(weights)
             self.engine.refresh(weights)
             outputs = self.run(*operands[: self.input_count])

@@ -13,6 +13,7 @@ import torch
 
 from .. import _core
 from .._common.settings import CompilationSettings, cache_dir
+from .._version import __version__
 from ..logging import _logger
 
 
@@ -58,8 +59,6 @@ class Cache:
 
 def engine_key(graph: _core.Graph, device: torch.device, options: Mapping[str, Any]) -> str:
     """Equal for engines that differ only in their weights."""
-    from .. import __version__
-
     machine = torch.cuda.get_device_name(device) if device.type == "cuda" else "host"
     parts = [__version__, machine, options, graph.text(origins=False)]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from .module import cloned, keeping_state
+from .._pytorch.internals import pytree
+from .engine import EngineModule
 
 # The relative L2 error that counts as agreement, by the coarsest float type in use.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.half: 1e-2, torch.bfloat16: 5e-2}
@@ -64,3 +65,29 @@ def _leaf_difference(actual: Any, expected: Any) -> float:
     gap = (a - e).where((a != e) & ~(a.isnan() & e.isnan()), 0).norm()
     error = float(gap and gap / e[e.isfinite()].norm())
     return math.inf if math.isnan(error) else error
+
+
+def cloned(value: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, torch.clone, value)
+
+
+@contextlib.contextmanager
+def keeping_state(module: torch.nn.Module) -> Iterator[None]:
+    """Undoes the writes that calls make to the module's buffers."""
+    owners = (each for each in module.modules() if not isinstance(each, EngineModule))
+    saved = [
+        (owner._buffers, name, x, x.clone())
+        for owner in owners
+        for name, x in owner.named_buffers(recurse=False)
+    ]
+    try:
+        yield
+    finally:
+        for table, name, tensor, before in saved:
+            if table[name] is not tensor:
+                table[name] = tensor
+            if not torch.equal(tensor, before):
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.copy_(before)
+        if follower := getattr(module, "_follower", None):
+            follower.agree()

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .. import _core
-from .._graph.aliasing import Aliasing, memory_of
+from .._graph.aliasing import Aliasing
 from .._graph.capture import Capture
+from .._pytorch.internals import is_traceable_wrapper_subclass, memory_of
 
 aten = torch.ops.aten
 

@@ -21,13 +21,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
 from .. import _core
-from .._tools.debugger import build_observed
+from .._pytorch.internals import count_dispatch_modes, increment_version, is_jit_tracing
 from ..logging import _logger, _warn_once
 from .cache import Cache, engine_key, program_of
+from .debug_hooks import build_observed
 from .output_shapes import describe_outputs, empty_outputs
 
 _SPEC_VERSION = 1
@@ -113,7 +113,7 @@ def announcing_writes(engine: _core.Engine, kinds: str) -> Run:
 
     def run(*inputs: Any) -> tuple[Any, ...]:
         outputs = engine(*inputs)
-        torch._C._increment_version([inputs[position] for position in written])
+        increment_version([inputs[position] for position in written])
         return outputs
 
     return run
@@ -121,7 +121,7 @@ def announcing_writes(engine: _core.Engine, kinds: str) -> Run:
 
 def is_being_traced() -> bool:
     """Whether PyTorch is watching for ops, and would not see a direct call of an engine."""
-    return is_compiling() or _is_tracing() or _len_torch_dispatch_stack() > 0
+    return is_compiling() or is_jit_tracing() or count_dispatch_modes() > 0
 
 
 def make_spec(

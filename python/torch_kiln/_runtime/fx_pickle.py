@@ -13,6 +13,8 @@ from typing import Any
 
 from torch import fx
 
+from .._pytorch.internals import qualified_name
+
 
 @dataclasses.dataclass
 class _Reference:
@@ -27,7 +29,7 @@ class PackedModule:
         for node in gm.graph.nodes:
             target = node.target
             if not isinstance(target, str):
-                target = fx.node._get_qualified_name(target)
+                target = qualified_name(target)
             elif node.op in ("get_attr", "call_module"):
                 value = operator.attrgetter(target)(gm)
                 is_graph = isinstance(value, fx.GraphModule)

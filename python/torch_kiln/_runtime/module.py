@@ -5,98 +5,22 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from .._common.device import resolve_device
-from .._common.settings import CompilationSettings
-from .._core import InputError, portable_source
-from .._graph.signature import Example, Signature
+from .._core import InputError
+from .._graph.signature import Signature
 from .._model_state.follower import Follower, Slot
 from .._model_state.snapshot import Snapshot
-from ..logging import _warn_once
-from .derived_tensors import Dependent
 from .engine import EngineModule, Run, is_being_traced
 from .fx_pickle import PackedModule
+from .interface import Interface
 from .moving import move
 from .refit_gate import Gate
-from .weight_encoding import Coding
-
-
-@dataclasses.dataclass
-class Interface:
-    """What a compiled module accepts and was made from, beside its graph."""
-
-    signature: Signature
-    device: torch.device
-    # For each flat input, where it belongs; and the positions of those that are written.
-    input_devices: Sequence[torch.device | None]
-    written: Sequence[int]
-    examples: Sequence[Example]
-    settings: CompilationSettings
-    # For each of the model's tensors, by its name there: the attributes that hold its value.
-    weights: Mapping[str, Sequence[str]]
-    fingerprint: str
-    # What runs in PyTorch, and why.
-    fallbacks: str
-    # An engine without outputs, so that the inputs at `checked` are right when PyTorch meets them.
-    checker: EngineModule | None = None
-    checked: Sequence[int] = ()
-    # The names among `weights` that are not in the model's state dict.
-    constants: Sequence[str] = ()
-    # What calibration kept wide, and why.
-    kept_wide: str = ""
-    # How weights become the codes that engines hold.
-    codings: Sequence[Coding] = ()
-    # The weights that engines take to have the 2:4 pattern, each with its axis.
-    sparse: Sequence[tuple[str, int]] = ()
-    # The tensors that a refit must bring with certain weights.
-    dependents: Sequence[Dependent] = ()
-    # The attributes with state that was all zeros at compile time, as an empty KV cache is.
-    zeroed_state: Sequence[str] = ()
-    # Those that a file without weights left out, and that no refit has brought yet.
-    missing_state: Sequence[str] = ()
-
-    def portable(self) -> Interface:
-        """Without the paths of this machine, for a file to hold."""
-
-        def cut(report: str) -> str:
-            return re.sub(r"(?<= at ).+?:\d+(?=: )", lambda at: portable_source(at[0]), report)
-
-        dryrun = bool(self.settings.dryrun)
-        settings = dataclasses.replace(self.settings, engine_cache_dir=None, dryrun=dryrun)
-        return dataclasses.replace(
-            self, settings=settings, fallbacks=cut(self.fallbacks), kept_wide=cut(self.kept_wide)
-        )
-
-    def require_state(self) -> None:
-        missing = set(self.missing_state)
-        if names := [name for name, paths in self.weights.items() if missing.intersection(paths)]:
-            raise InputError(
-                f"this module has no weights yet: it was saved without its state {names}. "
-                "Bring that with torch_kiln.refit."
-            )
-
-    def needs_moving(self, inputs: Sequence[Any]) -> bool:
-        return any(map(_is_elsewhere, inputs, self.input_devices))
-
-    def moved(self, inputs: Sequence[Any]) -> list[Any]:
-        _warn_once(f"An input is not on {self.device}, so each call copies it there.")
-        return [
-            value.to(device) if _is_elsewhere(value, device) else value
-            for value, device in zip(inputs, self.input_devices, strict=True)
-        ]
-
-
-def _is_elsewhere(value: Any, device: torch.device | None) -> bool:
-    if device is None or not isinstance(value, torch.Tensor):
-        return False
-    return value.device != device and not value.is_meta
 
 
 class _StructuredCodeGen(fx.graph.CodeGen):
@@ -271,32 +195,6 @@ def compiled_module_of(module: Any) -> CompiledModule:
             f"not a {type(module).__name__}"
         )
     return found
-
-
-def cloned(value: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, torch.clone, value)
-
-
-@contextlib.contextmanager
-def keeping_state(module: torch.nn.Module) -> Iterator[None]:
-    """Undoes the writes that calls make to the module's buffers."""
-    owners = (each for each in module.modules() if not isinstance(each, EngineModule))
-    saved = [
-        (owner._buffers, name, x, x.clone())
-        for owner in owners
-        for name, x in owner.named_buffers(recurse=False)
-    ]
-    try:
-        yield
-    finally:
-        for table, name, tensor, before in saved:
-            if table[name] is not tensor:
-                table[name] = tensor
-            if not torch.equal(tensor, before):
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.copy_(before)
-        if follower := getattr(module, "_follower", None):
-            follower.agree()
 
 
 def _from_plain(plain: fx.GraphModule, interface: Interface) -> CompiledModule:

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
 
 from .engine import EngineModule
-
-if TYPE_CHECKING:
-    from .module import CompiledModule
+from .interface import Interface
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def move(module: CompiledModule, device: torch.device) -> None:
-    """If it fails, the module stays as it was."""
-    interface = module._interface
+def move(module: fx.GraphModule, device: torch.device) -> None:
+    """Moves a `CompiledModule`. If that fails, it stays as it was."""
+    interface: Interface = vars(module)["_interface"]
     copies: dict[int, torch.Tensor] = {}
 
     def moved(value: Any) -> Any:

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from .._pytorch.sizes import traced_value
+
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -48,10 +50,6 @@ def describe_outputs(
         return known.get(expr, ["data", str(expr)])
 
     def describe(example: torch.Tensor) -> list[Any]:
-        from .._lowering.sizes import (
-            traced_value,  # Imports sympy, which loading an engine does not need.
-        )
-
         sizes = [encode(n.node.expr if isinstance(n, torch.SymInt) else n) for n in example.shape]
         order = list(range(example.dim()))
         strides = list(map(traced_value, example.stride()))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from .._pytorch.internals import assert_async
+
 
 def _quantize(
     x: torch.Tensor, multiplier: torch.Tensor | None, dtype: torch.dtype, zero: int
@@ -30,7 +32,7 @@ def _dequantize(
 
 
 def _assuming(x: torch.Tensor, holds: torch.Tensor, reason: str) -> torch.Tensor:
-    torch._assert_async(holds, f"the engine was compiled for {reason}")
+    assert_async(holds, f"the engine was compiled for {reason}")
     return x.clone()
 
 

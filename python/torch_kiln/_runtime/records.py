@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from torch.utils import _pytree as pytree
+from .._pytorch.internals import pytree
 
 
 class Record(dict[Any, Any]):

@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from .. import _core
-from .._graph.aliasing import memory_of
+from .._graph.nodes import describe_tensor
+from .._pytorch.internals import memory_of, schema_of
 from .cache import Cache
 from .engine import build_engine
 
@@ -183,10 +184,6 @@ def _engine_of(
     device: torch.device,
 ) -> _core.Engine:
     """Outside an engine, a launch is an engine of one step. The last dtype is its result's."""
-    from .._lowering.node_lowering import (
-        describe,  # Imports sympy, which loading an engine does not need.
-    )
-
     lowering, count = _core.Lowering(tf32_matmul=False, tf32_conv=False), itertools.count()
 
     def symbol(least: int | None) -> _core.Size:
@@ -194,7 +191,7 @@ def _engine_of(
         lowering.trace_at(made, _TYPICAL)
         return made
 
-    metas = [describe(torch.empty(_TYPICAL, dtype=each, device="meta")) for each in dtypes]
+    metas = [describe_tensor(torch.empty(_TYPICAL, dtype=each, device="meta")) for each in dtypes]
     lengths = [symbol(0) for _ in dtypes]
     if starts_from_last:
         lengths[-2] = lengths[-1]
@@ -202,7 +199,7 @@ def _engine_of(
     length = lowering.size_input("length", lengths[-1])
     numbers = [lowering.size_input("n", symbol(None)) if n is None else n for n in fixed]
     given = code, tensors, starts_from_last, numbers, length
-    names = [each.name for each in torch.ops.kiln.launch.default._schema.arguments[: len(given)]]
+    names = [each.name for each in schema_of(torch.ops.kiln.launch.default).arguments[: len(given)]]
     lowering.output(lowering.call("kiln.launch", names, given, (), metas[-1:]), False)
     engine = build_engine(lowering.finish(), device, {"optimization_level": 0}, Cache.of())
     engine.load([])

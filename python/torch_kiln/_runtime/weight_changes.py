@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .. import _core
 from .._common.settings import CompilationSettings, cache_dir
+from .._pytorch.internals import is_traceable_wrapper_subclass, sparse_parts, version_of
 from .engine import library_dirs
 
 refreshes = 0
@@ -33,7 +33,7 @@ def stamp_of(tensors: Iterable[torch.Tensor], settings: CompilationSettings) -> 
     """
     parts = list(_dense_parts(tensors))
     if settings.freeze_weights:
-        return [refreshes, *((x.data_ptr(), x.is_inference() or x._version) for x in parts)]
+        return [refreshes, *((x.data_ptr(), x.is_inference() or version_of(x)) for x in parts)]
     spans: dict[torch.device, list[tuple[int, int]]] = defaultdict(list)
     for x in parts:
         spans[x.device].append((x.data_ptr(), _bytes_spanned(x)))
@@ -54,8 +54,7 @@ def _dense_parts(tensors: Iterable[Any]) -> Iterator[torch.Tensor]:
         if is_traceable_wrapper_subclass(x):
             yield from _dense_parts(getattr(x, name) for name in x.__tensor_flatten__()[0])
         elif x.layout != torch.strided:
-            entries = x.to_sparse_coo()
-            yield from (entries._indices(), entries._values())
+            yield from sparse_parts(x)
         elif not x.is_meta:
             yield x
 

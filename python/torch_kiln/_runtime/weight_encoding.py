@@ -20,7 +20,7 @@ _encoders: dict[tuple[str, torch.device], _core.Engine] = {}
 
 
 @dataclasses.dataclass(frozen=True)
-class Coding:
+class WeightEncoding:
     """The fields of src/engine/coding.h, in a form that can be pickled."""
 
     weight: str
@@ -77,7 +77,7 @@ def _quantize_weight(
     weight: torch.Tensor, dtype: torch.dtype, group: int
 ) -> tuple[torch.Tensor, ...]:
     source, codes = (str(each).removeprefix("torch.") for each in (weight.dtype, dtype))
-    return tuple(Coding("weight", weight.shape, source, codes, group=group).encode(weight))
+    return tuple(WeightEncoding("weight", weight.shape, source, codes, group=group).encode(weight))
 
 
 def _quantize_weight_fake(

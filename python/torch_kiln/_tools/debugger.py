@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
+import dataclasses
+import functools
 import itertools
-import json
 import os
 import tempfile
-import textwrap
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from logging import FileHandler
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,11 @@ from typing import Any
 from torch import fx
 
 from .. import _core, logging
+from .._graph.signature import Example
+from .._runtime.debug_hooks import active_observer
+from .profile import profile
 
 _LEVELS = ("graphs", "debug", "info", "warning", "error", "internal_errors")
-_active: contextvars.ContextVar[Debugger | None] = contextvars.ContextVar("debugger", default=None)
 
 
 class Debugger(contextlib.ExitStack):
@@ -56,45 +57,46 @@ class Debugger(contextlib.ExitStack):
             contextlib.closing(FileHandler(self.logging_dir / "kiln.log", encoding="utf-8"))
         )
         logging._logger.addHandler(log)
-        self.callback(_active.reset, _active.set(self))
+        recorder = _Recorder(self.logging_dir, self._captures, self._saves_profiles, self)
+        self.callback(active_observer.reset, active_observer.set(recorder))
         logging._logger.info("Writing to %s", self.logging_dir)
         return self
 
-    def _new_path(self, pattern: str) -> Path:
-        paths = (self.logging_dir / pattern.replace("#", str(k)) for k in itertools.count())
-        return next(each for each in paths if not each.exists())
 
+@dataclasses.dataclass
+class _Recorder:
+    """Writes the files of an active `Debugger`."""
 
-def note_pass(moment: str, name: str, gm: fx.GraphModule) -> None:
-    """`moment` is "before" or "after"."""
-    if (debugger := _active.get()) and name in (debugger._captures[moment] or ()):
-        _write(debugger._new_path(f"{moment}_{name}_#.txt"), str(gm.graph))
+    folder: Path
+    # The names of the passes whose graphs are wanted, by "before" and "after".
+    captures: Mapping[str, Collection[str] | None]
+    saves_profiles: bool
+    at_exit: contextlib.ExitStack
 
+    def note_pass(self, moment: str, name: str, gm: fx.GraphModule) -> None:
+        if name in (self.captures[moment] or ()):
+            _write(self._new_path(f"{moment}_{name}_#.txt"), str(gm.graph))
 
-def note_module(module: Any) -> None:
-    if (debugger := _active.get()) and debugger._saves_profiles:
-        from .._graph.signature import Example
-        from .profile import profile
+    def note_module(self, module: Any) -> None:
+        if self.saves_profiles:
+            interface = module._interface
+            examples = map(Example.make, interface.examples, interface.input_devices)
+            measured = profile(module, *interface.signature.arrange(list(examples)))
+            measured.save_trace(self._new_path("profile_#.json"))
+            measured.save_html(self._new_path("profile_#.html"))
 
-        interface = module._interface
-        examples = map(Example.make, interface.examples, interface.input_devices)
-        measured = profile(module, *interface.signature.arrange(list(examples)))
-        measured.save_trace(debugger._new_path("profile_#.json"))
-        measured.save_html(debugger._new_path("profile_#.html"))
-
-
-def build_observed(graph: _core.Graph, **options: Any) -> _core.Engine:
-    """Builds an engine, and leaves a record for the active `Debugger` or of an internal error."""
-    if debugger := _active.get():
-        folder = debugger._new_path("engine_#")
+    def note_build(
+        self, graph: _core.Graph, options: dict[str, Any]
+    ) -> Callable[[_core.Engine], Any]:
+        folder = self._new_path("engine_#")
         _write_passes(folder, graph, options)
         options["cache_reads"] = False  # So that there are times to show.
-    with leaving_reproducer(lambda: _building_script(graph, options)):
-        engine = _core.Engine(graph, **options)
-    if debugger:
-        # Kernels are tuned when the weights come.
-        debugger.callback(_write_engine, folder, engine)
-    return engine
+        # Kernels are tuned only when the weights are loaded, so the engine is described at exit.
+        return functools.partial(self.at_exit.callback, _write_engine, folder)
+
+    def _new_path(self, pattern: str) -> Path:
+        paths = (self.folder / pattern.replace("#", str(k)) for k in itertools.count())
+        return next(each for each in paths if not each.exists())
 
 
 def _write_engine(folder: Path, engine: _core.Engine) -> None:
@@ -120,48 +122,3 @@ def _write_passes(folder: Path, graph: _core.Graph, options: Mapping[str, Any]) 
 def _write(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
-
-
-@contextlib.contextmanager
-def leaving_reproducer(make_script: Callable[[], str]) -> Iterator[None]:
-    try:
-        yield
-    except _core.InternalError as error:
-        handle, path = tempfile.mkstemp(prefix="kiln-fault-", suffix=".py")
-        os.close(handle)
-        _write(Path(path), make_script())
-        raise _core.InternalError(
-            f"{error}\n  This is a fault in Kiln. Please report it with {path}, which repeats it "
-            "and holds the model's structure but none of its weights."
-        ) from None
-
-
-def _building_script(graph: _core.Graph, options: Mapping[str, Any]) -> str:
-    local = ("cache_dir", "library_dirs", "code")
-    portable = {key: value for key, value in options.items() if key not in local}
-    lines = "".join(f"    {json.dumps(line)},\n" for line in graph.text(False).splitlines())
-    return (
-        "from torch_kiln import _core, _engine\n\n"
-        f"graph = _core.parse('\\n'.join([\n{lines}]))\n"
-        f"_core.Engine(graph, library_dirs=_engine.library_dirs(), **{portable!r})\n"
-    )
-
-
-def lowering_script(gm: fx.GraphModule) -> str:
-    """A program that compiles the same calls, with every weight as an input."""
-    from .._graph.signature import Example  # Imports sympy, which loading an engine does not need.
-
-    inputs = []
-    for node in gm.graph.find_nodes(op="placeholder"):
-        example = Example.of(node.meta["val"])
-        most = tuple(n * (1 + (axis in example.varying)) for axis, n in enumerate(example.sizes))
-        shapes = f"min_shape={example.sizes}, opt_shape={example.sizes}, max_shape={most}"
-        described = f"Input({shapes}, dtype={example.dtype})" if example.dtype else example.sizes[0]
-        inputs.append(f"    {described},\n")
-    forward = textwrap.indent(gm.graph.python_code("self").src, "    ")
-    return (
-        "from math import inf, nan\nimport math, torch\nfrom torch import device\n"
-        "from torch_kiln import Input, compile\n\n"
-        f"class Model(torch.nn.Module):\n{forward}\n"
-        f"compile(Model(), device='cpu', inputs=[\n{''.join(inputs)}])\n"
-    )

@@ -1,13 +1,14 @@
-"""A profile as one HTML page."""
+"""The result of `profile`, as text, as a Perfetto trace and as an HTML page."""
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
+import json
+import os
 from collections.abc import Sequence
 from html import escape
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from .profile import Profile, Step
+from pathlib import Path
 
 _SLOWEST = 5
 _HEAD = """<!doctype html><html lang=en><meta charset=utf-8><title>Kiln profile</title>
@@ -27,7 +28,82 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere }
 </style>"""
 
 
-def render_page(profile: Profile) -> str:
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One fused step of an engine, or a whole segment that runs in PyTorch."""
+
+    segment: str
+    name: str
+    tactic: str
+    microseconds: float
+    flops: float = 0
+    bytes: float = 0
+    # The microseconds that its arithmetic or its memory traffic needs at the device's peak rates.
+    floor: float = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Segment:
+    name: str
+    is_engine: bool
+    weight_bytes: int
+    scratch_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """The steps of one call, in the order in which they run."""
+
+    steps: list[Step]
+    segments: list[Segment]
+    # What runs in PyTorch, and why.
+    fallbacks: str
+    # The device, and the rates behind the floors.
+    peaks: str
+    # What calibration kept in float32, and why.
+    kept_wide: str = ""
+
+    @property
+    def microseconds(self) -> float:
+        return sum(step.microseconds for step in self.steps)
+
+    def __str__(self) -> str:
+        row, lines = "{:>10} {:>6} {:>10}  {:<24} {}".format, []
+        for segment in self.segments:
+            lines += [self._title(segment), row("us", "share", "floor", "tactic", "step")]
+            for step in (each for each in self.steps if each.segment == segment.name):
+                share = f"{step.microseconds / (self.microseconds or 1):.1%}"
+                times = f"{step.microseconds:.1f}", share, f"{step.floor:.1f}"
+                lines.append(row(*times, step.tactic, step.name))
+        notes = {"In PyTorch": self.fallbacks, "Kept in float32": self.kept_wide}
+        return "\n".join([*lines, *(f"{title}:\n{text}" for title, text in notes.items() if text)])
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes a trace for ui.perfetto.dev, with the steps end to end."""
+        write_trace(self.steps, path)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes one page that needs no other file."""
+        Path(path).write_text(_render_page(self), encoding="utf-8")
+
+    def _title(self, segment: Segment) -> str:
+        if not segment.is_engine:
+            return f"{segment.name}: PyTorch"
+        weights, scratch = segment.weight_bytes / 1e6, segment.scratch_bytes / 1e6
+        return f"{segment.name}: {weights:.1f} MB of weights, {scratch:.1f} MB of scratch"
+
+
+def write_trace(steps: Sequence[Step], path: str | os.PathLike[str]) -> None:
+    starts = itertools.accumulate((step.microseconds for step in steps), initial=0.0)
+    events = [
+        {"name": step.name, "cat": step.segment, "ph": "X", "pid": 0, "tid": 0, "ts": start}
+        | {"dur": step.microseconds, "args": dataclasses.asdict(step)}
+        for step, start in zip(steps, starts, strict=False)
+    ]
+    Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+
+
+def _render_page(profile: Profile) -> str:
     floor = sum(step.floor for step in profile.steps)
     parts = [
         _HEAD,

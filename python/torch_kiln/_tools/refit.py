@@ -15,11 +15,13 @@ import torch
 from torch.export import ExportedProgram
 
 from .. import _core
+from .._common.input import gather_inputs
 from .._core import InputError
 from .._files.checkpoints import read_as_transformers, read_checkpoint
-from .._frontend.exported_program import capture_program, gather_inputs
+from .._frontend.exported_program import capture_program
 from .._frontend.prequantized import plain_weights
 from .._precision.sparsity import has_pattern
+from .._pytorch.internals import foreach_copy_
 from .._runtime.cache import Cache
 from .._runtime.derived_tensors import after_refit
 from .._runtime.engine import EngineModule, open_program
@@ -252,7 +254,7 @@ def _copy(changes: Sequence[_Change]) -> None:
     with torch.inference_mode():
         for group in groups.values():
             targets, sources = zip(*group, strict=True)
-            torch._foreach_copy_(targets, sources)
+            foreach_copy_(targets, sources)
 
 
 def refit_module_weights(

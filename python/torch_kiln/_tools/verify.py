@@ -12,21 +12,21 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
+from .._common.input import gather_inputs
 from .._common.settings import CompilationSettings, allows_tf32, engine_options
-from .._compiler.partition import calls_of
 from .._compiler.pipeline import assemble
-from .._frontend.exported_program import capture_program, gather_inputs
+from .._frontend.exported_program import capture_program
 from .._frontend.torchscript.reader import export_script
 from .._graph.capture import Capture, graph_module
-from .._lowering.node_lowering import _origin
-from .._runtime.compare import call_apart, difference, tolerance_for
-from .._runtime.module import CompiledModule, cloned, compiled_module_of
+from .._graph.nodes import calls_of, origin_of
+from .._pytorch.internals import pytree
+from .._runtime.checked_calls import checked_calls
+from .._runtime.compare import call_apart, cloned, difference, tolerance_for
+from .._runtime.module import CompiledModule, compiled_module_of
 from .._tracing.checked_tracer import keeping_attributes
 from .._tracing.export_module import export_module
 from ..logging import errors
-from ..runtime import checked_calls
 
 _CAUSES = {
     "overflow": "A value there exceeds float16. Use bfloat16, or float32.",
@@ -101,7 +101,7 @@ def verify(
     node = search.first_divergence(settings)
     if node is None:
         return Verification(error, tolerance, "weights")
-    return Verification(error, tolerance, search.cause(node, settings), *_origin(node))
+    return Verification(error, tolerance, search.cause(node, settings), *origin_of(node))
 
 
 def _tolerance(module: CompiledModule, tensors: Any) -> float:

@@ -14,23 +14,24 @@ import io
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._graph.aliasing import memory_of
 from .._graph.argument_edits import EDITS, Edit
 from .._graph.signature import KEY_ORDER, has_keys
 from .._model_state.places import Place
-from .._model_state.snapshot import GLOBAL_HOOKS, HOOK_TABLES, Snapshot
+from .._model_state.snapshot import Snapshot
+from .._pytorch.export_internals import replacing_interpreter_run, without_assignment_tracking
+from .._pytorch.internals import GLOBAL_HOOKS, HOOK_TABLES, memory_of, pytree
+from .._runtime.compare import cloned
 from .._runtime.derived_tensors import NUMBERS, numbers_of_layers
-from .._runtime.module import CompiledModule, cloned
-from .later_calls import Call, Unread, differences, examine, refusal
-from .seeds import SeededDraws, Untraceable, python_generators
+from .._runtime.module import CompiledModule
+from .later_calls import Call, Unread, differences, examine
+from .seeds import SeededDraws, python_generators
+from .untraceable import Untraceable, refusal
 from .value_numbering import layout_of
 
 # In a program's metadata: the paths of the tensors that the model replaces and an engine writes.
@@ -117,9 +118,7 @@ class CheckedTracer:
         with (
             self._draws.watching(),
             _around_call(self._model, self._begin, self._end) as self._run,
-            # Export's own way serves only the root's buffers, and overwrites results that are one.
-            mock.patch("torch.export._trace.register_buffer_assignment_hook"),
-            mock.patch("torch.export._trace._detect_attribute_assignment", contextlib.nullcontext),
+            without_assignment_tracking(),
         ):
             yield
 
@@ -248,7 +247,7 @@ def _around_call(
         begin(args, {})
         return end(interpret(interpreter, *args, **options))
 
-    with mock.patch.object(fx.Interpreter, "run", run):
+    with replacing_interpreter_run(run):
         yield lambda *args: fx.Interpreter(model).run(*args)
 
 

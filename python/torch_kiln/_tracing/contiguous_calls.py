@@ -11,8 +11,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
-from .._graph.aliasing import Aliasing, memory_of
+from .._graph.aliasing import Aliasing
 from .._graph.capture import Capture
+from .._pytorch.internals import memory_of
 
 # In a program's metadata: the inputs on which the model calls `contiguous`, if they are known.
 _MADE_CONTIGUOUS = "kiln_made_contiguous"

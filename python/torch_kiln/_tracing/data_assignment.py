@@ -7,8 +7,9 @@ import sys
 from torch import Tensor
 
 from .._common.source_files import line_of
-from .seeds import Untraceable
-from .value_numbering import Trace, layout_of, untraced
+from .._pytorch.internals import untraced
+from .untraceable import Untraceable
+from .value_numbering import Trace, layout_of
 
 
 def set_data(x: Tensor, y: Tensor) -> None:

@@ -6,25 +6,25 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
-from torch._dynamo.exc import UserError, UserErrorType
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils import _pytree as pytree
 
 from .._common.input import Input
+from .._pytorch.export_internals import UserError, is_constraint_violation, without_guard_log
 from .._pytorch.guards import Questions, guards_of, noting_questions
+from .._pytorch.internals import pytree
 from .._pytorch.meta_fixes import whole_recurrent_layers
 from .._pytorch.padded_encoder import encoders_as_in_inference
 from .._pytorch.symbolic_ops import keeping_sizes_symbolic, replace_stand_ins
 from .checked_tracer import CheckedTracer
 from .contiguous_calls import NotingContiguous
+from .data_assignment import set_data
 from .remembered_sizes import refuse_memory_of_sizes
-from .seeds import Untraceable
 from .training_mode import note_training
+from .untraceable import Untraceable
 from .zero_one_sizes import exclude_tiny_sizes
 
 # A program, and the conditions that the model decided, if they are known.
@@ -135,7 +135,7 @@ def _trace_for_typical_sizes(trace: Callable[[Any], _Trace], leaves: Sequence[An
     try:
         return trace(typical)
     except UserError as error:
-        if error.error_type is not UserErrorType.CONSTRAINT_VIOLATION:
+        if not is_constraint_violation(error):
             raise
         nearest = _shapes(leaves, lambda _, opt, high: min(opt, high - 1))
         # The model may take only multiples of some number.
@@ -173,7 +173,11 @@ def _trace(
 
     def plainly() -> ExportedProgram:
         nonlocal asked
-        with noting_questions() as asked, keeping_sizes_symbolic(), NotingContiguous() as noted:
+        with (
+            noting_questions() as asked,
+            keeping_sizes_symbolic(set_data),
+            NotingContiguous() as noted,
+        ):
             program = export(strict=False)
         replace_stand_ins(program.graph_module)
         noted.note_in(program)
@@ -185,8 +189,7 @@ def _trace(
 
     def with_dynamo() -> Any:
         """Only Dynamo follows a size through `len`, `int` and `math`, and takes `x[:tensor]`."""
-        # It logs the errors that it raises.
-        with mock.patch.object(torch._guards.log, "disabled", True), _unless_untraceable():
+        with without_guard_log(), _unless_untraceable():
             return (tracer.strict(strictly), None) if strict is None else None
 
     found: _Trace

@@ -12,30 +12,22 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from .._common.source_files import is_the_models, line_of
 from .._graph.argument_edits import Editing
 from .._model_state.places import MISSING, Place
-from .._model_state.snapshot import GLOBAL_HOOKS, HOOK_TABLES, Snapshot, is_users_hook
-from .._runtime.module import cloned
+from .._model_state.snapshot import Snapshot, is_users_hook
+from .._pytorch.internals import GLOBAL_HOOKS, HOOK_TABLES, pytree, untraced
+from .._runtime.compare import cloned
 from ..logging import _warn_once
-from .seeds import Untraceable
-from .value_numbering import Trace, Values, layout_of, untraced
+from .untraceable import STATE_ADVICE, refusal
+from .value_numbering import Trace, Values, layout_of
 
 Run = Callable[..., Any]
 
 # Models that train with layer drop also draw, and ignore, such a number in evaluation.
 _CALLS_WITH_PYTHON_DRAWS = 8
-_STATE_ADVICE = (
-    "An engine keeps only tensors of a fixed shape from call to call. Start that state as such a "
-    "tensor, or pass it in and out. If just the first call sets the model up, make it beforehand."
-)
 _RECORD_ADVICE = "An engine runs no Python. Return the value from `forward` instead."
-
-
-def refusal(problem: str, advice: str = _STATE_ADVICE) -> Untraceable:
-    return Untraceable(f"{problem}\n  {advice} torch.compile(backend='kiln') has no such limit.")
 
 
 class Unread:
@@ -202,10 +194,10 @@ def examine(first: Call, run: Run, stands_in: bool, has_drawn: bool, is_keyed: b
                 "Draw them with PyTorch's default generator, or pass them in.",
             )
         if last is None:
-            refuse(depends, first.changed, _STATE_ADVICE)
+            refuse(depends, first.changed, STATE_ADVICE)
         unsettled = _unequal(first.state, last.state)
         if unsettled and not _is_unread(first, last, run, unsettled):
-            refuse(depends, unsettled, _STATE_ADVICE)
+            refuse(depends, unsettled, STATE_ADVICE)
         records = [*first.varying, *unsettled]
         outside = [x for x in first.varying if first.places[x].is_outside]
         hooked, is_scratch = _left_by_hooks(first, run, records)

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
-from .._lowering.sizes import traced_value
-from .._runtime.compare import are_alike, same_draws
-from .._runtime.module import cloned
+from .._pytorch.internals import pytree
+from .._pytorch.sizes import traced_value
+from .._runtime.compare import are_alike, cloned, same_draws
 from .checked_tracer import ASSIGNED, FILLS_TABLES, keeping_attributes
-from .later_calls import refusal
+from .untraceable import refusal
 
 
 def refuse_memory_of_sizes(program: ExportedProgram, model: torch.nn.Module, given: Any) -> None:

@@ -16,22 +16,18 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from .._common.source_files import line_of
-from .._compiler.partition import has_effect
-from .._core import Unsupported
-from .value_numbering import Trace, untraced
+from .._graph.nodes import has_effect
+from .._pytorch.internals import pytree, untraced
+from .untraceable import Untraceable
+from .value_numbering import Trace
 
 # The draws that read no tensor's values. Those of the second kind fill their first operand.
 _MAKERS = frozenset("normal rand rand_like randint randint_like randn randn_like randperm".split())
 _FILLERS = frozenset(
     "bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_".split()
 )
-
-
-class Untraceable(Unsupported):
-    """A call of the model does something that no engine would do again."""
 
 
 class SeededDraws(TorchFunctionMode):

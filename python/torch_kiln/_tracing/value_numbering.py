@@ -2,33 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import active_fake_mode
-from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils import _pytree as pytree
 
-from .._compiler.partition import has_effect
-from .._graph.aliasing import memory_of, written_by
+from .._graph.aliasing import written_by
+from .._graph.nodes import has_effect
+from .._pytorch.internals import active_fake_mode, is_fake, memory_of, pytree, untraced
 
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
-
-
-@contextlib.contextmanager
-def untraced() -> Iterator[None]:
-    """Within a trace, lets ops run on real tensors and leave no node."""
-    with (
-        torch._C.DisableTorchFunction(),
-        proxy_tensor.disable_proxy_modes_tracing(),
-        unset_fake_temporarily(),
-    ):
-        yield
 
 
 def layout_of(tensor: torch.Tensor) -> str:

@@ -14,8 +14,8 @@ import torch
 from torch.export import ExportedProgram
 
 from .._graph.argument_edits import EDITS, apply_edits
-from .._lowering.sizes import is_static
 from .._pytorch.guards import bind
+from .._pytorch.sizes import is_static
 from .._runtime.compare import are_alike, call_apart, same_draws
 from .checked_tracer import keeping_attributes
 

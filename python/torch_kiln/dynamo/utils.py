@@ -6,10 +6,10 @@ import os
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from .._common.device import _to_torch as to_torch_device
+from .._common.device import to_torch_device
 from .._common.input import Input
+from .._pytorch.internals import pytree
 
 __all__ = [
     "ATOL",

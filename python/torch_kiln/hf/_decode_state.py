@@ -12,7 +12,7 @@ from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .._core import InputError
-from ..runtime import checked_calls
+from .._runtime.checked_calls import checked_calls
 from . import _cache_transfer as caches
 from ._engines import Declined, Engines, run
 from ._method_dispatch import longest_sequence, ranged

@@ -14,14 +14,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from .._common.settings import CompilationSettings
 from .._compiler.pipeline import IncompleteCompilation
 from .._core import InputError, PlatformError
+from .._pytorch.internals import DisableAutocast, FakeTensorMode, disable_current_modes
 from .._runtime.weight_changes import stamp_of
-from .._tracing.seeds import Untraceable
+from .._tracing.untraceable import Untraceable
 from ..logging import _logger, _warn_once
 from ._model_snapshot import Inventory
 from ._program import Function, Program
@@ -171,7 +170,7 @@ class Engines:
         settings = dataclasses.replace(self.settings, freeze_weights=freezes)
         self._loaded_scale = None
         try:
-            with _tracing, _disable_current_modes(), self.bypassed(), _traceable_attention(model):
+            with _tracing, disable_current_modes(), self.bypassed(), _traceable_attention(model):
                 return Program(model, *recipe(), inventory, settings, self._pool)
         except (PlatformError, IncompleteCompilation, torch.OutOfMemoryError):
             raise
@@ -191,8 +190,8 @@ class Engines:
 
     def _load(self, inventory: Inventory, lora_scale: float) -> None:
         self._loaded_scale = None
-        with torch.inference_mode(False), torch.no_grad(), _disable_current_modes():
-            with torch._C._DisableAutocast():
+        with torch.inference_mode(False), torch.no_grad(), disable_current_modes():
+            with DisableAutocast():
                 folded = inventory.folded_weights(lora_scale)
             values = inventory.weights | folded
             copied = {id(x): x for program in self._built() for x in program.load(values)}

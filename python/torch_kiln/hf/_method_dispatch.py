@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from .._common.input import Input
 from .._model_state.snapshot import PLAIN
+from .._pytorch.internals import pytree
 from ._engines import Declined, Engines, run
 from ._lora import scale_keyword
 from ._model_snapshot import Inventory

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._model_state.snapshot import GLOBAL_HOOKS, Snapshot, is_users_hook
+from .._model_state.snapshot import Snapshot, is_users_hook
+from .._pytorch.internals import GLOBAL_HOOKS, version_of
 from ._lora import folded_weight, is_adapter, is_foldable
 
 
@@ -81,7 +82,7 @@ class Inventory:
         return all(each.is_current() for each in self._watches)
 
     def _current_marks(self) -> list[Any]:
-        return [(_address(x), x.is_inference() or x._version) for x in self.tensors]
+        return [(_address(x), x.is_inference() or version_of(x)) for x in self.tensors]
 
     def _add(self, module: nn.Module, path: str) -> None:
         self._observe(module, path)
@@ -121,4 +122,4 @@ def _address(tensor: torch.Tensor) -> int:
 
 
 def _identity(tensor: torch.Tensor) -> tuple[int, int]:
-    return id(tensor), tensor.is_inference() or tensor._version
+    return id(tensor), tensor.is_inference() or version_of(tensor)

@@ -11,16 +11,17 @@ import torch
 from torch import fx
 
 from .._common.settings import CompilationSettings
-from .._compiler.partition import has_effect, op_name
 from .._compiler.pipeline import assemble
 from .._core import Unsupported
 from .._frontend.exported_program import capture_program
 from .._graph.capture import Capture
+from .._graph.nodes import has_effect, op_name
 from .._precision.quantize import quantized
+from .._pytorch.internals import DisableAutocast, assume
 from .._runtime.borrowing_engine import BorrowingEngine
 from .._tracing.checked_tracer import ASSIGNED, FILLS_TABLES
 from .._tracing.export_module import export_module
-from .._tracing.seeds import Untraceable
+from .._tracing.untraceable import Untraceable
 from ._model_snapshot import Inventory
 from ._results import Rebuild, take_apart
 
@@ -49,7 +50,7 @@ class _Call(torch.nn.Module):
         sizes: dict[str, int] = {}
         for tensor, names in zip(inputs, self.shared_dims, strict=True):
             for axis, name in names.items():
-                torch._check(tensor.shape[axis] == sizes.setdefault(name, tensor.shape[axis]))
+                assume(tensor.shape[axis] == sizes.setdefault(name, tensor.shape[axis]))
         outputs: list[torch.Tensor] = []
         self.note(take_apart(self.function(inputs), outputs))
         return tuple(outputs)
@@ -140,7 +141,7 @@ class Program:
         if self._is_whole:
             return self._rebuild(iter(self._forward(*self._passed, *inputs)))
         # The graph already has the casts that autocast would add.
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), DisableAutocast():
             return self._rebuild(iter(self._forward(*self._passed, *inputs)))
 
 

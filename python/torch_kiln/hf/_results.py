@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from .._core import Unsupported
 from .._model_state.snapshot import PLAIN
+from .._pytorch.internals import pytree
 
 Rebuild = Callable[[Iterator[torch.Tensor]], Any]
 

@@ -10,10 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._guards import active_fake_mode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.utils import _pytree as pytree
 
+from .._pytorch.internals import active_fake_mode, is_jit_tracing, pytree
 from ._engines import Declined, Engines, wait_for_tracing
 from ._method_dispatch import Method
 
@@ -105,7 +104,7 @@ def _on_engines(method: Method) -> Callable[..., Any]:
 
 def _is_being_traced() -> bool:
     """By this thread. `is_compiling` also holds while another one builds an engine."""
-    if torch.compiler.is_dynamo_compiling() or torch._C._is_tracing():
+    if torch.compiler.is_dynamo_compiling() or is_jit_tracing():
         return True
     return active_fake_mode() is not None or get_proxy_mode() is not None
 

@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.custom_ops import OPDEFS
-from torch.utils import _pytree as pytree
 
 from .._core import Unsupported
 from .._frontend.extensions import dynamo_tensorrt_converter
-from .._graph.aliasing import memory_of
+from .._pytorch.internals import body_of_custom_op, is_custom_op, memory_of, pytree, schema_of
 from .._runtime.user_kernel import Kernel
 from ..logging import _warn_once
 from ._specs import (
@@ -57,16 +55,15 @@ def inline_op(op_name: str, *, supports_dynamic_shapes: bool = True, **keywords:
     """
     space, _, name = op_name.partition("::")
     op = getattr(getattr(torch.ops, space), name).default
-    if op_name not in OPDEFS:
+    if not is_custom_op(op_name):
         _warn_once(f"{op_name} runs in PyTorch, since torch.library.custom_op did not define it.")
         return
 
     @dynamo_tensorrt_converter(op, supports_dynamic_shapes=supports_dynamic_shapes, **keywords)
     def convert(context: Any, target: Any, args: Any, kwargs: Any, name: str) -> Any:
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        bodies = OPDEFS[op_name]
-        body = bodies._backend_fns.get(tensors[0].device.type if tensors else None)
-        return _trace_body(body or bodies._init_fn, op._schema, args, kwargs)
+        body = body_of_custom_op(op_name, tensors[0].device.type if tensors else None)
+        return _trace_body(body, schema_of(op), args, kwargs)
 
 
 def _trace_body(body: Callable[..., Any], schema: Any, args: Any, kwargs: Any) -> Any:
@@ -117,7 +114,7 @@ def cuda_kernel_op(
         spec._launch(kernel, args, pytree.tree_leaves(outputs))
         return outputs
 
-    schema = schema or spec._schema(meta_fn)
+    schema = schema or spec._signature(meta_fn)
     op = torch.library.custom_op(op_name, run, mutates_args=(), schema=schema)
     op.register_fake(make_outputs)
     inline_op(op_name, **keywords)

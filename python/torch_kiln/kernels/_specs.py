@@ -125,7 +125,7 @@ class KernelSpec:
         if unknown := [each for each in used if each not in (*names, *range(len(names)))]:
             raise ValueError(f"the spec refers to {unknown[0]!r}, but its tensors are {names}")
 
-    def _schema(self, meta_fn: Callable[..., Any] | None) -> str:
+    def _signature(self, meta_fn: Callable[..., Any] | None) -> str:
         if meta_fn and not self.outputs:
             return torch.library.infer_schema(meta_fn, mutates_args=())
         takes = (f"{getattr(x, 'py_type', Tensor).__name__} {x.name}" for x in self.inputs)

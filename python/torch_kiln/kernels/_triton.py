@@ -12,9 +12,9 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
 from .._core import Unsupported
+from .._pytorch.internals import FakeTensor
 from .._runtime.user_kernel import Kernel
 
 _ALIGNED = [["tt.divisibility", 16]]

@@ -15,8 +15,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from .. import __version__
 from .._core import InputError
+from .._version import __version__
 from ..logging import _logger
 from . import _protocol
 from ._batcher import Batcher, ReplicaLost, Run

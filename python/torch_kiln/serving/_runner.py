@@ -11,7 +11,7 @@ import torch
 from .. import _core
 from .._common.settings import parse_settings
 from .._files.kiln_file import read_engine
-from ..runtime import checked_calls
+from .._runtime.checked_calls import checked_calls
 from ._contract import Array
 from ._protocol import Refusal, as_array
 

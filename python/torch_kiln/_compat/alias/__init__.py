@@ -15,14 +15,18 @@ from typing import Any
 
 _ALIAS = "torch_tensorrt"
 # Modules that programs import from, and where Kiln has their contents.
-_MOVED = {
+MOVED = {
+    "_Device": "_common.device",
+    "_Input": "_common.input",
+    "_enums": "_common.enums",
+    "_features": "_compat.top_level",
     "_utils": "dynamo.utils",
     "dynamo._compiler": "dynamo",
     "dynamo._refit": "dynamo",
     "dynamo._tracer": "dynamo",
     "dynamo.conversion._ConversionContext": "dynamo.conversion",
     "dynamo.conversion._ConverterRegistry": "dynamo.conversion",
-    "dynamo.runtime._MutableTorchTensorRTModule": "_mutable",
+    "dynamo.runtime._MutableTorchTensorRTModule": "_compat.mutable_module",
 }
 
 
@@ -64,5 +68,4 @@ class SubmoduleFinder:
 
 def _own_name(name: str) -> str:
     path = name.removeprefix(_ALIAS + ".")
-    # Torch-TensorRT names a file after its class, as in `_Input`.
-    return "torch_kiln." + _MOVED.get(path, path.lower())
+    return "torch_kiln." + MOVED.get(path, path)

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._guards import detect_fake_mode
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._sympy.numbers import int_oo
 
 from ..._core import Unsupported
-from ..._graph.aliasing import Aliasing, memory_of
+from ..._graph.aliasing import Aliasing
+from ..._pytorch.export_internals import int_oo
+from ..._pytorch.internals import detect_fake_mode, memory_of
 from .values import SYMBOLIC, Instance, Number, Rows
 
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils import _pytree as pytree
 
 from ..._core import Unsupported
-from ..._lowering.sizes import is_static
+from ..._pytorch import jit
+from ..._pytorch.internals import assume, pytree
+from ..._pytorch.jit import Node
+from ..._pytorch.sizes import is_static
 from ..fused_layers import FUSED_LAYERS
 from .graph import Script
 from .memory import Memory
@@ -96,7 +97,7 @@ class Caller:
                 return BUILTINS[name](*operands)
         if node.schema() == "(no schema)":
             raise Unsupported(f"Kiln cannot read {node.kind()} {self._script.place()}")
-        return self._operator(space, name, torch._C.parse_schema(node.schema()), operands)
+        return self._operator(space, name, jit.parse_schema(node.schema()), operands)
 
     def _operator(self, space: str, name: str, schema: Any, operands: list[Any]) -> Any:
         if name.removesuffix("_") in _TAKES_SCALAR and isinstance(second := operands[1], Number):
@@ -154,7 +155,7 @@ def _assume_no_broadcast(target: Tensor, source: Tensor) -> None:
     """PyTorch cannot trace a copy between sizes that depend on data. Each call checks this."""
     for a, b in zip(reversed(target.shape), reversed(source.shape), strict=False):
         if free_unbacked_symbols(b) or (free_unbacked_symbols(a) and b != 1):
-            torch._check(a == b)
+            assume(a == b)
 
 
 def _from_data(data: Any, *, dtype: Any, device: Any, **_: Any) -> Tensor:

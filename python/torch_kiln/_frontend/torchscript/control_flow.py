@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compiler.partition import has_effect
 from ..._core import InputError, Unsupported
+from ..._graph.nodes import has_effect
+from ..._pytorch.internals import assume
 from . import blocks
 from .memory import Memory
 from .values import SYMBOLIC, UNINITIALIZED, Rows
@@ -196,7 +197,7 @@ class Loop:
             if any(map(has_effect, survey.graph.graph.nodes)):
                 raise Unsupported("extends a list until a random condition holds")
             count = self._emit(count, operands, size, survey, [])[0].item()
-            torch._check(count >= first)
+            assume(count >= first)
         tables = [self._table(each, survey, count) for each in items.values()]
         finals = self._emit(count, operands, size, survey, tables)
 
@@ -245,7 +246,7 @@ class Loop:
         given = [
             x if torch.is_tensor(old) else k == 1 or x.item() for k, (old, x) in enumerate(pairs)
         ]
-        torch._check(given[0] >= self._first)
+        assume(given[0] >= self._first)
         queue = iter(given)
         step, _, *arguments = blocks.rebuilt(self._initial, lambda _: next(queue), {})
         values = self._closure.inside(operands)

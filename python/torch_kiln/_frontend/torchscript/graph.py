@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._C import Block, Graph, Node
-from torch.utils import _pytree as pytree
 
 from ..._common.source_files import is_pytorchs
 from ..._core import Lowering
-from ..._lowering.decompose import _decomposition_of
+from ..._pytorch import jit
+from ..._pytorch.internals import decomposition_of, identity_of, pytree
+from ..._pytorch.jit import Block, Graph, Node
 from ..extensions import CONVERTERS, DECOMPOSITIONS
 from ..fused_layers import FUSED_LAYERS
 from .values import BUILTINS, Instance, Number
@@ -50,7 +50,7 @@ class Script:
         self._held: dict[int, tuple[str, torch.Tensor]] = {}
         self._state_dict = module.state_dict(keep_vars=True)
 
-        self.known[next(self.graph.inputs()).unique()] = "", Module(module._c, "")
+        self.known[next(self.graph.inputs()).unique()] = "", Module(jit.handle_of(module), "")
         weights = []
         for node in all_nodes(self.graph):
             owner = self.module_of(node)
@@ -83,7 +83,7 @@ class Script:
 
     def _keep(self, value: Any, path: str, holder: torch.nn.Module) -> Any:
         """Registers the tensors in an attribute, and leaves their paths in their place."""
-        if isinstance(value, torch._C.ScriptModule | torch._C.ScriptObject):
+        if jit.is_handle(value):
             return Module(value, path + ".")
         if isinstance(value, torch.Tensor):
             return self._register(value, path, holder)
@@ -100,7 +100,7 @@ class Script:
         return value
 
     def _register(self, tensor: torch.Tensor, path: str, holder: torch.nn.Module) -> Buffer:
-        first, buffer = self._held.setdefault(tensor._cdata, (path, tensor.detach()))
+        first, buffer = self._held.setdefault(identity_of(tensor), (path, tensor.detach()))
         if path == first or path in self._state_dict:
             *parents, name = path.split(".")
             for parent in parents:
@@ -153,14 +153,14 @@ def lacking_ops(graph: Graph) -> set[str]:
         if space == "prim" or not any("Tensor" in str(y.type()) for y in node.outputs()):
             continue
         packet = getattr(getattr(torch.ops, space), name)
-        op = getattr(packet, torch._C.parse_schema(node.schema()).overload_name or "default")
+        op = getattr(packet, jit.parse_schema(node.schema()).overload_name or "default")
         rule = name if space == "aten" else f"{space}.{name}"
         is_read = space == "aten" and name in (*BUILTINS, *FUSED_LAYERS, "tensor", "as_tensor")
         is_taught = any(
             key in each for key in (op, packet) for each in (CONVERTERS, DECOMPOSITIONS)
         )
         has_rule = any(map(Lowering.has_rule, (rule, rule.removesuffix("_"))))
-        if not (is_read or is_taught or has_rule or _decomposition_of(op)):
+        if not (is_read or is_taught or has_rule or decomposition_of(op)):
             lacking.add(node.kind())
     return lacking
 

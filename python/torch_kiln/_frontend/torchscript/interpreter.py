@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._C import Block, Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from ..._core import InputError, Unsupported
+from ..._pytorch.internals import assume
+from ..._pytorch.jit import Block, Graph, Node
 from ...logging import _warn_once
 from . import blocks
 from . import control_flow as control
@@ -184,7 +185,7 @@ class Interpreter:
             _warn_once(
                 f"The engine refuses calls for which the condition is {not taken}: {reason}."
             )
-        torch._check(condition if taken else torch.sym_not(condition))
+        assume(condition if taken else torch.sym_not(condition))
         return self._run(yes if taken else no, [])
 
     def _loop(self, node: Node, count: Any, goes_on: Any, *carried: Any) -> Sequence[Any]:

@@ -9,12 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.utils import _pytree as pytree
 
 from ..._core import Unsupported
-from ..._graph.aliasing import memory_of
+from ..._pytorch.internals import memory_of, pytree, untraced
 from .values import SYMBOLIC
 
 _LARGEST_KNOWN = 16
@@ -38,7 +35,7 @@ class Memory:
         """The tensor as a Python number, if it is one that is known. Otherwise the tensor."""
         if id(tensor) not in self._values:
             return tensor
-        with _untraced():
+        with untraced():
             return self._values[id(tensor)][1].item()
 
     def follow(self, result: Any, op: Callable[..., Any], args: Any, kwargs: Any) -> None:
@@ -54,7 +51,7 @@ class Memory:
             args, kwargs = pytree.tree_map_only(
                 Tensor, lambda x: self._values[id(x)][1], (args, kwargs)
             )
-            with _untraced():
+            with untraced():
                 self._values[id(result)] = result, op(*args, **kwargs)
 
     def read(self, values: Any) -> None:
@@ -91,9 +88,3 @@ class Memory:
         """For code whose caller can see `tensors` afterwards."""
         yield
         self.read(list(tensors))
-
-
-@contextlib.contextmanager
-def _untraced() -> Iterator[None]:
-    with disable_proxy_modes_tracing(), unset_fake_temporarily(), torch._C.DisableTorchFunction():
-        yield

@@ -11,14 +11,14 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._dynamo.exc import UserError, UserErrorType
-from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils import _pytree as pytree
 
 from ..._common.input import Input
 from ..._core import InputError, Unsupported
+from ..._pytorch import jit
+from ..._pytorch.export_internals import UserError, is_constraint_violation
+from ..._pytorch.internals import UnsupportedOperatorException, pytree
 from ..._tracing.export_module import export_module
 from .graph import Script
 from .interpreter import Interpreter
@@ -27,7 +27,7 @@ from .interpreter import Interpreter
 def export_script(
     module: torch.jit.ScriptModule, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> ExportedProgram:
-    if not module._c._has_method("forward"):
+    if not jit.has_method(module, "forward"):
         raise TypeError("this TorchScript module has no `forward` method")
     reader = _Reader(module, _Ranges(args, kwargs))
     try:
@@ -55,7 +55,7 @@ def _export(
     except UnsupportedOperatorException as error:
         raise Unsupported(f"{error.func} {script.place()} cannot be traced") from error
     except UserError as error:
-        if error.error_type is not UserErrorType.CONSTRAINT_VIOLATION:
+        if not is_constraint_violation(error):
             raise
         raise Unsupported("a loop or a constant in it fixes a size that is to vary") from error
     except (RuntimeError, TypeError) as error:
@@ -118,7 +118,7 @@ class _Reader(torch.nn.Module):
         self.tensors = torch.nn.Module()
         # Export restores a module's attributes after tracing, but not those of this object.
         self.script = Script(module, self.tensors)
-        self.schema = module._c._get_method("forward").schema.arguments[1:]
+        self.schema = jit.method_of(module, "forward").schema.arguments[1:]
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         names = [argument.name for argument in self.schema]
@@ -141,7 +141,7 @@ class _Reader(torch.nn.Module):
 def _attribute_to_source(gm: fx.GraphModule, module: torch.jit.ScriptModule) -> None:
     """Makes the nodes point at the model's lines and modules, not at the interpreter's."""
     modules: Iterator[Any] = module.modules()
-    qualified = (each._c._type().qualified_name() for each in modules)
+    qualified = (jit.class_name_of(each) for each in modules)
     classes = {
         name.rpartition(".")[2]: re.sub(r"^__torch__\.|___torch_mangle_\d+\.", "", name)
         for name in qualified

@@ -1,10 +1,12 @@
 """Kiln under Torch-TensorRT's name."""
 
+import importlib
 import logging
 import sys
 from typing import Any
 
 import torch_kiln
+from torch_kiln._compat.alias import MOVED as _MOVED
 from torch_kiln._compat.alias import SubmoduleFinder
 
 __version__ = f"2.14.0+kiln.{torch_kiln.__version__}"
@@ -18,4 +20,6 @@ sys.meta_path.insert(0, SubmoduleFinder())
 
 
 def __getattr__(name: str) -> Any:
+    if name in _MOVED:
+        return importlib.import_module(f"{__name__}.{name}")
     return getattr(torch_kiln, name)

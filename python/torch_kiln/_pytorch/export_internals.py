@@ -1,0 +1,68 @@
+"""Private parts of `torch.export` and Dynamo. They take seconds to import."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._dynamo.exc import UserError, UserErrorType
+from torch._guards import TracingContext
+from torch.utils._sympy.numbers import int_oo
+
+__all__ = ["UserError", "int_oo"]
+
+
+def is_constraint_violation(error: UserError) -> bool:
+    """Whether export failed because the model fixes or bounds a size that was to vary."""
+    return error.error_type is UserErrorType.CONSTRAINT_VIOLATION
+
+
+def without_guard_log() -> contextlib.AbstractContextManager[Any]:
+    """Keeps Dynamo from logging the errors that it also raises."""
+    return mock.patch.object(torch._guards.log, "disabled", True)
+
+
+@contextlib.contextmanager
+def without_assignment_tracking() -> Iterator[None]:
+    """Turns off export's own handling of `self.x = y`.
+
+    It covers only the root module's buffers, and overwrites a result that is such a buffer.
+    """
+    with (
+        mock.patch("torch.export._trace.register_buffer_assignment_hook"),
+        mock.patch("torch.export._trace._detect_attribute_assignment", contextlib.nullcontext),
+    ):
+        yield
+
+
+def replacing_interpreter_run(run: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """Puts `run` in the place of `fx.Interpreter.run`, by which export calls a graph module."""
+    return mock.patch.object(fx.Interpreter, "run", run)
+
+
+def through_aot_autograd(
+    gm: fx.GraphModule,
+    examples: Sequence[Any],
+    forward: Callable[[fx.GraphModule, Sequence[Any], Sequence[int]], Callable[..., Any]],
+    backward: Callable[[fx.GraphModule], Callable[..., Any]],
+) -> Callable[..., Any]:
+    """Has AOTAutograd split a graph, and compiles the two parts with these functions.
+
+    `forward` is given its graph, example inputs, and the positions of the weights among them.
+    """
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
+
+    def compile_forward(plain: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        metadata = TracingContext.get().fw_metadata
+        weights = metadata.static_input_indices if metadata else ()
+        return make_boxed_func(forward(plain, inputs, weights))
+
+    def compile_backward(plain: fx.GraphModule, _: Any) -> Any:
+        return make_boxed_func(backward(plain))
+
+    return aot_autograd(fw_compiler=compile_forward, bw_compiler=compile_backward)(gm, examples)
