@@ -26,6 +26,7 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	$(BIN)/python scripts/check_imports.py
 	$(BIN)/clang-format --dry-run --Werror $(call CXX_FILES,include src examples tests)
 
 TIDY ?= $(filter %.cpp %.cc,$(call CXX_FILES,src examples tests))

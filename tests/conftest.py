@@ -1,5 +1,6 @@
 """Fixtures that all tests share."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -8,15 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-# PyTorch 2.16 keeps TorchScript, but not its public functions.
-for home, names in (
-    (torch.jit._script, ["script"]),
-    (torch.jit._trace, ["trace", "trace_module"]),
-    (torch.jit._serialization, ["load", "save"]),
-    (torch.jit._freeze, ["freeze"]),
-    (torch.jit._async, ["fork", "wait"]),
-):
-    vars(torch.jit).update({name: getattr(home, name) for name in names})
+from running import run_in
 
 # The GPU variant of a test exists only where it can run, so that a skip is never taken for a pass.
 DEVICES = [pytest.param("cpu", id="host")]
@@ -50,3 +43,62 @@ def on_emulator(tmp_path_factory):
 def _seeded_and_exact(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_process_state():
+    """No graph is remembered, and each warning is given again."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+    if logging := sys.modules.get("torch_kiln.logging"):
+        logging._warn_once.cache_clear()
+
+
+@pytest.fixture
+def warnings(caplog):
+    """Returns the warnings that Kiln has logged so far."""
+    return lambda: [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "torch_kiln" and record.levelname == "WARNING"
+    ]
+
+
+@pytest.fixture
+def engine_calls(monkeypatch):
+    """A list that gains the engine each time that `torch.compile`'s code calls one."""
+    from torch_kiln._runtime.borrowing_engine import BorrowingEngine
+
+    calls, forward = [], BorrowingEngine.forward
+
+    def counted(engine, *operands):
+        calls.append(engine)
+        return forward(engine, *operands)
+
+    monkeypatch.setattr(BorrowingEngine, "__call__", counted)
+    return calls
+
+
+@pytest.fixture
+def empty_registries():
+    """Takes back the converters, decompositions and passes that a test registers."""
+    from torch_kiln._frontend.extensions import CONVERTERS, DECOMPOSITIONS, PASSES
+
+    yield
+    for registry in (CONVERTERS, DECOMPOSITIONS, PASSES):
+        registry.clear()
+
+
+@pytest.fixture
+def run_script(tmp_path):
+    """Runs a program in a process of its own, forked from one that has imported PyTorch."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "torch.export", "pytest"])
+
+    def run(path):
+        process = context.Process(target=run_in, args=(tmp_path, str(path)))
+        process.start()
+        process.join()
+        assert process.exitcode == 0
+
+    return run

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 import torch_kiln
-from torch_kiln._pytorch import jit as _jit
+from torch_kiln._pytorch import jit
 
 from .case import Case, enliven
 
@@ -68,7 +68,7 @@ class Subject:
         """A form of the model that shares its weights, and the inputs to compile that for."""
         case = self.case
         if case.is_detector:
-            return _jit.script(self.eager), self.arguments(TYPICAL)
+            return jit.script(self.eager), self.arguments(TYPICAL)
         with torch.device("meta"):
             examples = [_cast(case.at(k), self.dtype) for k in (LEAST, TYPICAL, LARGEST)]
         inputs = [

@@ -14,6 +14,7 @@ from ._common.settings import CompilationSettings
 from ._compat.alias import alias_torch_tensorrt
 from ._compat.top_level import ENABLED_FEATURES
 from ._core import Error, InputError, InternalError, PlatformError, Unsupported
+from ._files.migration import accept_old_pickles as _accept_old_pickles
 from ._pytorch.backend_names import register_backends as _register_backends
 from ._pytorch.size_arithmetic import correct_size_arithmetic as _correct_size_arithmetic
 
@@ -95,6 +96,7 @@ _IMPORTED_ON_USE = {
     **dict.fromkeys(runtime.__all__, ".runtime"),
 }
 
+_accept_old_pickles()
 _register_backends()
 _correct_size_arithmetic()
 

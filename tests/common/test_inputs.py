@@ -7,7 +7,7 @@ import torch
 
 import torch_kiln
 from torch_kiln import Device, DeviceType, Input, dtype
-from torch_kiln._common.device import _to_torch, resolve_device
+from torch_kiln._common.device import resolve_device, to_torch_device
 from torch_kiln._common.settings import allows_tf32, cache_dir, engine_options, parse_settings
 
 RANGE = dict(min_shape=(1, 3), opt_shape=(4, 3), max_shape=(8, 3))
@@ -84,7 +84,7 @@ def test_bad_input_spec(arguments, error, message):
     ids=str,
 )
 def test_spellings_of_a_device(spelling):
-    assert _to_torch(spelling) == torch.device("cuda", 1)
+    assert to_torch_device(spelling) == torch.device("cuda", 1)
 
 
 def test_devices_that_are_refused():

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import torchscript
 from comparing import randomise_norms
 
 
@@ -89,5 +90,5 @@ def save(model, file):
     image = torch.randn(1, 3, 224, 224, device=model.visual.proj.device)
     with torch.no_grad():
         methods = {"encode_image": image, "forward": image}
-        traced = torch.jit.trace_module(model, methods, check_trace=False)
-    torch.jit.save(traced, file)
+        traced = torchscript.trace_module(model, methods, check_trace=False)
+    torchscript.save(traced, file)

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import torch_kiln
+import torchscript
 from comparing import Function, assert_same, relative_error, segments
+from small_models import sandwich
 from torch_kiln.dynamo.utils import cosine_similarity, prepare_inputs
-
-from .test_partition import sandwich
 
 PROGRAM = """
 import importlib.util, multiprocessing, subprocess, sys
@@ -236,8 +236,8 @@ def test_offloading_under_torch_compile_only_warns(device, warnings):
 
 def test_check_method_op_support(warnings):
     layers = torch.nn.Conv2d(1, 2, 1), torch.nn.BatchNorm2d(2), torch.nn.ReLU(inplace=True)
-    assert torch_kiln.ts.check_method_op_support(torch.jit.script(torch.nn.Sequential(*layers)))
-    traced = torch.jit.trace(Function(sandwich), torch.ones(4, 8))
+    assert torch_kiln.ts.check_method_op_support(torchscript.script(torch.nn.Sequential(*layers)))
+    traced = torchscript.trace(Function(sandwich), torch.ones(4, 8))
     assert not torch_kiln.ts.check_method_op_support(traced)
     assert "kiln_tests::foreign" in warnings()[0]
 

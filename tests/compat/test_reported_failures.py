@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import torch_kiln
+import torchscript
 from comparing import (
     NoArithmetic,
     assert_as_accurate_as_eager,
@@ -16,10 +17,10 @@ from comparing import (
     relative_error,
     segments,
 )
+from frontend.cases import founding
 from torch_kiln import DeviceType, Input
 
 from . import clip_archive
-from .cases import founding
 
 
 def on(device, case):
@@ -61,7 +62,7 @@ def test_traced_int_lists(device):
     model, x = on(device, founding.traced_int_list_from_sizes())
     gpu = {"device_type": DeviceType.GPU, "gpu_id": 0, "dla_core": 0, "allow_gpu_fallback": True}
     compiled = torch_kiln.ts.compile(
-        torch.jit.trace(model, x, strict=False),
+        torchscript.trace(model, x, strict=False),
         inputs=[Input(x.shape)],
         device=gpu if device == "cuda" else "cpu",
         truncate_long_and_double=True,
@@ -87,7 +88,7 @@ def test_visual_tower_of_a_clip_archive(device):
     model, file = clip_archive.Clip().eval().to(device), io.BytesIO()
     clip_archive.save(model, file)
     file.seek(0)
-    visual = torch.jit.load(file).visual
+    visual = torchscript.load(file).visual
     assert visual._c._has_method("forward1")
     compiled = torch_kiln.compile(
         visual,

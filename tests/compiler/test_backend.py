@@ -9,9 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_kiln
 from comparing import Function, assert_same, randomise_norms
-from torch_kiln._compiler import dynamo_backend as _backend
-
-from .test_partition import sandwich
+from small_models import sandwich
+from torch_kiln._compiler import dynamo_backend
 
 
 @pytest.fixture
@@ -238,7 +237,7 @@ def test_a_failed_build(x, monkeypatch, warnings, kiln):
     def fail(*_):
         raise torch_kiln.InternalError("planted")
 
-    monkeypatch.setattr(_backend, "assemble", fail)
+    monkeypatch.setattr(dynamo_backend, "assemble", fail)
     assert_same(kiln(lambda x: x + 1, require_full_compilation=False)(x), x + 1)
     assert "planted" in warnings()[0]
     with pytest.raises(Exception, match="planted"):
@@ -246,6 +245,6 @@ def test_a_failed_build(x, monkeypatch, warnings, kiln):
 
 
 def test_a_graph_without_tensors_on_the_gpu_stays_in_pytorch(monkeypatch, warnings, engine_calls):
-    monkeypatch.setattr(_backend, "resolve_device", lambda _: torch.device("cuda", 0))
+    monkeypatch.setattr(dynamo_backend, "resolve_device", lambda _: torch.device("cuda", 0))
     assert torch.compile(lambda x: x + 1, backend="kiln")(torch.ones(1)) == 2
     assert not engine_calls and "cuda:0" in warnings()[0]

@@ -177,7 +177,7 @@ def test_a_mutable_module_does_not_refit_for_its_own_state(device, monkeypatch):
             return x * self.calls.add_(1)
 
     compiled, x = mutable(Counting(), device), torch.ones(2, device=device)
-    monkeypatch.delattr("torch_kiln._mutable.refit")
+    monkeypatch.delattr("torch_kiln._compat.mutable_module.refit")
     assert [compiled(x)[0].item() for _ in range(3)] == [1, 2, 3]
 
 

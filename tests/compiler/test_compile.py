@@ -13,11 +13,11 @@ from torch import nn
 from torch.export import Dim
 
 import torch_kiln
+import torchscript
 from comparing import Function, NoArithmetic, assert_same, relative_error, segments
+from small_models import ROWS, Counter
 from torch_kiln import Input, InputError, _core
 from torch_kiln._runtime.engine import library_dirs, open_program
-
-ROWS = dict(min_shape=(1, 8), opt_shape=(4, 8), max_shape=(16, 8))
 
 
 @pytest.fixture
@@ -28,16 +28,6 @@ def model(device):
 @pytest.fixture
 def x(device):
     return torch.randn(4, 8, device=device)
-
-
-class Counter(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("total", torch.zeros(8))
-
-    def forward(self, x):
-        self.total.add_(x.sum(0))
-        return self.total * 2
 
 
 @pytest.mark.parametrize("spelling", ["inputs", "arg_inputs", "kwarg_inputs", "exported", "traced"])
@@ -337,7 +327,7 @@ def through_export(compiled, x):
         lambda compiled, x: copy.deepcopy(compiled),
         lambda compiled, x: pickle.loads(pickle.dumps(compiled)),
         lambda compiled, x: compiled.eval().half().to(x.device),
-        lambda compiled, x: torch.jit.trace(compiled, x),
+        lambda compiled, x: torchscript.trace(compiled, x),
         lambda compiled, x: torch.compile(compiled, backend="eager", fullgraph=True),
         through_export,
     ],

@@ -12,24 +12,13 @@ from torch import nn
 
 import torch_kiln
 from comparing import Function, assert_same, segments
+from small_models import foreign, sandwich
 from torch_kiln import Input
-
-
-@torch.library.custom_op("kiln_tests::foreign", mutates_args=())
-def foreign(x: torch.Tensor) -> torch.Tensor:
-    return x.sin().contiguous()
 
 
 @torch.library.custom_op("kiln_tests::foreign_write", mutates_args=["x"])
 def foreign_write(x: torch.Tensor) -> None:
     x.mul_(3)
-
-
-foreign.register_fake(lambda x: x.new_empty(x.shape))
-
-
-def sandwich(x):
-    return foreign(x.exp() + 1).tanh() * 2
 
 
 @pytest.fixture

@@ -9,12 +9,11 @@ from torch import nn
 from torch.export import Dim
 
 import torch_kiln
+import torchscript
 from comparing import Function, assert_same
+from small_models import ROWS, Counter, sandwich
 from torch_kiln import Input, InputError, MutableTorchTensorRTModule
 from torch_kiln._compat.mutable_module import RefitFlag
-
-from .test_compile import ROWS, Counter
-from .test_partition import sandwich
 
 FORMATS = pytest.mark.parametrize("output_format", ["exported_program", "torchscript"])
 
@@ -86,7 +85,7 @@ def test_a_failed_save_keeps_the_old_file(model, x, device, tmp_path, monkeypatc
 
 
 def test_what_cannot_be_saved_or_loaded(tmp_path):
-    script, path = torch.jit.script(nn.ReLU()), tmp_path / "file"
+    script, path = torchscript.script(nn.ReLU()), tmp_path / "file"
     for module, settings in [
         (nn.ReLU(), {}),
         (script, {}),

@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import torch_kiln
+import torchscript
 from comparing import NoArithmetic, assert_same
 
 from .cases import CASES, copy_to
@@ -28,9 +29,9 @@ def compile_case(case, frontend, device):
         program = torch.export.export(model, args, kwargs, dynamic_shapes=case.dynamic_shapes)
         return torch_kiln.dynamo.compile(program, list(args), kwarg_inputs=kwargs, **settings)
     if frontend == "trace":
-        module = torch.jit.trace(model, args, strict=False)
+        module = torchscript.trace(model, args, strict=False)
     else:
-        module = torch.jit.script(model)
+        module = torchscript.script(model)
     calls = copy_to([case.args, *case.more_args], device)
     return torch_kiln.ts.compile(module, inputs=list(map(spanning, zip(*calls))), **settings)
 

@@ -5,6 +5,7 @@ import torch
 
 import torch_kiln
 from comparing import Function, assert_same, segments
+from small_models import ROWS, sandwich
 from torch_kiln import Input
 from torch_kiln.dynamo.conversion import ConverterPriority, dynamo_tensorrt_converter
 from torch_kiln.dynamo.lowering._decompositions import register_torch_trt_decomposition
@@ -12,9 +13,6 @@ from torch_kiln.dynamo.lowering.passes._aten_lowering_pass import (
     _aten_lowering_pass,
     _remove_lowering_pass,
 )
-
-from .test_compile import ROWS
-from .test_partition import sandwich
 
 aten, FOREIGN = torch.ops.aten, torch.ops.kiln_tests.foreign.default
 pytestmark = pytest.mark.usefixtures("empty_registries")

@@ -1,6 +1,5 @@
 """Traced and scripted modules."""
 
-import io
 import subprocess
 import sys
 from typing import NamedTuple
@@ -11,19 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import torch_kiln
+import torchscript
 from comparing import Function, NoArithmetic, assert_same, randomise_norms
+from small_models import Counter, batches, sandwich
 from torch_kiln import Input, InputError
-
-from .test_compile import Counter
-from .test_partition import sandwich
-
-
-def reloaded(module):
-    return torch.jit.load(io.BytesIO(module.save_to_buffer()))
-
-
-def batches(*rest):
-    return Input(min_shape=(1, *rest), opt_shape=(2, *rest), max_shape=(8, *rest))
+from torchscript import reloaded
 
 
 class Convolutional(nn.Module):
@@ -74,9 +65,11 @@ def test_other_batches_than_the_traced_one(kind, how, device):
     model = randomise_norms(kind()).eval().to(device)
     x = torch.randn(3, 3, 8, 8, device=device)
     source = (
-        torch.jit.script(model) if how == "script" else torch.jit.trace(model, x, check_trace=False)
+        torchscript.script(model)
+        if how == "script"
+        else torchscript.trace(model, x, check_trace=False)
     )
-    source = torch.jit.freeze(source) if how == "freeze" else reloaded(source)
+    source = torchscript.freeze(source) if how == "freeze" else reloaded(source)
     compiled = torch_kiln.compile(
         source, inputs=[batches(3, 8, 8)], device=device, require_full_compilation=True
     )
@@ -109,7 +102,7 @@ def test_the_fast_path_of_transformer_layers(how, device):
     args = [
         each.to(device) for each in (torch.randn(2, 5, 8), padding, torch.ones(5, 5).triu(1) > 0)
     ]
-    source, ir = (torch.jit.trace(model, args), "ts") if how == "trace" else (model, how)
+    source, ir = (torchscript.trace(model, args), "ts") if how == "trace" else (model, how)
     compiled = torch_kiln.compile(source, ir, args, device=device, require_full_compilation=True)
     actual = [each.cpu() for each in compiled(*args)]
     # On a GPU, PyTorch's fast path takes the tanh form of GELU, which the model did not ask for.
@@ -119,7 +112,7 @@ def test_the_fast_path_of_transformer_layers(how, device):
 def test_nested_arguments_and_named_tuples(device):
     model, spec, x = Structured(), Input((3,)), torch.randn(3, device=device)
     compiled = torch_kiln.ts.compile(
-        torch.jit.script(model), input_signature=(spec, (spec, spec)), device=device
+        torchscript.script(model), input_signature=(spec, (spec, spec)), device=device
     )
     expected = model(x, (x + 1, x + 2))
     actual = compiled(x, (x + 1, x + 2))
@@ -141,7 +134,9 @@ def test_a_saved_module_runs_in_another_process(device, tmp_path):
 
 def test_state(device):
     x = torch.randn(4, 8, device=device)
-    compiled = torch_kiln.compile(torch.jit.script(Counter().to(device)), inputs=[x], device=device)
+    compiled = torch_kiln.compile(
+        torchscript.script(Counter().to(device)), inputs=[x], device=device
+    )
     compiled(x)
     copy = reloaded(compiled)
     assert_same([compiled(x), copy(x), copy(x)], [k * x.sum(0) for k in (4, 4, 6)])
@@ -149,7 +144,7 @@ def test_state(device):
 
 def test_a_partitioned_module(device, warnings):
     x = torch.randn(4, 8, device=device)
-    traced = torch.jit.trace(Function(sandwich), x)
+    traced = torchscript.trace(Function(sandwich), x)
     compiled = torch_kiln.compile(traced, inputs=[batches(8)], device=device, min_block_size=1)
     assert str(compiled.graph).count("kiln::run") == 2
     assert_same([compiled(x[:3]), reloaded(compiled)(x[:3])], [sandwich(x[:3])] * 2)
@@ -158,13 +153,13 @@ def test_a_partitioned_module(device, warnings):
 
 def test_an_input_without_a_dtype_takes_the_weights(device):
     model, x = nn.Linear(8, 2).half().to(device), torch.randn(4, 8, device=device).half()
-    compiled = torch_kiln.compile(torch.jit.script(model), inputs=[Input((4, 8))], device=device)
+    compiled = torch_kiln.compile(torchscript.script(model), inputs=[Input((4, 8))], device=device)
     assert_same(compiled(x), model(x))
 
 
 def test_half_inputs_to_float_weights(device):
     model, x = nn.Linear(8, 2).to(device), torch.randn(4, 8, device=device).half()
-    compiled = torch_kiln.compile(torch.jit.script(model), inputs=[x], device=device)
+    compiled = torch_kiln.compile(torchscript.script(model), inputs=[x], device=device)
     assert_same(compiled(x), model(x.float()))
 
 
@@ -172,11 +167,11 @@ def test_a_module_traced_on_the_cpu_and_then_moved(device):
     model = Function(
         lambda x, linear: linear(x) + torch.arange(2, device=x.device), linear=nn.Linear(8, 2)
     )
-    traced, x = torch.jit.trace(model, torch.ones(4, 8)).to(device), torch.randn(4, 8).to(device)
+    traced, x = torchscript.trace(model, torch.ones(4, 8)).to(device), torch.randn(4, 8).to(device)
     compiled = torch_kiln.compile(traced, inputs=[x], device=device, require_full_compilation=True)
     assert_same(compiled(x), model.to(device)(x))
 
 
 def test_the_wrong_number_of_inputs():
     with pytest.raises(InputError, match=r"2 inputs are given, but the module takes \(x\)"):
-        torch_kiln.compile(torch.jit.script(Arithmetic()), inputs=[Input((2,))] * 2, device="cpu")
+        torch_kiln.compile(torchscript.script(Arithmetic()), inputs=[Input((2,))] * 2, device="cpu")

@@ -8,9 +8,10 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 from torchvision.ops import batched_nms
 
 import torch_kiln
+import torchscript
 from comparing import NoArithmetic, assert_same
-
-from .test_script import batches, reloaded
+from small_models import batches
+from torchscript import reloaded
 
 
 def as_script(function):
@@ -18,7 +19,7 @@ def as_script(function):
         def forward(self, x):
             return function(x)
 
-    return reloaded(torch.jit.script(Wrapper()))
+    return reloaded(torchscript.script(Wrapper()))
 
 
 def early_return(x):
@@ -124,7 +125,7 @@ def over_unbound_rows(x):
 def with_tasks_and_lists(x):
     order: list[int] = x[0].argsort().tolist()
     whole, rest = divmod(x.size(0), 3)
-    return torch.jit.wait(torch.jit.fork(torch.sin, x))[:, order[0]] + (whole << 2) + rest
+    return torchscript.wait(torchscript.fork(torch.sin, x))[:, order[0]] + (whole << 2) + rest
 
 
 @pytest.mark.parametrize(
@@ -251,7 +252,7 @@ class Counting(nn.Module):
 @pytest.mark.parametrize("kind, is_engine", [(Remembering, True), (Counting, False)])
 def test_attributes_that_a_call_sets(kind, is_engine, device, warnings):
     model, x = kind().to(device), torch.randn(3, device=device)
-    compiled = torch_kiln.compile(torch.jit.script(kind().to(device)), inputs=[x], device=device)
+    compiled = torch_kiln.compile(torchscript.script(kind().to(device)), inputs=[x], device=device)
     assert_same([compiled(x) for _ in range(3)], [model(x) for _ in range(3)])
     assert bool(warnings()) != is_engine
 
@@ -271,7 +272,10 @@ def test_suppression_and_mask_pasting(device):
         return [x.to(device) for x in values]
 
     compiled = torch_kiln.compile(
-        torch.jit.script(Pasting()), inputs=inputs(1), device=device, require_full_compilation=True
+        torchscript.script(Pasting()),
+        inputs=inputs(1),
+        device=device,
+        require_full_compilation=True,
     )
     for lift in (1, 0, 9):
         args = inputs(lift)

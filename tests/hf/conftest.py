@@ -4,12 +4,10 @@ import pytest
 import torch
 
 from hf.models import accelerated, tiny
-from torch_kiln.logging import _warn_once
 
 
 @pytest.fixture(autouse=True)
 def _without_gradients():
-    _warn_once.cache_clear()
     with torch.no_grad():
         yield
 

@@ -44,7 +44,7 @@ def test_parameters_hold_their_values(warm):
 
 @pytest.mark.parametrize("has_room", [True, False])
 def test_only_generation_keeps_copies_and_only_with_room(has_room, device, monkeypatch):
-    monkeypatch.setattr("torch_kiln._hf.engines._has_room_for_copies", lambda _: has_room)
+    monkeypatch.setattr("torch_kiln.hf._engines._has_room_for_copies", lambda _: has_room)
     model = tiny("llama", device, num_hidden_layers=1)
     fast, arguments = accelerated(model), prompts(model, [5])
     size, logits = bytes_held(fast), lambda m: m(**arguments, use_cache=False).logits

@@ -8,7 +8,8 @@ import pickle
 import torch
 
 import torch_kiln
-from runtime import test_library
+import torchscript
+from runtime import c_api
 
 
 class Compiled:
@@ -64,7 +65,7 @@ class Scripted(Compiled):
     def compile(self, model, x):
         before = {name: x.clone() for name, x in model.named_buffers()}
         try:
-            traced = torch.jit._trace.trace(model, x, check_trace=False)
+            traced = torchscript.trace(model, x, check_trace=False)
         except ValueError:  # It takes no module that has one parameter under two names.
             return super().compile(model, x)
         model.load_state_dict(before, strict=False)  # Tracing has called it.
@@ -102,7 +103,7 @@ class Library(Compiled):
     def save_and_load(self, form):
         self.close()
         torch_kiln.save(self.module, path := self.folder / "model.kiln")
-        self.engine = test_library.Engine(path, self.settings["device"])
+        self.engine = c_api.Engine(path, self.settings["device"])
         self.context = self.engine.context()
 
     def close(self):

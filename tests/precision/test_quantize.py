@@ -13,10 +13,13 @@ from torchvision.models.resnet import Bottleneck, ResNet
 from torchvision.ops import SqueezeExcitation
 
 import torch_kiln
+import torchscript
 from comparing import Function, assert_same, randomise_norms, relative_error, segments
 from torch_kiln import Input, InputError, ptq
-from torch_kiln._runtime import engine as _engine
-from torch_kiln._runtime.weight_encoding import Coding
+from torch_kiln._runtime import engine as engine_module
+from torch_kiln._runtime.weight_encoding import WeightEncoding
+
+from .models import products, stack
 
 # Each scheme's weights as a listing spells them, and the error that its rounding explains.
 SCHEMES = {
@@ -43,19 +46,6 @@ class Gated(nn.Module):
         x = self.table(ids)
         gate, up = (F.linear(self.norm(x), w) for w in self.both.chunk(2))
         return self.head(x + (F.silu(gate) * up) @ self.down)
-
-
-def stack(*widths):
-    layers = [m for a, b in zip(widths, widths[1:]) for m in (nn.Linear(a, b), nn.ReLU())]
-    return nn.Sequential(*layers[:-1]).eval()
-
-
-def products(compiled):
-    """The dtypes of each matmul's or convolution's two operands."""
-    listing = compiled._run_on_acc_0.engine.listing()
-    return re.findall(
-        r"run (?:matmul|conv).*\n(?:.*\n)*?\s*@\d+ (\w+)\[.*\n\s*@\d+ (\w+)\[", listing
-    )
 
 
 @pytest.fixture(autouse=True)
@@ -238,7 +228,7 @@ def test_a_bias_cancels_the_rounding_of_filters_and_follows_a_refit(device):
 
 def test_the_rounding_errors_of_a_filters_taps_cancel():
     weight = torch.randn(32, 16, 3, 3) * (torch.rand(32, 16, 3, 3) > 0.5)
-    codes, scale = Coding("weight", weight.shape, "float32", "int8").encode(weight)
+    codes, scale = WeightEncoding("weight", weight.shape, "float32", "int8").encode(weight)
     errors = weight / scale - codes
     assert errors.sum((2, 3)).abs().max() < 0.66 and errors.abs().max() < 1
     assert not codes[weight == 0].any()
@@ -299,7 +289,7 @@ def test_fp8_is_said_to_run_wide_only_where_it_does(monkeypatch, warnings):
     for scheme, arch in ("fp8", None), ("fp8_weights", "sm_80"), ("fp8", "sm_86"):
         settings = {"inputs": [x], "device": "cpu", "quantize": scheme, "calibration": [x]}
         program = torch_kiln.compile(stack(32, 32), **settings)._run_on_acc_0.program
-        _engine._warn_of_lacking_fp8(_engine.open_program(program).graph, None, arch)
+        engine_module._warn_of_lacking_fp8(engine_module.open_program(program).graph, None, arch)
     assert len(warnings()) == 1 and "sm_86 has no FP8" in warnings()[0]
 
 
@@ -386,7 +376,9 @@ def test_the_old_calibrators_and_their_cache(tmp_path, warnings):
 
     def compiled(calibrator):
         settings = {"enabled_precisions": {torch.float, torch.int8}, "calibrator": calibrator}
-        return torch_kiln.compile(torch.jit.script(model), inputs=[x], device="cpu", **settings)(x)
+        return torch_kiln.compile(torchscript.script(model), inputs=[x], device="cpu", **settings)(
+            x
+        )
 
     minmax = ptq.CalibrationAlgo.MINMAX_CALIBRATION
     first = compiled(ptq.DataLoaderCalibrator(loader, algo_type=minmax, cache_file=str(cache)))

@@ -11,7 +11,7 @@ import torch_kiln
 from comparing import Function, assert_same, relative_error, segments
 from torch_kiln import InputError
 
-from .test_quantize import products, stack
+from .models import products, stack
 
 FP8 = torch.float8_e4m3fn
 
@@ -168,7 +168,7 @@ def test_float8_casts_are_eagers(dtype, device):
 
 @pytest.mark.parametrize("saturates", [False, True])
 def test_float8_overflows_as_the_installed_pytorch_does(saturates, device, monkeypatch):
-    monkeypatch.setattr("torch_kiln._lower._saturates_e4m3", lambda: saturates)
+    monkeypatch.setattr("torch_kiln._lowering.lower._saturates_e4m3", lambda: saturates)
     x = torch.tensor([1.5, 460, 470, -1e4, torch.inf, torch.nan], device=device)
     model = Function(lambda x: (x.to(FP8), x.half().to(FP8), x.new_empty(6, dtype=FP8).copy_(x)))
     beyond = [448, -448, 448] if saturates else [torch.nan] * 3

@@ -14,8 +14,8 @@ from torch import nn
 import torch_kiln
 from comparing import Function
 
+from .file_format import split
 from .models import ROWS, Tally, classifier, compile_tally, saved
-from .test_files import split
 
 
 def engines():

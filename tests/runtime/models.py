@@ -1,5 +1,6 @@
 """Small models, and ways to look at a process."""
 
+import copy
 import io
 import multiprocessing
 import re
@@ -69,3 +70,20 @@ def in_child(function):
     child.join(60)
     child.kill()
     return child.exitcode
+
+
+class Accumulator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = classifier()
+        self.register_buffer("total", torch.ones(5))
+
+    def forward(self, x):
+        y = self.model(x)
+        self.total += y.sum(0)
+        return y.sin() + self.total
+
+
+def partly_compiled(model, device):
+    settings = {"torch_executed_ops": {"aten.relu"}, "min_block_size": 1, "device": device}
+    return torch_kiln.compile(copy.deepcopy(model).to(device), inputs=[ROWS], **settings)

@@ -14,8 +14,9 @@ import torch
 from torch import nn
 
 import torch_kiln
+import torchscript
 from comparing import Function, assert_same
-from torch_kiln import _build_command as _build
+from torch_kiln import _build_command
 from torch_kiln._runtime.engine import library_dirs
 
 from .models import ROWS, Tally, classifier, compile_tally, deep, saved
@@ -32,7 +33,9 @@ def test_build_quantizes_weights(tmp_path):
     source, target = tmp_path / "model.pt2", tmp_path / "model.kiln"
     torch.export.save(torch.export.export(model, (x,)), source)
     assert (
-        _build.main([str(source), "-o", str(target), "-d", "cpu", "--quantize", "int4_weights"])
+        _build_command.main(
+            [str(source), "-o", str(target), "-d", "cpu", "--quantize", "int4_weights"]
+        )
         == 0
     )
     assert target.stat().st_size < model.weight.nbytes / 5
@@ -83,10 +86,10 @@ def test_torchscript_is_built_with_torchtrtcs_shapes_and_flags(tmp_path, capsys,
         nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()).half().eval(),
         torch.randn(2, 3, 8, 8).half(),
     )
-    torch.jit.save(torch.jit.script(model), tmp_path / "in.ts")
-    torch.jit.save(torch.jit.script(copy.deepcopy(model).float()), tmp_path / "wide.ts")
+    torchscript.save(torchscript.script(model), tmp_path / "in.ts")
+    torchscript.save(torchscript.script(copy.deepcopy(model).float()), tmp_path / "wide.ts")
     monkeypatch.chdir(tmp_path)
-    build = lambda *words: _build.main([*words, "-d", "cpu"])
+    build = lambda *words: _build_command.main([*words, "-d", "cpu"])
     spec = "[(1,3,8,8);(2, 3, 8, 8);(4,3,9,9)]@f16%NHWC"
     assert (
         build(
@@ -103,13 +106,13 @@ def test_torchscript_is_built_with_torchtrtcs_shapes_and_flags(tmp_path, capsys,
         )
         == 0
     )
-    assert_same(torch.jit.load("out.ts")(x), model(x))
+    assert_same(torchscript.load("out.ts")(x), model(x))
     assert (
         build("in.ts", "out.trt", "(2,3,8,8)@half", "--save-engine", "--atol=0.01", "--rtol=0.01")
         == 0
     )
     assert build("out.trt", "embedded.ts", "--embed-engine") == 0
-    assert_same(torch.jit.load("embedded.ts")(x), model(x))
+    assert_same(torchscript.load("embedded.ts")(x), model(x))
     for words, cause in [
         (["in.ts", "-o", "m.kiln"], "needs a shape"),
         (["in.ts", "-o", "m.kiln", "2x3x8x8"], "is no shape"),
@@ -128,7 +131,7 @@ def build(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def run(*words):
-        status = _build.main([*words, "-d", "cpu"])
+        status = _build_command.main([*words, "-d", "cpu"])
         return capsys.readouterr().err if status else None
 
     return run
@@ -139,7 +142,7 @@ def test_build_does_what_it_is_asked_or_fails(build):
     rows = torch_kiln.Input(min_shape=(1, 32), opt_shape=(4, 32), max_shape=(8, 32))
     program = torch_kiln.dynamo.trace(model, [rows])
     torch.export.save(program, "m.pt2")
-    torch.jit.trace(nn.ReLU(), x).save("relu.ts")
+    torchscript.trace(nn.ReLU(), x).save("relu.ts")
     assert not build("m.pt2", "-o", "m.kiln") and not build("m.kiln", "-o", "m.ep")
     for words, cause in [
         ("m.kiln (8,32) -p f16", "takes no shapes, --enable-precision"),

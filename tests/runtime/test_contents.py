@@ -211,8 +211,9 @@ def test_a_loaded_module_takes_the_models_classes_and_its_own_results():
 
 FRESH = """
 import sys, torch, torch_kiln
+from torch.jit._serialization import load
 x = torch.ones(4, 32)
-print(torch.jit.load("codes.ts")(x).sum().item())
+print(load("codes.ts")(x).sum().item())
 print(torch_kiln.load("codes.ep").module()(x).sum().item())
 for name in sys.argv[1:]:
     loaded = torch_kiln.load(name, device="cpu")

@@ -6,40 +6,21 @@ import json
 import os
 import resource
 import signal
-import struct
 import time
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
-import xxhash
 from torch import nn
 
 import torch_kiln
+import torchscript
 from comparing import Function, assert_same
 from torch_kiln import InputError
 
+from .file_format import join, split
 from .models import ROWS, Tally, classifier, compile_tally, in_child, resident_bytes, saved
-
-
-def split(content):
-    """The manifest and the data, read as docs/format.md says."""
-    magic, version, manifest_bytes, length = struct.unpack_from("<8sIIQ", content)
-    assert (magic, version, length) == (b"\x89KILN\r\n\x1a", 1, len(content))
-    return json.loads(content[24 : 24 + manifest_bytes]), content[
-        -(-(24 + manifest_bytes) // 64) * 64 : -8
-    ]
-
-
-def join(manifest, data, version=1):
-    text = manifest if isinstance(manifest, bytes) else json.dumps(manifest).encode()
-    padded = text + bytes(-(24 + len(text)) % 64)
-    length = 24 + len(padded) + len(data) + 8
-    body = struct.pack("<8sIIQ", b"\x89KILN\r\n\x1a", version, len(text), length) + padded + data
-    blocks = (body[at : at + (4 << 20)] for at in range(0, len(body), 4 << 20))
-    digests = b"".join(struct.pack("<Q", xxhash.xxh64_intdigest(block)) for block in blocks)
-    return body + struct.pack("<Q", xxhash.xxh64_intdigest(digests))
 
 
 def load(content, device="cpu", **settings):
@@ -269,8 +250,8 @@ def test_engine_bytes_can_be_embedded_again(device):
         for layer in json.loads(module.get_layer_info())["Layers"]
     )
 
-    script = torch.jit.trace(model.linear, x)
+    script = torchscript.trace(model.linear, x)
     blob = torch_kiln.ts.convert_method_to_trt_engine(script, "forward", [x], device=device)
     file = io.BytesIO()
-    torch.jit.save(torch_kiln.ts.embed_engine_in_new_module(blob, device=device), file)
-    assert_same(torch.jit.load(io.BytesIO(file.getvalue()))(y), model.linear(y))
+    torchscript.save(torch_kiln.ts.embed_engine_in_new_module(blob, device=device), file)
+    assert_same(torchscript.load(io.BytesIO(file.getvalue()))(y), model.linear(y))

@@ -15,8 +15,7 @@ import torch_kiln
 from comparing import Function, assert_same
 from torch_kiln import Input
 
-from .models import ROWS, classifier, deep, saved
-from .test_library import Accumulator, partly_compiled
+from .models import ROWS, Accumulator, classifier, deep, partly_compiled, saved
 
 EMULATED = "KILN_EMULATOR_COMPILE" in os.environ
 __test__ = EMULATED or torch.cuda.is_available()

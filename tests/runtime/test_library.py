@@ -1,7 +1,6 @@
 """libkiln, from C++, from C, and from libtorch."""
 
 import copy
-import ctypes
 import io
 import subprocess
 from pathlib import Path
@@ -13,10 +12,10 @@ from torch import nn
 import torch_kiln
 from comparing import Function, assert_same
 
-from .models import ROWS, Tally, classifier, compile_tally, saved
+from .c_api import Engine
+from .models import Accumulator, Tally, classifier, compile_tally, partly_compiled, saved
 
 EXAMPLES = Path(__file__).parents[2] / "examples/cpp"
-LIBRARY = Path(torch_kiln.cmake_prefix_path, "lib/libkiln.so")
 
 
 def run(environment, *command):
@@ -40,23 +39,6 @@ def test_the_examples_need_no_python(host_engine, environment, tmp_path):
         assert int(words[1]) == best and float(words[3]) == pytest.approx(score.item(), rel=1e-4)
         needed = [line.split()[0] for line in run(environment, "ldd", program).splitlines()]
         assert not [name for name in needed if "python" in name or "torch" in name]
-
-
-class Accumulator(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.model = classifier()
-        self.register_buffer("total", torch.ones(5))
-
-    def forward(self, x):
-        y = self.model(x)
-        self.total += y.sum(0)
-        return y.sin() + self.total
-
-
-def partly_compiled(model, device):
-    settings = {"torch_executed_ops": {"aten.relu"}, "min_block_size": 1, "device": device}
-    return torch_kiln.compile(copy.deepcopy(model).to(device), inputs=[ROWS], **settings)
 
 
 @pytest.mark.slow
@@ -86,80 +68,6 @@ def test_aot_inductor_keeps_ranges_segments_and_state(device):
     for rows in (4, 16, 1):
         x = torch.randn(rows, 8)
         assert_same(loaded(x.to(device)).cpu(), model(x))
-
-
-Int64s = ctypes.POINTER(ctypes.c_int64)
-DTYPES = {torch.int8: 2, torch.int64: 5, torch.half: 6, torch.float32: 8, torch.float64: 9}
-
-
-class Tensor(ctypes.Structure):
-    _fields_ = [
-        ("dtype", ctypes.c_int32),
-        ("rank", ctypes.c_int32),
-        ("shape", Int64s),
-        ("strides", Int64s),
-        ("data", ctypes.c_void_p),
-        ("on_gpu", ctypes.c_int32),
-    ]
-
-
-def tensors(values):
-    listed = lambda numbers: (ctypes.c_int64 * len(numbers))(*numbers)
-    each = [
-        Tensor(
-            DTYPES[x.dtype], x.dim(), listed(x.shape), listed(x.stride()), x.data_ptr(), x.is_cuda
-        )
-        for x in values
-    ]
-    return (Tensor * len(each))(*each), ctypes.c_size_t(len(each))
-
-
-class Engine:
-    """The C API, as another language would wrap it."""
-
-    def __init__(self, content, device):
-        self.library, self.handle = ctypes.CDLL(LIBRARY), ctypes.c_void_p()
-        self.library.kiln_last_error.restype = ctypes.c_char_p
-        place, budget = 0 if device == "cuda" else -1, ctypes.c_int64(-2)
-        if isinstance(content, Path):
-            self.call("load", bytes(content), place, budget, ctypes.byref(self.handle))
-            return
-        self.call(
-            "load_bytes",
-            content,
-            ctypes.c_size_t(len(content)),
-            place,
-            budget,
-            ctypes.byref(self.handle),
-        )
-
-    def call(self, name, *arguments):
-        if status := getattr(self.library, f"kiln_{name}")(*arguments):
-            raise RuntimeError(f"{status}: {self.library.kiln_last_error().decode()}")
-
-    def context(self, stream=None):
-        made = ctypes.c_void_p()
-        self.call("context_new", self.handle, ctypes.c_void_p(stream), ctypes.byref(made))
-        return made
-
-    def run(self, context, inputs, count=1):
-        outputs, results = (Tensor * count)(), []
-        self.call("run", context, *tensors(inputs), outputs, ctypes.c_size_t(count))
-        for y in outputs:
-            dtype = next(key for key, number in DTYPES.items() if number == y.dtype)
-            results.append(x := torch.empty(y.shape[: y.rank] if y.rank else [], dtype=dtype))
-            self.call(
-                "read",
-                context,
-                ctypes.byref(y),
-                ctypes.c_void_p(x.data_ptr()),
-                ctypes.c_size_t(x.nbytes),
-            )
-        return results
-
-    def refit(self, weights):
-        names = (ctypes.c_char_p * len(weights))(*(name.encode() for name in weights))
-        self.call("refit", self.handle, names, *tensors(weights.values()))
 
 
 def test_each_context_has_its_own_state(device):

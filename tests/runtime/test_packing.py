@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_kiln
+import torchscript
 from comparing import assert_same
 
 from .models import saved
@@ -85,7 +86,7 @@ def test_a_stored_module_packs_its_weights_again(form, inputs, device):
     if form in ("copy", "pickle"):
         loaded = copy.deepcopy(compiled) if form == "copy" else pickle.loads(pickle.dumps(compiled))
     elif form == "moved":
-        torch_kiln._moving.move(loaded := copy.copy(compiled), inputs[0].device)
+        torch_kiln._runtime.moving.move(loaded := copy.copy(compiled), inputs[0].device)
     else:
         content = saved(compiled, output_format=form)
         loaded = torch_kiln.load(io.BytesIO(content), device=device)
@@ -93,9 +94,9 @@ def test_a_stored_module_packs_its_weights_again(form, inputs, device):
             assert_same(torch.export.load(io.BytesIO(content)).module()(*inputs), model(*inputs))
             loaded = loaded.module()
         elif form == "torchscript":
-            assert_same(torch.jit.load(io.BytesIO(content))(*inputs), model(*inputs))
+            assert_same(torchscript.load(io.BytesIO(content))(*inputs), model(*inputs))
     assert_same(loaded(*inputs), model(*inputs))
-    assert held_bytes(torch_kiln._module.compiled_module_of(loaded)) == held_bytes(compiled)
+    assert held_bytes(torch_kiln._runtime.module.compiled_module_of(loaded)) == held_bytes(compiled)
     torch_kiln.refit(loaded, other.state_dict())
     assert_same([loaded(*inputs), compiled(*inputs)], [other(*inputs), model(*inputs)])
 

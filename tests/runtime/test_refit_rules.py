@@ -14,12 +14,13 @@ import torch
 from torch import nn
 
 import torch_kiln
+import torchscript
 from comparing import Function, assert_same
 from torch_kiln import InputError
 
+from .c_api import Engine
+from .file_format import join, split
 from .models import ROWS, Tally, classifier, compile_tally, deep, in_child, saved
-from .test_files import join, split
-from .test_library import Engine
 
 
 class InPython:
@@ -453,7 +454,7 @@ class TiedAndSpare(nn.Module):
 def test_torchscript_takes_its_whole_state_dict(device):
     old, new = TiedAndSpare().to(device), TiedAndSpare().to(device)
     x = torch.randn(2, 4, device=device)
-    fast = torch_kiln.ts.compile(torch.jit.trace(old, x), inputs=[x], device=device)
+    fast = torch_kiln.ts.compile(torchscript.trace(old, x), inputs=[x], device=device)
     torch_kiln.refit(fast, new.state_dict())
     assert_same(fast(x), new(x))
 

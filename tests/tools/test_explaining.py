@@ -11,13 +11,12 @@ import torch
 from torch import nn
 
 import torch_kiln
+import torchscript
 from comparing import Function, segments
+from small_models import ROWS, Counter, sandwich
 from torch_kiln import _core
-from torch_kiln._compiler import assemble as _assemble
+from torch_kiln._compiler import assemble
 from torch_kiln.dynamo.lowering.passes._aten_lowering_pass import _aten_lowering_pass
-
-from .test_compile import ROWS, Counter
-from .test_partition import sandwich
 
 
 class Model(nn.Module):
@@ -43,7 +42,7 @@ def x(device):
 @pytest.mark.parametrize("ir", ["dynamo", "ts"])
 def test_verify_passes_and_changes_nothing(ir, x, device):
     model = Function(lambda x, counter: counter(x.mul_(2)), counter=Counter().to(device))
-    model = torch.jit.script(model.counter) if ir == "ts" else model
+    model = torchscript.script(model.counter) if ir == "ts" else model
     before = x.clone()
     result = torch_kiln.verify(torch_kiln.compile(model, inputs=[x], device=device), model, [x])
     assert result and result.error < 1e-6
@@ -51,13 +50,13 @@ def test_verify_passes_and_changes_nothing(ir, x, device):
 
 
 def test_verify_finds_a_planted_fault(model, x, device, monkeypatch):
-    def faulty(gm, lower=_assemble.lower, **options):
+    def faulty(gm, lower=assemble.lower, **options):
         for node in gm.graph.nodes:
             if node.target is torch.ops.aten.tanh.default:
                 node.target = torch.ops.aten.sin.default
         return lower(gm, **options)
 
-    monkeypatch.setattr(_assemble, "lower", faulty)
+    monkeypatch.setattr(assemble, "lower", faulty)
     compiled = torch_kiln.compile(model, inputs=[x], device=device, disable_tf32=True)
     result = torch_kiln.verify(compiled, model, [x])
     assert not result and (result.cause, result.op) == ("fault", "aten.tanh.default")
@@ -140,7 +139,7 @@ def test_a_fault_in_lowering_leaves_a_reproducer(model, device, monkeypatch, tmp
         calls.append([node.target for node in gm.graph.nodes if node.op == "call_function"])
         raise torch_kiln.InternalError("planted")
 
-    monkeypatch.setattr(_assemble, "lower", fail)
+    monkeypatch.setattr(assemble, "lower", fail)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with pytest.raises(torch_kiln.InternalError, match="planted") as caught:
         torch_kiln.compile(model, inputs=[torch_kiln.Input(**ROWS)], device=device)

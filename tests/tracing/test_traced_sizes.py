@@ -10,6 +10,7 @@ from torch._dynamo.exc import UserError
 from torch.export import Dim
 
 import torch_kiln
+import torchscript
 from comparing import Function, NoArithmetic, assert_same
 from torch_kiln import Input, InputError
 
@@ -119,7 +120,7 @@ def scripted(function):
         def forward(self, x):
             return function(x)
 
-    return torch.jit.script(Model())
+    return torchscript.script(Model())
 
 
 @pytest.mark.parametrize("form", [Function, scripted], ids=["module", "script"])
@@ -146,7 +147,9 @@ def test_a_trace_takes_a_remainder_by_a_size(device):
     def column_of_peak(x):
         return x.flatten(2).argmax(2) % x.size(3), F.avg_pool2d(x, [x.size(2), x.size(3)])
 
-    check(torch.jit.trace(Function(column_of_peak), torch.randn(SHAPES[0], device=device)), device)
+    check(
+        torchscript.trace(Function(column_of_peak), torch.randn(SHAPES[0], device=device)), device
+    )
 
 
 def test_a_scripted_module_returns_the_results_of_an_op_as_they_are(device):

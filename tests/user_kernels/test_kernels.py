@@ -13,11 +13,10 @@ import triton.language as tl
 
 import torch_kiln
 from comparing import Function, NoArithmetic, assert_same, segments
+from small_models import ROWS
 from torch_kiln import Input, _core, kernels
 from torch_kiln._runtime.engine import library_dirs
 from torch_kiln.dynamo.conversion import plugins
-
-from .test_compile import ROWS
 
 IS_EMULATED = "KILN_EMULATOR_COMPILE" in os.environ
 SOURCE = """

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from .._core import PlatformError, Unsupported
+from .._pickles import stable_pickle
 from ..logging import _warn_once
 from .enums import DeviceType
 
 
+@stable_pickle
 @dataclass(init=False)
 class Device:
     """A GPU: `Device("cuda:0")`, `Device("gpu:0")` or `Device(gpu_id=0)`."""

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from .._pickles import stable_pickle
+
 
 class _TorchEnum(Enum):
     """An enumeration whose values are their PyTorch counterparts, where there is one."""
@@ -44,6 +46,7 @@ class _TorchEnum(Enum):
         return hash(self.value)
 
 
+@stable_pickle
 class dtype(_TorchEnum):
     """An element type. A `torch.dtype` is accepted wherever one of these is."""
 
@@ -64,6 +67,7 @@ class dtype(_TorchEnum):
     f4 = fp4 = float4 = torch.float4_e2m1fn_x2
 
 
+@stable_pickle
 class memory_format(_TorchEnum):
     """The layout that an input is expected in. Engines accept every layout."""
 
@@ -76,6 +80,7 @@ class memory_format(_TorchEnum):
     dla_linear, dla_hwc4 = "dla_linear", "dla_hwc4"
 
 
+@stable_pickle
 class DeviceType(Enum):
     """The kind of processor that an engine runs on."""
 
@@ -84,6 +89,7 @@ class DeviceType(Enum):
     DLA = "dla"
 
 
+@stable_pickle
 class EngineCapability(Enum):
     """TensorRT's engine classes. Kiln builds STANDARD engines only."""
 

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
+from .._pickles import stable_pickle
 from . import enums
 
 Shape = tuple[int, ...]
 _FIELDS = ("min_shape", "opt_shape", "max_shape")
 
 
+@stable_pickle
 class Input:
     """One input of a model.
 

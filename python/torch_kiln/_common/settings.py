@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .._core import Unsupported, default_cache_dir
+from .._pickles import stable_pickle
 from ..logging import _logger
 from ..ptq import CacheCalibrator, DataLoaderCalibrator
 from .enums import EngineCapability, dtype
@@ -35,6 +36,7 @@ _SCHEMES = ("fp8", "int8", "int8_weights", "fp8_weights", "int4_weights")
 _METHODS = ("max", "percentile", "entropy")
 
 
+@stable_pickle
 @dataclasses.dataclass
 class CompilationSettings:
     """How to compile. docs/usage.md describes each setting."""

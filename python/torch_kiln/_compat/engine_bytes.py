@@ -16,6 +16,7 @@ from .._common.settings import CompilationSettings, parse_settings
 from .._files.kiln_file import input_names, read_engine, write_engine
 from .._files.save_load import load, require_weights, save
 from .._files.torchscript_writer import to_script
+from .._pickles import stable_pickle
 from .._runtime.module import CompiledModule, compiled_module_of
 from ..logging import _logger
 
@@ -99,6 +100,7 @@ def embed_engine_in_new_module(
     return to_script(module)
 
 
+@stable_pickle
 class TorchTensorRTModule(torch.nn.Module):
     """Takes an engine's inputs by position, and gives one output or a tuple."""
 

@@ -20,6 +20,7 @@ from .._compiler.pipeline import compile_program
 from .._core import InputError
 from .._files.archives import checked_archive
 from .._model_state.snapshot import Snapshot
+from .._pickles import reduced, stable_pickle
 from .._pytorch.internals import GLOBAL_HOOKS, HOOK_TABLES
 from .._runtime.compare import cloned
 from .._runtime.module import CompiledModule
@@ -36,6 +37,7 @@ _UNTRACED: dict[str, Any] = dict(
 )
 
 
+@stable_pickle
 class RefitFlag(enum.Enum):
     UNKNOWN = enum.auto()
     NEEDS_REFIT = enum.auto()
@@ -43,6 +45,7 @@ class RefitFlag(enum.Enum):
     LIVE = enum.auto()
 
 
+@stable_pickle
 class RefitState:
     def __init__(self) -> None:
         self._flag = RefitFlag.NEEDS_RECOMPILE
@@ -209,16 +212,19 @@ class MutableTorchTensorRTModule:
     @staticmethod
     def save(module: MutableTorchTensorRTModule, path: str | os.PathLike[str]) -> None:
         with replacing(path) as file:
-            torch.save(module._state(), file)
+            torch.save(module, file)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> MutableTorchTensorRTModule:
         """The file is a pickle, which can run code: load only what you trust."""
-        module = object.__new__(MutableTorchTensorRTModule)
         with open(path, "rb") as file:
             checked_archive(file, path)
             file.seek(0)
-            module.__setstate__(torch.load(file, weights_only=False))
+            loaded = torch.load(file, weights_only=False)
+        if type(loaded) is MutableTorchTensorRTModule:
+            return loaded
+        module = object.__new__(MutableTorchTensorRTModule)
+        module.__setstate__(loaded)  # Kiln 0.1.0 saved only the fields.
         return module
 
     @property  # type: ignore[misc]
@@ -226,7 +232,7 @@ class MutableTorchTensorRTModule:
         return type(self.original_model)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return object.__new__, (MutableTorchTensorRTModule,), self._state()
+        return *reduced("MutableTorchTensorRTModule"), self._state()
 
     def _state(self) -> dict[str, Any]:
         """A snapshot cannot be stored, so this says whether a new one may take its place."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from .._common.enums import memory_format
+from .._pickles import stable_pickle
 from .._version import __version__
 
 TensorFormat = memory_format
@@ -19,6 +20,7 @@ def dump_build_info() -> None:
     print(get_build_info())
 
 
+@stable_pickle
 class Features(NamedTuple):
     torchscript_frontend: bool = True
     torch_tensorrt_runtime: bool = True

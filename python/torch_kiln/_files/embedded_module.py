@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import io
 import pickle
+import re
 from typing import Any
 
 import torch
@@ -24,7 +25,19 @@ from .._version import __version__
 from .torchscript_writer import to_script
 
 NOTE = "torch_kiln"
-_HEAD = f"{__version__} {torch.__version__}\n"
+
+
+def _is_usable(note: str) -> bool:
+    """A note begins with the versions of Kiln and of PyTorch that wrote it.
+
+    Kiln reads its own older pickles, but the graphs in them are for one version of PyTorch.
+    """
+    kiln, _, pytorch = note.partition("\n")[0].partition(" ")
+    return pytorch == str(torch.__version__) and _release(kiln) <= _release(__version__)
+
+
+def _release(version: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _tensors(saved: ExportedProgram | torch.jit.ScriptModule) -> dict[Any, torch.Tensor]:
@@ -57,7 +70,7 @@ def note_on(module: CompiledModule, saved: ExportedProgram | torch.jit.ScriptMod
 
     file = io.BytesIO()
     Pickler(file).dump(module)
-    return _HEAD + base64.b64encode(file.getvalue()).decode()
+    return f"{__version__} {torch.__version__}\n" + base64.b64encode(file.getvalue()).decode()
 
 
 def _restore(note: str, saved: Any, device: torch.device | None) -> CompiledModule:
@@ -73,7 +86,8 @@ def _restore(note: str, saved: Any, device: torch.device | None) -> CompiledModu
             except (ImportError, AttributeError) as error:
                 raise InputError(f"the saved module needs {module}.{name}: {error}") from None
 
-    module: CompiledModule = Unpickler(io.BytesIO(base64.b64decode(note[len(_HEAD) :]))).load()
+    pickled = base64.b64decode(note.partition("\n")[2])
+    module: CompiledModule = Unpickler(io.BytesIO(pickled)).load()
     if device not in (None, module._interface.device):
         move(module, device)  # type: ignore[arg-type]
     return module
@@ -106,7 +120,7 @@ def restoring_program(
     program: ExportedProgram, note: str, device: torch.device | None
 ) -> ExportedProgram:
     """The program, whose `module()` is the compiled one for as long as its graph is unchanged."""
-    if note.startswith(_HEAD):
+    if _is_usable(note):
         program.__class__ = _SavedProgram
         vars(program)["_kiln"] = note, device, str(program.graph)
     return program
@@ -116,4 +130,4 @@ def restoring_script(
     script: torch.jit.ScriptModule, note: str | bytes, device: torch.device | None
 ) -> torch.jit.ScriptModule:
     note = note.decode() if isinstance(note, bytes) else note
-    return to_script(_restore(note, script, device)) if note.startswith(_HEAD) else script
+    return to_script(_restore(note, script, device)) if _is_usable(note) else script

@@ -24,6 +24,7 @@ from .._runtime.engine import WRITTEN, EngineModule, library_dirs, open_program,
 from .._runtime.interface import Interface
 from .._runtime.module import CompiledModule
 from .._runtime.weight_encoding import WeightEncoding
+from .migration import MISSING_FROM_DESCRIPTION, MISSING_FROM_REFIT_RULES
 from .structures import LoadedSignature, dump, leaf_paths, restore
 
 _ENGINE = "_run_on_acc_0"
@@ -146,7 +147,7 @@ def read_engine(
 ) -> CompiledModule:
     """With `ports`, the module takes just these inputs of the engine, and gives these outputs."""
     manifest, device = file.manifest(), resolve_device(settings.device)
-    described, rules = _described(manifest), json.loads(manifest.refit)
+    described, rules = _described(manifest), MISSING_FROM_REFIT_RULES | json.loads(manifest.refit)
     spec = _with_settings(described["spec"], settings)
     precision = read_spec(spec)["options"].get("precision")
     settings = dataclasses.replace(
@@ -193,10 +194,10 @@ def read_engine(
         fingerprint=described["fingerprint"],
         fallbacks="",
         constants=described["constants"],
-        codings=[WeightEncoding(**each) for each in rules.get("codings", ())],
-        dependents=[Dependent(**each) for each in rules.get("dependents", ())],
-        sparse=[(name, axis) for name, axis in described.get("sparse", ())],
-        zeroed_state=described.get("zeroed_state", ()),
+        codings=[WeightEncoding(**each) for each in rules["codings"]],
+        dependents=[Dependent(**each) for each in rules["dependents"]],
+        sparse=[(name, axis) for name, axis in described["sparse"]],
+        zeroed_state=described["zeroed_state"],
         missing_state=[paths[k] for k in file.missing() if k >= count],
     )
     graph = _graph(order, state, len(manifest.outputs), results)
@@ -222,16 +223,16 @@ def _signature(described: Mapping[str, Any]) -> Signature:
         tuple(described["leaves"]),
         dict(described["fixed"]),
         restore(*described["result"]),
-        described.get("has_key_order", False),
-        [Edit(*each) for each in described.get("edits", ())],
-        described.get("offsets", ()),
+        described["has_key_order"],
+        [Edit(*each) for each in described["edits"]],
+        described["offsets"],
     )
 
 
 def _described(manifest: _core.Manifest) -> Any:
     if not manifest.python:
         raise _core.InputError("this is a cache's entry, which lacks the model's signature")
-    return json.loads(manifest.python)
+    return MISSING_FROM_DESCRIPTION | json.loads(manifest.python)
 
 
 def input_names(file: _core.File) -> list[str]:

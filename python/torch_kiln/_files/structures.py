@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from .._graph.signature import Signature
+from .._pickles import stable_pickle
 from .._pytorch.internals import pytree
 from .._runtime.records import NamedTuple, Record, named_tuple, record
 
@@ -144,6 +145,7 @@ def _skeleton(plain: Any) -> Any:
     return (list if kind == "list" else tuple)(map(_skeleton, parts))
 
 
+@stable_pickle
 class LoadedSignature(Signature):
     """Where the file has a stand-in, a call may also pass the class that it stands for."""
 

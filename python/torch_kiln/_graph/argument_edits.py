@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._core import InputError, Unsupported
+from .._pickles import stable_pickle
 from .._pytorch.internals import pytree
 
 # In a program's metadata. If there are any, it returns the model's result and the new items.
@@ -22,6 +23,7 @@ EDITS = "kiln_edits"
 _EDITABLE = list, dict, collections.OrderedDict
 
 
+@stable_pickle
 class Edit(NamedTuple):
     # The argument's position or keyword, and the keys that lead from there to the container.
     route: Sequence[Any]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .._core import InputError
+from .._pickles import PATHS, find, name_in_pickles, stable_pickle
 from .._pytorch.internals import pytree
 from .._pytorch.sizes import is_static, traced_value
 from .argument_edits import Edit, apply_edits, require_no_edits
@@ -20,6 +21,7 @@ from .storage_offsets import Offsets, first_elsewhere
 KEY_ORDER = "kiln_key_order"
 
 
+@stable_pickle
 @dataclasses.dataclass(frozen=True)
 class Signature:
     """The structure of the arguments and the result that a module was traced with."""
@@ -37,6 +39,14 @@ class Signature:
     # If there are any, `result` is of a pair: what the model returns, and the items that it adds.
     edits: Sequence[Edit] = ()
     offsets: Offsets = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        arguments = {name: _as_data(each) for name, each in self.arguments.items()}
+        return vars(self) | {"arguments": arguments, "result": _as_data(self.result)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        arguments = {name: _from_data(each) for name, each in state["arguments"].items()}
+        vars(self).update(state, arguments=arguments, result=_from_data(state["result"]))
 
     @property
     def is_flat(self) -> bool:
@@ -102,6 +112,7 @@ class Signature:
         return result
 
 
+@stable_pickle
 @dataclasses.dataclass(frozen=True)
 class Example:
     """How a flat input looked when it was traced, and which of its axes vary."""
@@ -164,3 +175,21 @@ def _leaves_of(value: Any, structure: pytree.TreeSpec, name: str) -> list[Any]:
         return structure.flatten_up_to(value)
     except ValueError as error:
         raise InputError(f"input '{name}' is not structured as at compile time: {error}") from None
+
+
+def _as_data(structure: pytree.TreeSpec) -> Any:
+    """For a pickle, which should not name PyTorch's private class."""
+    if structure.is_leaf():
+        return None
+    kind = name_in_pickles(structure.type) or structure.type
+    return kind, structure.context, list(map(_as_data, structure.children()))
+
+
+def _from_data(data: Any) -> pytree.TreeSpec:
+    if isinstance(data, pytree.TreeSpec):  # As in the pickles of Kiln 0.1.0.
+        return data
+    if data is None:
+        return pytree.tree_structure(0)
+    kind, context, children = data
+    kind = find(PATHS[kind]) if isinstance(kind, str) else kind
+    return pytree.TreeSpec(kind, context, list(map(_from_data, children)))

@@ -20,6 +20,7 @@ from torch.export.graph_signature import InputKind
 from .. import _core
 from .._graph.aliasing import Aliasing
 from .._graph.capture import Capture
+from .._pickles import stable_pickle
 from .._pytorch.internals import is_traceable_wrapper_subclass, memory_of
 
 aten = torch.ops.aten
@@ -34,6 +35,7 @@ _DTYPES = {
 }
 
 
+@stable_pickle
 @dataclasses.dataclass(frozen=True)
 class Dependent:
     """The fields of the struct in src/engine/refitting.h, in a form that can be pickled."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import copy
 import ctypes
 import functools
 import json
@@ -24,6 +25,7 @@ import torch
 from torch.compiler import is_compiling
 
 from .. import _core
+from .._pickles import stable_pickle
 from .._pytorch.internals import count_dispatch_modes, increment_version, is_jit_tracing
 from ..logging import _logger, _warn_once
 from .cache import Cache, engine_key, program_of
@@ -158,6 +160,7 @@ def without_writes() -> Iterator[None]:
         _may_write.reset(token)
 
 
+@stable_pickle
 class EngineModule(torch.nn.Module):
     """One engine with its weights. It takes flat inputs, and returns one output or a tuple."""
 
@@ -183,7 +186,7 @@ class EngineModule(torch.nn.Module):
         self.spec, self.missing = spec, set(missing)
         self.kinds: str = read_spec(spec)["inputs"]
         self.returns_size = [each is None for each in read_spec(spec)["outputs"]]
-        self.register_load_state_dict_post_hook(_reload)
+        self.register_load_state_dict_post_hook(reload_after_loading)
 
         options = read_spec(spec)["options"]
         self.engine = build_engine(graph, device, options, cache, file)
@@ -267,11 +270,21 @@ class EngineModule(torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         kept = {key: value for key, value in vars(self).items() if key not in ("engine", "run")}
         buffers = {name: x for name, x in self._buffers.items() if not name.startswith(_PACKED)}
-        return kept | {"_buffers": buffers, "budget": self.engine.budget}
+        # The hook would be pickled by its path.
+        hooks = copy.copy(self._load_state_dict_post_hooks)
+        for key in [key for key, hook in hooks.items() if hook is reload_after_loading]:
+            del hooks[key]
+        return kept | {
+            "_buffers": buffers,
+            "_load_state_dict_post_hooks": hooks,
+            "budget": self.engine.budget,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         budget = state.pop("budget")
         super().__setstate__(state)
+        if reload_after_loading not in self._load_state_dict_post_hooks.values():
+            self.register_load_state_dict_post_hook(reload_after_loading)
         self.engine, self.run = _engine_for(self.program, self.spec)
         if budget is not None:
             self.engine.budget = min(budget, self.engine.budget or 0)
@@ -282,7 +295,7 @@ def _dense(weight: torch.Tensor, shape: list[int]) -> torch.Tensor:
     return (weight if weight.dim() == len(shape) else weight.reshape(shape)).contiguous()
 
 
-def _reload(module: EngineModule, _keys: Any) -> None:
+def reload_after_loading(module: EngineModule, _keys: Any) -> None:
     module.reload()
 
 

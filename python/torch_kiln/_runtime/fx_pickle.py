@@ -13,14 +13,17 @@ from typing import Any
 
 from torch import fx
 
+from .._pickles import stable_pickle
 from .._pytorch.internals import qualified_name
 
 
+@stable_pickle
 @dataclasses.dataclass
-class _Reference:
+class NodeReference:
     name: str
 
 
+@stable_pickle
 class PackedModule:
     """What pickle stores for `gm`."""
 
@@ -34,7 +37,7 @@ class PackedModule:
                 value = operator.attrgetter(target)(gm)
                 is_graph = isinstance(value, fx.GraphModule)
                 self.attributes[target] = PackedModule(value) if is_graph else value
-            operands = fx.map_arg((node.args, node.kwargs), lambda n: _Reference(n.name))  # type: ignore[arg-type,return-value]
+            operands = fx.map_arg((node.args, node.kwargs), lambda n: NodeReference(n.name))  # type: ignore[arg-type,return-value]
             self.nodes.append((node.name, node.op, target, operands))
 
     def unpack(self) -> tuple[dict[str, Any], fx.Graph]:
@@ -46,7 +49,7 @@ class PackedModule:
                 module, _, path = target.partition(".")
                 function = operator.attrgetter(path)(importlib.import_module(module))
             args, kwargs = fx.node.map_aggregate(
-                operands, lambda x: made[x.name] if isinstance(x, _Reference) else x
+                operands, lambda x: made[x.name] if isinstance(x, NodeReference) else x
             )
             made[name] = graph.create_node(op, function or target, args, kwargs, name)  # type: ignore[arg-type]
         attributes = {

@@ -12,12 +12,14 @@ import torch
 from .._common.settings import CompilationSettings
 from .._core import InputError, portable_source
 from .._graph.signature import Example, Signature
+from .._pickles import stable_pickle
 from ..logging import _warn_once
 from .derived_tensors import Dependent
 from .engine import EngineModule
 from .weight_encoding import WeightEncoding
 
 
+@stable_pickle
 @dataclasses.dataclass
 class Interface:
     """What a compiled module accepts and was made from, beside its graph."""

@@ -16,6 +16,7 @@ from .._core import InputError
 from .._graph.signature import Signature
 from .._model_state.follower import Follower, Slot
 from .._model_state.snapshot import Snapshot
+from .._pickles import reduced
 from .engine import EngineModule, Run, is_being_traced
 from .fx_pickle import PackedModule
 from .interface import Interface
@@ -167,7 +168,7 @@ class CompiledModule(fx.GraphModule):
         return _from_plain(*copy.deepcopy((self._plain(), self._interface), memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (PackedModule(self), self._interface.portable())
+        return reduced("CompiledModule", PackedModule(self), self._interface.portable())
 
 
 def is_reserved(name: str) -> bool:
@@ -175,7 +176,7 @@ def is_reserved(name: str) -> bool:
     return name == "meta" or hasattr(CompiledModule, name)
 
 
-def _unpickle(packed: PackedModule, interface: Interface) -> CompiledModule:
+def unpickle_module(packed: PackedModule, interface: Interface) -> CompiledModule:
     module = CompiledModule(*packed.unpack(), interface)
     # A loader's `map_location` moves the tensors, and nothing else.
     devices = [each.program.device for each in module.engines()] or [interface.device]

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from .._pickles import stable_pickle
 from .._pytorch.internals import pytree
 
 
+@stable_pickle
 class Record(dict[Any, Any]):
     """Stands for a dataclass or a subclass of dict. Gives fields by attribute, key or position."""
 
@@ -22,6 +24,7 @@ class Record(dict[Any, Any]):
         return tuple(dict.values(self))
 
 
+@stable_pickle
 class NamedTuple(tuple[Any, ...]):
     """Stands for a named tuple, or for a class whose parts have no names."""
 

@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from .. import _core
 from .._graph.nodes import describe_tensor
+from .._pickles import stable_pickle
 from .._pytorch.internals import memory_of, schema_of
 from .cache import Cache
 from .engine import build_engine
@@ -31,6 +32,7 @@ _FETCH = """extern "C" __global__ void fetch(const char* from, long long bytes, 
 }"""
 
 
+@stable_pickle
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     """A GPU kernel, as CUDA C++ or PTX, whose `extern "C"` entry is named `name`."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from .. import _core
+from .._pickles import stable_pickle
 from .cache import Cache
 from .engine import library_dirs
 
@@ -19,6 +20,7 @@ LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448}
 _encoders: dict[tuple[str, torch.device], _core.Engine] = {}
 
 
+@stable_pickle
 @dataclasses.dataclass(frozen=True)
 class WeightEncoding:
     """The fields of src/engine/coding.h, in a form that can be pickled."""

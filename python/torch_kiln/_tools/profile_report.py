@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
+from .._pickles import stable_pickle
+
 _SLOWEST = 5
 _HEAD = """<!doctype html><html lang=en><meta charset=utf-8><title>Kiln profile</title>
 <meta name=viewport content="width=device-width, initial-scale=1">
@@ -28,6 +30,7 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere }
 </style>"""
 
 
+@stable_pickle
 @dataclasses.dataclass(frozen=True)
 class Step:
     """One fused step of an engine, or a whole segment that runs in PyTorch."""
@@ -42,6 +45,7 @@ class Step:
     floor: float = 0
 
 
+@stable_pickle
 @dataclasses.dataclass(frozen=True)
 class Segment:
     name: str
@@ -50,6 +54,7 @@ class Segment:
     scratch_bytes: int
 
 
+@stable_pickle
 @dataclasses.dataclass(frozen=True)
 class Profile:
     """The steps of one call, in the order in which they run."""

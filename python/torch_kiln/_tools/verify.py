@@ -20,6 +20,7 @@ from .._frontend.exported_program import capture_program
 from .._frontend.torchscript.reader import export_script
 from .._graph.capture import Capture, graph_module
 from .._graph.nodes import calls_of, origin_of
+from .._pickles import stable_pickle
 from .._pytorch.internals import pytree
 from .._runtime.checked_calls import checked_calls
 from .._runtime.compare import call_apart, cloned, difference, tolerance_for
@@ -39,6 +40,7 @@ _CAUSES = {
 }
 
 
+@stable_pickle
 @dataclasses.dataclass(frozen=True)
 class Verification:
     """True if the results agree. Otherwise it names the cause, and the op where they part."""

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._pickles import stable_pickle
 from .._runtime.user_kernel import Kernel
 
 
+@stable_pickle
 @dataclass(frozen=True)
 class InputDecl:
     """A tensor, which the kernel gets as a pointer to dense memory."""
@@ -21,6 +23,7 @@ class InputDecl:
     dtype: torch.dtype | None = None
 
 
+@stable_pickle
 @dataclass(frozen=True)
 class ScalarInput:
     """A `float`, an `int` or a `bool`."""
@@ -29,6 +32,7 @@ class ScalarInput:
     py_type: type
 
 
+@stable_pickle
 @dataclass(frozen=True)
 class SameAs:
     """The shape of a tensor input, by its name or its position among the tensors."""
@@ -36,6 +40,7 @@ class SameAs:
     input_idx: int | str = 0
 
 
+@stable_pickle
 @dataclass(frozen=True)
 class ReduceDims:
     """The same, without the axes `dims`."""
@@ -45,6 +50,7 @@ class ReduceDims:
     keepdim: bool = False
 
 
+@stable_pickle
 @dataclass(frozen=True)
 class OutputDecl:
     """A result. It has the dtype of the input `dtype_from`, or else of the one that shapes it."""
@@ -54,17 +60,20 @@ class OutputDecl:
     dtype_from: str | None = None
 
 
+@stable_pickle
 @dataclass(frozen=True)
 class Numel:
     input_name: str
 
 
+@stable_pickle
 @dataclass(frozen=True)
 class DimSize:
     input_name: str
     axis: int
 
 
+@stable_pickle
 @dataclass(frozen=True)
 class Elementwise:
     """A thread for each element of the first result.
@@ -85,6 +94,7 @@ class Elementwise:
         return grid, self.block
 
 
+@stable_pickle
 @dataclass(frozen=True)
 class Reduction:
     """A block for each element of the first result."""
@@ -96,6 +106,7 @@ class Reduction:
         return math.prod(shape), self.block_size
 
 
+@stable_pickle
 @dataclass(frozen=True)
 class Custom:
     """A grid that is computed with TensorRT's plugin API, which Kiln cannot call."""
@@ -103,6 +114,7 @@ class Custom:
     fn: Callable[..., Any]
 
 
+@stable_pickle
 @dataclass
 class KernelSpec:
     """The kernel's parameters are its inputs, then its `extras` as ints, then its outputs."""
