@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from . import _core, distributed, logging, ptq, runtime
 from ._common.device import Device
 from ._common.enums import DeviceType, EngineCapability, dtype, memory_format
+from ._common.errors import Error, InputError, InternalError, PlatformError, Unsupported
 from ._common.input import Input
 from ._common.settings import CompilationSettings
 from ._compat.alias import alias_torch_tensorrt
 from ._compat.top_level import ENABLED_FEATURES
-from ._core import Error, InputError, InternalError, PlatformError, Unsupported
 from ._files.migration import accept_old_pickles as _accept_old_pickles
 from ._pytorch.backend_names import register_backends as _register_backends
 from ._pytorch.size_arithmetic import correct_size_arithmetic as _correct_size_arithmetic

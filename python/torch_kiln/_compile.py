@@ -37,16 +37,33 @@ def compile(
 ) -> Any:
     """Compiles a model for inference, and returns a module that is called like it.
 
+    Ops that Kiln lacks run in PyTorch between engines, with a warning. The result holds a copy of
+    the weights; `refit` replaces them. Call `eval()` on the model first.
+
     Args:
-        module: A module, an exported program or a TorchScript module.
-        ir: "dynamo" exports the module, "ts" takes and returns TorchScript, and "torch_compile"
-            compiles at the first call. The default is "ts" for TorchScript, else "dynamo".
-        inputs: The positional arguments, as example tensors or `Input`s, nested in any way.
+        module: An `nn.Module`, an exported program or a TorchScript module.
+        ir: How to capture the model. "dynamo" uses `torch.export`. "ts" uses TorchScript, and
+            scripts a plain module first. "torch_compile" calls `torch.compile`, which builds at the
+            first call. The default is "ts" for TorchScript, and else "dynamo".
+        inputs: The positional arguments, as example tensors or `Input`s, nested in any way. A
+            tensor fixes its shape; an `Input` can give a range. An exported program needs none.
         arg_inputs: Another name for `inputs`.
-        kwarg_inputs: The keyword arguments, likewise.
-        enabled_precisions: With `torch.half` or `torch.bfloat16` in it, float32 work is done in
-            16 bits where that is safe.
-        settings: The other fields of `CompilationSettings`.
+        kwarg_inputs: The keyword arguments, in the same forms.
+        enabled_precisions: With `torch.half` or `torch.bfloat16` in this set, float32 matmuls,
+            convolutions and attention use 16 bits where that is safe.
+        settings: The other fields of `CompilationSettings`. An unknown one is ignored with a
+            warning.
+
+    Returns:
+        A `torch.fx.GraphModule`, unless `output_format` asks for another form. With "ts" it is a
+            `ScriptModule`, and with "torch_compile" PyTorch's wrapper.
+
+    Raises:
+        Unsupported: The model does something that no engine can repeat, such as recording values in
+            a hook. Or `require_full_compilation` is set and the model cannot be one engine. That
+            error is also an `AssertionError`.
+        PlatformError: The device is missing.
+        ValueError: A setting has an invalid value.
     """
     if not isinstance(module, torch.nn.Module | torch.export.ExportedProgram):
         raise TypeError(
@@ -90,10 +107,25 @@ def compile_exported(
     kwarg_inputs: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> Any:
-    """Compiles an exported program, for the shapes that it was exported with.
+    """Compiles a program from `torch.export`, for the shapes that it was exported with.
 
-    The inputs are optional. An `Input` among them narrows a range and names the shape to tune for.
-    `settings` are the fields of `CompilationSettings`.
+    Args:
+        exported_program: The result of `torch.export.export`, `torch.export.load` or `trace`.
+        inputs: Optional. An `Input` among them narrows a dynamic range and gives the shape to tune
+            for.
+        arg_inputs: Another name for `inputs`.
+        kwarg_inputs: The keyword arguments, in the same forms.
+        settings: Fields of `CompilationSettings`.
+
+    Returns:
+        A `torch.fx.GraphModule` that is called like the model, unless `output_format` asks for
+            another form.
+
+    Raises:
+        TypeError: `exported_program` is no `ExportedProgram`.
+        ValueError: An `Input` has a range where the program has a fixed size.
+        Unsupported: `require_full_compilation` is set and the model cannot be one engine. That
+            error is also an `AssertionError`.
     """
     if not isinstance(exported_program, ExportedProgram):
         raise TypeError(
@@ -113,7 +145,23 @@ def trace(
     kwarg_inputs: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> ExportedProgram:
-    """Exports a module, with the ranges of its `Input`s as dynamic shapes."""
+    """Exports a module as `torch_kiln.compile` would, without compiling it.
+
+    Args:
+        mod: The model.
+        inputs: Its positional arguments, as example tensors or `Input`s. Ranges become dynamic
+            shapes.
+        arg_inputs: Another name for `inputs`.
+        kwarg_inputs: The keyword arguments, in the same forms.
+        settings: Fields of `CompilationSettings`. Only `strict` has an effect here.
+
+    Returns:
+        A program for `torch_kiln.dynamo.compile`.
+
+    Raises:
+        Unsupported: The model does something that an exported program would not repeat, such as
+            changing a list among its arguments.
+    """
     args, kwargs = gather_inputs(inputs, arg_inputs, kwarg_inputs)
     program = export_module(mod, args, kwargs, strict=parse_settings(settings).strict or None)
     require_no_edits(program.graph_module.meta[EDITS])
@@ -128,10 +176,23 @@ def compile_torchscript(
     kwarg_inputs: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> torch.jit.ScriptModule:
-    """Compiles the module's `forward`, and returns TorchScript that `torch.jit.save` can store.
+    """Compiles the `forward` method of a TorchScript module.
 
-    `inputs` are the positional arguments, as example tensors or `Input`s, nested in any way, and
-    `input_signature` is another name for them. `settings` are the fields of `CompilationSettings`.
+    Args:
+        module: A traced or scripted module, or one that `torch_kiln.load` has read.
+        inputs: The positional arguments, as example tensors or `Input`s, nested in any way.
+        input_signature: Another name for `inputs`.
+        kwarg_inputs: The keyword arguments, in the same forms.
+        settings: Fields of `CompilationSettings`. Here `min_block_size` defaults to 3.
+
+    Returns:
+        TorchScript that calls engines, which `torch_kiln.save` can store for libtorch. If Kiln
+            cannot read the module's graph, it warns and returns `module` itself.
+
+    Raises:
+        TypeError: `module` is no TorchScript.
+        Unsupported: `require_full_compilation` is set and the model cannot be one engine. That
+            error is also an `AssertionError`.
     """
     if not isinstance(module, torch.jit.ScriptModule):
         raise TypeError(
@@ -158,7 +219,15 @@ def compile_torchscript(
 
 
 def check_method_op_support(module: torch.jit.ScriptModule, method_name: str = "forward") -> bool:
-    """Whether Kiln has a rule or a decomposition for each op of the method, whatever its inputs."""
+    """Returns whether Kiln knows every op in a method, and logs a warning that names the others.
+
+    It looks only at which ops occur. `compile` may still leave one to PyTorch for its dtypes or
+    arguments.
+
+    Args:
+        module: A TorchScript module.
+        method_name: The method to check.
+    """
     lacking = lacking_ops(jit.method_of(module, method_name).inlined_graph)
     if lacking:
         _logger.warning("These ops would run in PyTorch: %s", ", ".join(sorted(lacking)))

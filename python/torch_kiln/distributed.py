@@ -1,6 +1,6 @@
-"""Torch-TensorRT's calls that give engines a process group.
+"""Torch-TensorRT's calls for multi-GPU models. With Kiln they have nothing to do.
 
-Collectives run inside engines, on the group that the model named, so there is nothing to bind.
+Collectives run inside engines, on the process group that the model itself names.
 """
 
 from __future__ import annotations
@@ -12,12 +12,15 @@ __all__ = ["distributed_context", "set_distributed_mode", "setup_nccl_for_torch_
 
 
 def distributed_context(group: Any, module: Any = None) -> contextlib.nullcontext[Any]:
+    """Returns a context that yields `module`. `group` is not used."""
     return contextlib.nullcontext(module)
 
 
 def set_distributed_mode(group: Any, module: Any) -> None:
+    """Does nothing: engines find their process group by themselves."""
     return None
 
 
 def setup_nccl_for_torch_tensorrt() -> None:
+    """Does nothing: engines use PyTorch's NCCL communicators."""
     return None

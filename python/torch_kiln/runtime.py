@@ -1,7 +1,8 @@
-"""Switches for calls: `checked_calls`, and those of Torch-TensorRT.
+"""Controls how compiled modules run.
 
-An engine is always one CUDA graph, sizes its outputs at each call, runs on its own device and
-serves all its profiles. So the switches for these leave it as it is.
+`checked_calls` and `weight_streaming` change what a call does. The other switches exist so that
+programs written for Torch-TensorRT run unchanged. An engine always uses CUDA graphs, allocates its
+outputs in each call, runs on its own device and serves all its profiles.
 """
 
 from __future__ import annotations
@@ -47,21 +48,24 @@ def __getattr__(name: str) -> Any:
 
 
 def set_cudagraphs_mode(mode: bool) -> None:
+    """Sets what `get_cudagraphs_mode` returns. Engines use CUDA graphs either way."""
     global _cudagraphs_mode
     _cudagraphs_mode = bool(mode)
 
 
 def get_cudagraphs_mode() -> bool:
+    """Returns the value that was last set, which at first is False."""
     return _cudagraphs_mode
 
 
 def get_whole_cudagraphs_mode() -> bool:
-    """PyTorch segments are never part of a graph that Kiln records."""
+    """Returns False: Kiln's CUDA graphs never include ops that run in PyTorch."""
     return False
 
 
 @contextlib.contextmanager
 def enable_cudagraphs(compiled_module: _Module) -> Iterator[_Module]:
+    """Returns a context that yields the module itself, in which `get_cudagraphs_mode` is true."""
     before = get_cudagraphs_mode()
     set_cudagraphs_mode(True)
     try:
@@ -71,13 +75,13 @@ def enable_cudagraphs(compiled_module: _Module) -> Iterator[_Module]:
 
 
 class enable_pre_allocated_outputs(contextlib.AbstractContextManager[Any]):
-    """A context whose value can be called like the module."""
+    """A context whose value is called like `module`. It changes nothing about a call."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
 
     def set_pre_allocated_output(self, enable: bool) -> None:
-        """Outputs come from PyTorch's caching allocator either way."""
+        """Does nothing: outputs always come from PyTorch's caching allocator."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._module(*args, **kwargs)
@@ -87,13 +91,24 @@ class enable_pre_allocated_outputs(contextlib.AbstractContextManager[Any]):
 
 
 def enable_output_allocator(module: _Module) -> contextlib.nullcontext[_Module]:
+    """Returns a context that yields `module`. Shapes that depend on data work without it."""
     return contextlib.nullcontext(module)
 
 
 def optimization_profile(
     module: _Module, profile: int | str | None
 ) -> contextlib.nullcontext[_Module]:
-    """Checks the index. A call always takes the kernels that were tuned for the nearest sizes."""
+    """Returns a context that yields `module`, after checking that it has such a profile.
+
+    A call always uses the kernels that were tuned for the nearest sizes.
+
+    Args:
+        module: A compiled module.
+        profile: None, "auto", or an index into the `profiles` of its `Input`s.
+
+    Raises:
+        ValueError: There is no such profile.
+    """
     # A module that PyTorch loaded holds its engines as ops, so any index passes.
     engines: Any = getattr(vars(module).get("_kiln_module", module), "engines", list)()
     later = (json.loads(engine.spec)["options"].get("profiles", ()) for engine in engines)
@@ -104,4 +119,5 @@ def optimization_profile(
 
 
 def set_multi_device_safe_mode(mode: bool) -> contextlib.nullcontext[None]:
+    """Returns a context that does nothing: an engine always runs on its own device."""
     return contextlib.nullcontext()

@@ -18,7 +18,18 @@ from .enums import DeviceType
 @stable_pickle
 @dataclass(init=False)
 class Device:
-    """A GPU: `Device("cuda:0")`, `Device("gpu:0")` or `Device(gpu_id=0)`."""
+    """A GPU, in Torch-TensorRT's spelling. The setting `device` also takes a `torch.device`.
+
+    Args:
+        spec: "cuda:N", "gpu:N" or "dla:N".
+        gpu_id: The index of the GPU, instead of `spec`.
+        dla_core: The index of a DLA core. Kiln cannot run on a DLA.
+        allow_gpu_fallback: Lets a request for a DLA use the GPU. Otherwise compiling raises
+            `Unsupported`.
+
+    Raises:
+        ValueError: `spec` has another form, or no device is named.
+    """
 
     device_type: DeviceType
     gpu_id: int
@@ -47,7 +58,9 @@ class Device:
         self.allow_gpu_fallback = allow_gpu_fallback
 
     def to(self, kind: type) -> torch.device:
-        """The PyTorch counterpart: `device.to(torch.device)`."""
+        """Returns the PyTorch device, as in `device.to(torch.device)`. Other kinds raise
+        `TypeError`.
+        """
         if kind is not torch.device:
             raise TypeError(f"a Device converts to torch.device, not to {kind!r}")
         return torch.device("cuda", self.gpu_id)
@@ -85,6 +98,7 @@ def resolve_device(spec: Any) -> torch.device:
 
 
 def to_torch_device(spec: Any) -> torch.device:
+    """Returns the `torch.device` for a `Device`, a string, an index or Torch-TensorRT's dict."""
     if isinstance(spec, Mapping):
         spec = _from_mapping(spec)
     elif isinstance(spec, str) and spec.lower().startswith(("gpu", "dla")):

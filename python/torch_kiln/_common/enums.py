@@ -22,21 +22,21 @@ class _TorchEnum(Enum):
 
     @classmethod
     def try_from(cls, value: Any) -> Any:
-        """The member for a PyTorch value, or None."""
+        """Returns the member for a PyTorch value, or None if there is none."""
         try:
             return cls._from(value)
         except TypeError:
             return None
 
     def to(self, kind: type) -> Any:
-        """The PyTorch counterpart, as in `dtype.half.to(torch.dtype)`."""
+        """Returns PyTorch's value, as in `dtype.half.to(torch.dtype)`, or raises `TypeError`."""
         converted = self.try_to(kind)
         if converted is None:
             raise TypeError(f"{self} has no counterpart in {kind.__name__}")
         return converted
 
     def try_to(self, kind: type) -> Any:
-        """Like `to`, but None where there is no counterpart."""
+        """Like `to`, but returns None if PyTorch has no such value."""
         return next((each for each in (self, self.value) if isinstance(each, kind)), None)
 
     def __eq__(self, other: object) -> bool:
@@ -48,7 +48,7 @@ class _TorchEnum(Enum):
 
 @stable_pickle
 class dtype(_TorchEnum):
-    """An element type. A `torch.dtype` is accepted wherever one of these is."""
+    """Torch-TensorRT's element types. A `torch.dtype` is accepted wherever one of these is."""
 
     unknown = "unknown"
     u8 = uint8 = torch.uint8
@@ -69,7 +69,7 @@ class dtype(_TorchEnum):
 
 @stable_pickle
 class memory_format(_TorchEnum):
-    """The layout that an input is expected in. Engines accept every layout."""
+    """Torch-TensorRT's memory layouts. `Input` takes only those that PyTorch has too."""
 
     linear = contiguous = torch.contiguous_format
     hwc = channels_last = torch.channels_last
@@ -82,7 +82,7 @@ class memory_format(_TorchEnum):
 
 @stable_pickle
 class DeviceType(Enum):
-    """The kind of processor that an engine runs on."""
+    """The kind of processor that a `Device` names. Kiln runs on GPUs, not on DLAs."""
 
     UNKNOWN = "unknown"
     GPU = "gpu"
@@ -91,7 +91,7 @@ class DeviceType(Enum):
 
 @stable_pickle
 class EngineCapability(Enum):
-    """TensorRT's engine classes. Kiln builds STANDARD engines only."""
+    """TensorRT's classes of engine. Kiln builds only `STANDARD` ones, and refuses the others."""
 
     STANDARD = "standard"
     SAFETY = "safety"

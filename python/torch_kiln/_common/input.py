@@ -18,11 +18,29 @@ _FIELDS = ("min_shape", "opt_shape", "max_shape")
 
 @stable_pickle
 class Input:
-    """One input of a model.
+    """Describes one tensor argument of a model: its dtype, and its shape or range of shapes.
 
-    Give `shape` for a static input, or `min_shape`, `opt_shape` and `max_shape` for a range, or
-    several ranges as `profiles`. `shared_dims={axis: name}` makes axes with equal names one size,
-    as do the field names of shapes that are named tuples.
+    Give exactly one of `shape`, the three shapes of a range, or `profiles`.
+
+    Args:
+        shape: A fixed shape.
+        min_shape: The smallest size of each axis that the engine is to accept.
+        opt_shape: The typical shape, for which kernels are tuned.
+        max_shape: The largest size of each axis.
+        profiles: Several ranges, each a dict with those three keys. The engine accepts everything
+            from the smallest to the largest, and is tuned for each `opt_shape`.
+        shared_dims: `{axis: name}`. Dynamic axes with the same name, in any input, always have the
+            same size. The field names of a `min_shape` that is a named tuple count too.
+        dtype: The element type. The default is float32, or for TorchScript that of the weights.
+        format: The memory layout of the example that is traced. Engines accept every layout.
+        name: A label.
+        torch_tensor: An example, kept as an attribute. Tracing does not use it.
+        tensor_domain: The range `[low, high)` of the random values that are used for tracing.
+        is_shape_tensor: Has no effect.
+
+    Raises:
+        ValueError: The shapes are missing, have different ranks, or are not ordered as min <= opt
+            <= max.
     """
 
     class _ShapeMode(Enum):
@@ -77,11 +95,12 @@ class Input:
 
     @property
     def shape_mode(self) -> _ShapeMode:
+        """`STATIC` if `shape` is a tuple, or `DYNAMIC` if it is a dict of the three shapes."""
         return self._ShapeMode.DYNAMIC if isinstance(self.shape, dict) else self._ShapeMode.STATIC
 
     @classmethod
     def from_tensor(cls, tensor: torch.Tensor) -> Input:
-        """A static input with the shape, dtype and layout of `tensor`."""
+        """Returns a fixed input with the shape, dtype and layout of `tensor`."""
         layouts = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
         layout = next(
             (each for each in layouts if tensor.is_contiguous(memory_format=each)),
@@ -91,10 +110,16 @@ class Input:
 
     @classmethod
     def from_tensors(cls, tensors: Iterable[torch.Tensor]) -> list[Input]:
+        """Returns `from_tensor` of each tensor."""
         return [cls.from_tensor(tensor) for tensor in tensors]
 
     def example_tensor(self, optimization_profile_field: str | None = None) -> torch.Tensor:
-        """A random CPU tensor. A dynamic input needs the name of a shape, such as "max_shape"."""
+        """Returns a random CPU tensor that fits this input.
+
+        Args:
+            optimization_profile_field: For a range, "min_shape", "opt_shape" or "max_shape". For a
+                fixed shape, None. Anything else raises `ValueError`.
+        """
         field = optimization_profile_field
         if isinstance(self.shape, dict):
             if field is None or field not in _FIELDS:

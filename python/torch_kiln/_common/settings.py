@@ -39,7 +39,73 @@ _METHODS = ("max", "percentile", "entropy")
 @stable_pickle
 @dataclasses.dataclass
 class CompilationSettings:
-    """How to compile. docs/usage.md describes each setting."""
+    """How to compile. Every entry point takes these fields as keywords.
+
+    `torch.compile` takes them as `options`. Torch-TensorRT's other settings are accepted, and have
+    no effect.
+
+    Attributes:
+        device: Where engines run: "cuda:1", 1, a `torch.device`, a `Device` or "cpu". The default
+            is the current GPU, or else the CPU.
+        enabled_precisions: With `torch.half` or `torch.bfloat16` in this set, float32 matmuls,
+            convolutions and attention use 16 bits where that is safe.
+        use_explicit_typing: Keeps the model's own dtypes, whatever `enabled_precisions` holds.
+        enable_autocast: Another way to allow 16 bits, which needs the next setting.
+        autocast_low_precision_type: `torch.half` or `torch.bfloat16`.
+        autocast_excluded_nodes: Regular expressions for the names of nodes or modules to keep in
+            float32.
+        autocast_excluded_ops: Ops to keep in float32, as objects or names.
+        autocast_max_output_threshold: Ops whose values exceed this on the calibration data stay in
+            float32.
+        autocast_max_depth_of_reduction: Ops that sum more terms than this stay in float32.
+        autocast_calibration_dataloader: Batches of inputs on which to look for large values.
+        disable_tf32: True forbids TF32 and False allows it. None follows PyTorch's flags.
+        optimization_level: 0 to 5, by default 3. Higher levels time more kernels, and 0 times none.
+        min_block_size: If some ops run in PyTorch, so do runs of fewer supported ops than this.
+        torch_executed_ops: Ops to leave in PyTorch, as objects or names.
+        torch_executed_modules: Modules to leave in PyTorch, by qualified class name.
+        fallback_data_dependent_ops: Leaves ops such as `nonzero`, whose shapes depend on data, in
+            PyTorch.
+        require_full_compilation: Raises `Unsupported` unless the graph becomes one engine.
+        pass_through_build_failures: Under `torch.compile` and `hf.accelerate`, raises the error of
+            a failed build instead of running in PyTorch.
+        cache_built_engines: Stores compiled kernels and tuning results.
+        reuse_cached_engines: Uses those that are stored.
+        engine_cache_dir: Where they are stored. The default is `$KILN_CACHE_DIR`, or else
+            `~/.cache/kiln`.
+        engine_cache_size: The most bytes that the cache may hold.
+        custom_engine_cache: A `BaseEngineCache` to use instead of that folder.
+        strict: Has `torch.export` trace with Dynamo.
+        use_distributed_mode_trace: Under `torch.compile`, traces through AOTAutograd, as is done
+            anyway for inputs that are DTensors.
+        offload_module_to_cpu: Moves the model's own weights to the CPU as the engines copy them.
+        enable_weight_streaming: Lets weights stay in host memory; see `runtime.weight_streaming`.
+        strip_engine_weights: Leaves the weights out of .kiln files and engine bytes.
+        freeze_weights: Promises that the weights do not change, which makes calls faster under
+            `torch.compile`, the mutable module and `hf.accelerate`. See `refresh_weights`.
+        dryrun: Prints how the graph would be partitioned, and builds no engine. A path that does
+            not exist yet also gets the text.
+        debug: Logs the captured graph.
+        output_format: Has `compile` return an "exported_program" or "torchscript" instead of a
+            "graph_module".
+        quantize: "int8" or "fp8" for weights and activations, which needs calibration.
+            "int8_weights", "fp8_weights" or "int4_weights" for weights alone.
+        calibration: Batches of inputs, from which the ranges of activations are found.
+        calibration_method: Where a range ends: "max", "percentile" or "entropy". The default is
+            "percentile" for int8, and "max" for fp8.
+        calibrator: One of the calibrators in `torch_kiln.ptq`, instead of the last two.
+        quantize_exclude: Names of modules or weights to leave unquantized. `*` matches any text.
+        quantize_error_budget: The relative L2 error that each output may have on the calibration
+            data. The most sensitive layers stay unquantized until it is met.
+        quantize_smoothing: For int8, the strength of SmoothQuant, from 0 to 1.
+        quantize_group_size: For 4-bit weights, how many share one scale: a power of two from 32 to
+            1024.
+        sparse_weights: Uses sparse tensor cores for the weights that already have the 2:4 pattern
+            of zeros.
+
+    Raises:
+        ValueError: A value is invalid, or two settings contradict each other.
+    """
 
     device: Any = None
     enabled_precisions: Any = None
@@ -156,13 +222,13 @@ class CompilationSettings:
                 raise ValueError("quantize_error_budget needs quantize= and calibration=batches")
 
     def without_calibration(self) -> CompilationSettings:
-        """What is left to say once a graph is quantized."""
+        """Returns a copy without the calibration data, the calibrator and the error budget."""
         return dataclasses.replace(
             self, calibration=None, calibrator=None, quantize_error_budget=None
         )
 
     def without_custom_cache(self) -> CompilationSettings:
-        """What a module keeps, and so pickles."""
+        """Returns a copy without the custom cache, which may not survive pickling."""
         return dataclasses.replace(self, custom_engine_cache=None)
 
 

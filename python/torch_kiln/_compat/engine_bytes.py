@@ -42,7 +42,19 @@ def convert_method_to_trt_engine(
     inputs: Sequence[Any] | None = None,
     **settings: Any,
 ) -> bytes:
-    """Compiles a method as one engine. The other arguments are those of `compile`."""
+    """Compiles a method as one engine, and returns the bytes of its .kiln file.
+
+    `torch_kiln.load`, `TorchTensorRTModule` and libkiln read them. TensorRT does not.
+
+    Args:
+        module: The model.
+        method_name: The method to compile. For TorchScript it must be "forward".
+        inputs: As for `compile`.
+        settings: The other arguments of `compile`.
+
+    Raises:
+        Unsupported: The method cannot be one engine.
+    """
     from .._compile import compile
 
     if method_name != "forward":
@@ -60,7 +72,17 @@ def convert_exported_program_to_serialized_trt_engine(
     output_binding_names: Sequence[str] | None = None,
     **settings: Any,
 ) -> bytes:
-    """Compiles a program as one engine. The other arguments are those of `dynamo.compile`."""
+    """Compiles an exported program as one engine, and returns the bytes of its .kiln file.
+
+    Args:
+        exported_program: The result of `torch.export.export`.
+        inputs: As for `dynamo.compile`.
+        output_binding_names: A distinct name for each output of the engine.
+        settings: The other arguments of `dynamo.compile`.
+
+    Raises:
+        Unsupported: The program cannot be one engine.
+    """
     from .._compile import compile_exported
 
     settings["require_full_compilation"] = True
@@ -93,7 +115,19 @@ def embed_engine_in_new_module(
     output_binding_names: Sequence[str] | None = None,
     device: Any = None,
 ) -> torch.jit.ScriptModule:
-    """TorchScript that takes the engine's inputs by position, and gives one output or a tuple."""
+    """Wraps an engine in TorchScript, which takes inputs by position and gives a tensor or a tuple.
+
+    Args:
+        serialized_engine: The bytes of a .kiln file.
+        input_binding_names: The engine's own input names, in the order in which the module is to
+            take them. Other names leave the order as it is.
+        output_binding_names: The same, for the outputs.
+        device: Where to load it. The default is the current GPU.
+
+    Raises:
+        InputError: The bytes are no engine, or it was saved without weights.
+        ValueError: The number of names is wrong.
+    """
     settings = parse_settings({"device": device})
     module = _embedded(serialized_engine, input_binding_names, output_binding_names, settings)
     require_weights(module, "torchscript")
@@ -102,7 +136,20 @@ def embed_engine_in_new_module(
 
 @stable_pickle
 class TorchTensorRTModule(torch.nn.Module):
-    """Takes an engine's inputs by position, and gives one output or a tuple."""
+    """A module that runs an engine. It takes inputs by position, and gives a tensor or a tuple.
+
+    Args:
+        serialized_engine: The bytes of a .kiln file.
+        input_binding_names: The engine's own input names, in the order in which the module is to
+            take them. Other names leave the order as it is.
+        output_binding_names: The same, for the outputs.
+        name: A label, kept as the attribute `name`.
+        settings: Those that `torch_kiln.load` takes, such as the device.
+
+    Raises:
+        InputError: The bytes are no engine.
+        ValueError: The number of names is wrong.
+    """
 
     def __init__(
         self,
@@ -123,6 +170,7 @@ class TorchTensorRTModule(torch.nn.Module):
         )
 
     def forward(self, *inputs: Any) -> Any:
+        """Runs the engine. Raises `InputError` for inputs that it was not built for."""
         if self._is_profiled:
             from .._tools.profile import profile
 
@@ -130,13 +178,15 @@ class TorchTensorRTModule(torch.nn.Module):
         return self._kiln_module(*inputs)
 
     def enable_profiling(self, *_: Any, **__: Any) -> None:
-        """Logs the time of each step, at every call."""
+        """Makes every call log the time of each step, as a warning. Arguments are ignored."""
         self._is_profiled = True
 
     def disable_profiling(self) -> None:
+        """Undoes `enable_profiling`."""
         self._is_profiled = False
 
     def get_layer_info(self) -> str:
+        """Returns JSON whose "Layers" has a line of text for each step of the engine."""
         lines = self._kiln_module.engines()[0].engine.describe().splitlines()[:-1]
         return json.dumps({"Layers": [line.split(maxsplit=1)[1] for line in lines]})
 
@@ -147,7 +197,15 @@ def cross_compile_for_windows(
     inputs: Sequence[Any] | None = None,
     **settings: Any,
 ) -> None:
-    """Compiles and saves. Kiln's files are the same for every system."""
+    """Calls `compile` and then `save`. Kiln's files are the same for every operating system.
+
+    Args:
+        module: The model.
+        file_path: Where to save it. A name that ends in .kiln gives a file that runs without
+            PyTorch.
+        inputs: As for `compile`.
+        settings: The other arguments of `compile`.
+    """
     from .._compile import compile
 
     settings.pop("enable_cross_compile_for_windows", None)

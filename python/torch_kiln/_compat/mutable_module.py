@@ -58,9 +58,20 @@ class RefitState:
 
 
 class MutableTorchTensorRTModule:
-    """Compiles at its first call, refits when weights change, and recompiles when shapes do.
+    """Takes the place of a model, and keeps its engine up to date as the model changes.
 
-    It has the attributes of the model, and counts as an instance of the model's class.
+    It compiles at the first call, refits when weights change, and compiles again when shapes or
+    layers do. It has the attributes of the model, and counts as an instance of the model's class,
+    so it can replace a part of a pipeline. A model that cannot be traced faithfully runs in
+    PyTorch, with a warning.
+
+    Args:
+        pytorch_model: The model. It stays available as `original_model`.
+        prefer_deferred_runtime_asserts_over_guards: Has no effect.
+        weight_streaming_budget: With `enable_weight_streaming`, the bytes of weights to keep on the
+            GPU.
+        settings: Fields of `CompilationSettings`. Each call takes a checksum of the weights, unless
+            `freeze_weights` is set.
     """
 
     original_model: torch.nn.Module
@@ -98,11 +109,18 @@ class MutableTorchTensorRTModule:
     def set_expected_dynamic_shape_range(
         self, args_dynamic_shape: Sequence[Any], kwargs_dynamic_shape: Mapping[str, Any]
     ) -> None:
-        """Takes `{axis: torch.export.Dim}` for each tensor, nested like the arguments."""
+        """Declares the sizes that vary, so that one engine serves them all.
+
+        Args:
+            args_dynamic_shape: For each tensor among the positional arguments, `{axis:
+                torch.export.Dim(...)}`, nested as the arguments are.
+            kwargs_dynamic_shape: The same, by keyword.
+        """
         self._ranges = args_dynamic_shape, kwargs_dynamic_shape
         self.refit_state.set_state(RefitFlag.NEEDS_RECOMPILE)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Compiles or refits if that is needed, and then computes what the model would."""
         model = self.original_model
         kwargs = _without_default_nones(model, kwargs)
         if self._untraceable is not None and self._untraceable == _outline(model):
@@ -201,22 +219,29 @@ class MutableTorchTensorRTModule:
         return export_examples(self.original_model, (args, kwargs), dynamic, strict)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the model's `load_state_dict`. The next call refits the engine."""
         if self.refit_state.get_state() is RefitFlag.LIVE:
             self.refit_state.set_state(RefitFlag.NEEDS_REFIT)
         return self.original_model.load_state_dict(*args, **kwargs)
 
     def to(self, *args: Any, **kwargs: Any) -> MutableTorchTensorRTModule:
+        """Casts or moves the model, as `nn.Module.to` does, and returns this module."""
         self.original_model.to(*args, **kwargs)
         return self
 
     @staticmethod
     def save(module: MutableTorchTensorRTModule, path: str | os.PathLike[str]) -> None:
+        """Pickles `module`, with its model and its engine, to `path`."""
         with replacing(path) as file:
             torch.save(module, file)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> MutableTorchTensorRTModule:
-        """The file is a pickle, which can run code: load only what you trust."""
+        """Returns the module that `save` wrote. A pickle can run code, so load only what you trust.
+
+        Raises:
+            InputError: The file is damaged.
+        """
         with open(path, "rb") as file:
             checked_archive(file, path)
             file.seek(0)

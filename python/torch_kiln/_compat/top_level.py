@@ -13,15 +13,19 @@ set_device = torch.cuda.set_device
 
 
 def get_build_info() -> str:
+    """Returns a line with the versions of Kiln, PyTorch and CUDA."""
     return f"Kiln {__version__}, with PyTorch {torch.__version__} for CUDA {torch.version.cuda}"
 
 
 def dump_build_info() -> None:
+    """Prints `get_build_info()`."""
     print(get_build_info())
 
 
 @stable_pickle
 class Features(NamedTuple):
+    """Which of Torch-TensorRT's optional parts Kiln has."""
+
     torchscript_frontend: bool = True
     torch_tensorrt_runtime: bool = True
     dynamo_frontend: bool = True

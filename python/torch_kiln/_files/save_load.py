@@ -31,7 +31,16 @@ _TRACING = "inputs arg_inputs kwarg_inputs retrace use_legacy_exporter dynamic_s
 
 
 def export(gm: torch.nn.Module, **_: Any) -> ExportedProgram:
-    """A compiled module as an exported program that accepts the same shapes. It needs no inputs."""
+    """Turns a compiled module into an exported program that accepts the same shapes.
+
+    Args:
+        gm: What `compile` returned. It knows its inputs, so other keywords are ignored.
+
+    Raises:
+        Unsupported: The module takes an int that varies, or changes a list or a dict among its
+            arguments.
+        InputError: The module was loaded without its weights.
+    """
     compiled = compiled_module_of(gm)
     require_weights(
         compiled, "exported_program", not compiled._interface.settings.strip_engine_weights
@@ -104,17 +113,31 @@ def save(
     inductor_configs: Mapping[str, Any] | None = None,
     **others: Any,
 ) -> None:
-    """Saves a compiled module. If that fails, a file that was there stays whole.
+    """Saves a compiled module, with its shape ranges and its state.
 
-    The module knows its signature and ranges, so Torch-TensorRT's arguments about tracing are
-    accepted but not needed.
+    If saving fails, a file that was already there stays intact.
 
     Args:
+        module: What `compile` or `load` returned. A plain exported program or TorchScript module is
+            saved in its own format.
+        file_path: A path, or a binary file object.
+        extra_files: Names and contents to store beside an exported program or TorchScript.
         output_format: "kiln", "exported_program", "torchscript" or "aot_inductor". The default is
-            "kiln" for a name that ends in .kiln, and else "exported_program".
-        targets: More GPUs for a .kiln file to hold code for, such as "sm_80". None need be here.
-        weights: False leaves the state dict, and what calls have written to buffers, out of a
-            .kiln file. A later `refit` brings them.
+            "kiln" for a name that ends in .kiln, and else "exported_program". A .kiln file holds
+            one engine, and also runs without PyTorch.
+        targets: More GPU architectures for a .kiln file to hold code for, such as "sm_80". They
+            need not be in this machine.
+        weights: False leaves the weights and the state out of a .kiln file, for a later `refit` to
+            supply. True stores them even if the module was compiled with `strip_engine_weights`.
+        pickle_protocol: Passed to `torch.export.save`.
+        inductor_configs: Passed to AOTInductor.
+        others: Torch-TensorRT's arguments about tracing, such as `inputs`. They are not needed.
+
+    Raises:
+        Unsupported: The format cannot hold the module. For example, "kiln" cannot hold ops that run
+            in PyTorch.
+        ValueError: An argument does not apply to the format.
+        TypeError: A keyword is unknown.
     """
     is_kiln = _is_named_kiln(file_path)
     output_format = output_format or ("kiln" if is_kiln else "exported_program")
@@ -176,9 +199,20 @@ def load(
 ) -> Any:
     """Loads what `save` wrote. Every format holds code, so load only what you trust.
 
-    A .kiln file gives a compiled module, and the others what PyTorch's loader for them gives.
-    `format` is the only one to accept. It defaults to "kiln" for a name that ends in .kiln.
-    `settings` may be `device`, and for a .kiln file those about caches, tuning and streaming.
+    Args:
+        file_path: A path, or a binary file object.
+        extra_files: A dict whose keys name extra files to read. Their contents become its values.
+        format: The only format to accept; see `save`. The default is "kiln" for a name that ends in
+            .kiln, and else whichever the file has.
+        settings: `device`, to load onto. For a .kiln file also the fields of `CompilationSettings`
+            about caches, `optimization_level` and `enable_weight_streaming`.
+
+    Returns:
+        A compiled module for a .kiln file, a `ScriptModule` for TorchScript, or AOTInductor's
+            model. For an exported program it is an `ExportedProgram`, whose `module()` is callable.
+
+    Raises:
+        InputError: The file is damaged, is of another format, or holds a TensorRT engine.
     """
     if format == "executorch":
         raise Unsupported("Kiln does not read 'executorch'")

@@ -26,18 +26,25 @@ Pass = Callable[[fx.GraphModule, CompilationSettings], fx.GraphModule]
 
 
 class ConverterPriority(enum.Enum):
+    """`HIGH` tries a converter before those already registered, and `STANDARD` after them."""
+
     STANDARD = enum.auto()
     HIGH = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
 class ConversionContext:
-    """The first argument of a converter."""
+    """The first argument of a converter.
+
+    Attributes:
+        compilation_settings: The settings that the model is being compiled with.
+    """
 
     compilation_settings: CompilationSettings
 
     @property
     def net(self) -> NoReturn:
+        """Raises `Unsupported`, so that a converter written for TensorRT's API is skipped."""
         raise Unsupported("it calls TensorRT's network API. Write it with PyTorch ops.")
 
 
@@ -62,7 +69,22 @@ def dynamo_tensorrt_converter(
     supports_dynamic_shapes: bool = False,
     requires_output_allocator: bool = False,
 ) -> Callable[[_Function], _Function]:
-    """Decorates `f(ctx, target, args, kwargs, name)`, which computes `key` with other ops."""
+    """Returns a decorator that registers a converter: a way to compute an op with other ops.
+
+    The converter is `f(ctx, target, args, kwargs, name)`. It is traced with the op's arguments, and
+    must return tensors of the op's dtypes and shapes, or compiling raises `ValueError`. The first
+    converter that applies is used, in preference to Kiln's own rule.
+
+    Args:
+        key: The op, such as `torch.ops.example.squash.default`. Without the overload it stands for
+            all of them.
+        enabled: False registers nothing.
+        capability_validator: `f(node, settings)` returns whether the converter applies to that
+            call.
+        priority: Whether it is tried before or after the op's other converters.
+        supports_dynamic_shapes: Without it, the converter is skipped where a size varies.
+        requires_output_allocator: Has no effect.
+    """
 
     def register(function: _Function) -> _Function:
         if enabled:
@@ -77,7 +99,14 @@ def dynamo_tensorrt_converter(
 def register_torch_trt_decomposition(
     aten_op: Any, registry: dict[Any, Callable[..., Any]] = DECOMPOSITIONS
 ) -> Callable[[_Function], _Function]:
-    """Decorates a function that takes the op's arguments, and computes it with other ops."""
+    """Returns a decorator that registers a decomposition: a converter that always applies.
+
+    The function takes the op's own arguments, and computes its result with other ops.
+
+    Args:
+        aten_op: An op, or a list of ops.
+        registry: The table to add it to. Kiln reads only the default one.
+    """
 
     def register(function: _Function) -> _Function:
         registry.update(dict.fromkeys(pytree.tree_leaves(aten_op), function))
@@ -87,7 +116,14 @@ def register_torch_trt_decomposition(
 
 
 def _aten_lowering_pass(function: Pass | None = None, *, index: int | None = None) -> Any:
-    """Decorates `f(gm, settings) -> gm`, which then rewrites each captured graph."""
+    """Registers a graph pass. Use it as a decorator, with or without arguments.
+
+    Args:
+        function: `f(gm, settings)`, which returns the rewritten `torch.fx.GraphModule`. It is given
+            each captured graph of ATen calls, and must keep its placeholders and its number of
+            outputs.
+        index: Its position among your passes. By default it runs last.
+    """
 
     def register(function: Pass) -> Pass:
         PASSES.insert(len(PASSES) if index is None else index, function)
@@ -97,6 +133,7 @@ def _aten_lowering_pass(function: Pass | None = None, *, index: int | None = Non
 
 
 def _remove_lowering_pass(*, index: int) -> None:
+    """Removes the graph pass at position `index`. Raises `IndexError` if there is none."""
     del PASSES[index]
 
 

@@ -10,10 +10,11 @@ from .. import _core
 
 @contextlib.contextmanager
 def checked_calls() -> Iterator[None]:
-    """Has each of this thread's calls of an engine wait for its own end.
+    """Returns a context in which this thread's calls wait for the GPU and check for bad indices.
 
     An index out of range then raises `InputError` from the call that met it, and the GPU stays
-    usable. Otherwise it is a device-side assert, as in eager.
+    usable. Outside the context it is a device-side assert, as in eager. Calls on the CPU are always
+    checked.
     """
     before = _core.check_calls(True)
     try:

@@ -35,7 +35,15 @@ _FETCH = """extern "C" __global__ void fetch(const char* from, long long bytes, 
 @stable_pickle
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A GPU kernel, as CUDA C++ or PTX, whose `extern "C"` entry is named `name`."""
+    """A GPU kernel of your own. It is compiled when it is first needed.
+
+    Args:
+        source: CUDA C++ or PTX.
+        name: The name of its `extern "C"` entry point.
+
+    Raises:
+        ValueError: The source does not hold that name.
+    """
 
     source: str
     name: str
@@ -53,10 +61,23 @@ class Kernel:
         writes: Sequence[Tensor],
         shared_bytes: int = 0,
     ) -> None:
-        """Runs the kernel on the current stream. In a converter it becomes a step of the engine.
+        """Runs the kernel on the current stream.
 
-        `arguments` are tensors, which are passed as pointers; ints, for integer parameters of any
-        width; and floats, for `float` parameters. The kernel may write only to those in `writes`.
+        In the body of an op given to `inline_op`, or in a converter, it becomes a step of the
+        engine instead.
+
+        Args:
+            grid: The number of blocks: one to three sizes.
+            block: The threads of a block: one to three sizes.
+            arguments: Tensors, which are passed as pointers; ints, for integer parameters of any
+                width; and floats, for `float` parameters.
+            writes: The tensors among the arguments that the kernel writes to. It may write to no
+                other.
+            shared_bytes: The dynamic shared memory of a block.
+
+        Raises:
+            ValueError: `writes` is empty, or has a tensor that is no argument.
+            TypeError: An argument has another type.
         """
         pointed = [x for x in arguments if isinstance(x, Tensor)]
         memories = {memory_of(x): x for x in pointed}

@@ -19,7 +19,9 @@ refreshes = 0
 def refresh_weights() -> None:
     """Makes every engine built with `freeze_weights=True` read its weights again at its next call.
 
-    Other engines always follow their weights.
+    Call it after you change such a model's weights. It concerns `torch.compile`,
+    `MutableTorchTensorRTModule` and `hf.accelerate`, which without that setting notice changes by
+    themselves. For the result of `torch_kiln.compile`, use `refit`.
     """
     global refreshes
     refreshes += 1

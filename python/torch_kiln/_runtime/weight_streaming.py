@@ -11,9 +11,15 @@ from .module import compiled_module_of
 
 
 class weight_streaming(contextlib.AbstractContextManager["weight_streaming"]):
-    """Sets `device_budget`, in bytes, of a module compiled with `enable_weight_streaming=True`.
+    """Controls how much of a module's weights stays on the GPU. The rest is copied in each call.
 
-    As a context it restores the budget on leaving.
+    Set `device_budget` on it. Used as a context, it restores the former budget at the end.
+
+    Args:
+        module: A module that was compiled or loaded with `enable_weight_streaming=True`.
+
+    Attributes:
+        total_device_budget: The bytes of all the weights that can be streamed.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -23,11 +29,15 @@ class weight_streaming(contextlib.AbstractContextManager["weight_streaming"]):
         self.total_device_budget = sum(x.engine.weight_bytes() for x in self._engines)
 
     def get_automatic_weight_streaming_budget(self) -> int:
-        """What leaves a quarter of the GPU's free memory for other things."""
+        """Returns a budget in bytes that leaves a quarter of the GPU's free memory unused."""
         return sum(x.engine.automatic_budget() for x in self._engines)
 
     @property
     def device_budget(self) -> int:
+        """The bytes of weights that may stay on the GPU.
+
+        Setting it raises `RuntimeError` if it is negative, or if the module streams nothing.
+        """
         return sum(x.engine.budget or 0 for x in self._engines)
 
     @device_budget.setter

@@ -24,11 +24,22 @@ _LEVELS = ("graphs", "debug", "info", "warning", "error", "internal_errors")
 
 
 class Debugger(contextlib.ExitStack):
-    """A context that logs at `log_level`, and gives each engine built in it a folder.
+    """A context that logs in detail, and writes down what the compiler makes of a model.
 
-    The folder has the IR as lowered and after each pass, the steps, and on a GPU the kernels and
-    the times of their rivals. The captures name your own graph passes. `save_engine_profile` times
-    each compiled module on zeros. Torch-TensorRT's other arguments are accepted.
+    Each engine that is built inside it gets a folder. That has the IR as lowered and after each
+    pass, the engine's steps, and on a GPU its kernels and the times of the other candidates.
+
+    Args:
+        log_level: "graphs", "debug", "info", "warning", "error" or "internal_errors". The log also
+            goes to `kiln.log`.
+        capture_fx_graph_before: Names of your own graph passes. The graph before each is saved.
+        capture_fx_graph_after: The same, for the graph after each.
+        save_engine_profile: Profiles each compiled module on zeros, and saves a trace and a page.
+        profile_format: Has no effect.
+        engine_builder_monitor: Has no effect.
+        logging_dir: Where to write. The default is a new temporary folder. The attribute of this
+            name has the path.
+        save_layer_info: Has no effect: the steps are always saved.
     """
 
     def __init__(

@@ -34,7 +34,18 @@ def profile(
     inputs: Sequence[Any] | None = None,
     kwarg_inputs: Mapping[str, Any] | None = None,
 ) -> Profile:
-    """Times each step of one call. The inputs and the module's state are left as they were."""
+    """Times each step of one call of a compiled module.
+
+    The inputs and the module's state are left as they were.
+
+    Args:
+        compiled: A compiled or loaded module.
+        inputs: Real positional arguments, not `Input`s.
+        kwarg_inputs: Real keyword arguments.
+
+    Returns:
+        A `Profile`. Print it for a table, or save it as a trace or an HTML page.
+    """
     module = compiled_module_of(compiled)
     device = module._interface.device
     names = {child: name for name, child in module.named_children() if name.startswith("_run_on_")}

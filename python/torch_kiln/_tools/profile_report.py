@@ -33,7 +33,17 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere }
 @stable_pickle
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One fused step of an engine, or a whole segment that runs in PyTorch."""
+    """One fused step of an engine, or a whole segment that runs in PyTorch.
+
+    Attributes:
+        segment: The name of its segment.
+        name: What it computes.
+        tactic: The kernel that was chosen for it, or "PyTorch".
+        microseconds: Its measured time.
+        flops: Its floating-point operations.
+        bytes: Its memory traffic.
+        floor: The microseconds that its arithmetic or its traffic would need at the peak rates.
+    """
 
     segment: str
     name: str
@@ -48,6 +58,15 @@ class Step:
 @stable_pickle
 @dataclasses.dataclass(frozen=True)
 class Segment:
+    """A part of a compiled module: one engine, or consecutive ops that run in PyTorch.
+
+    Attributes:
+        name: Its name among the module's children, such as "_run_on_acc_0".
+        is_engine: False if it runs in PyTorch.
+        weight_bytes: The memory of an engine's weights.
+        scratch_bytes: The most temporary memory that the engine holds during the call.
+    """
+
     name: str
     is_engine: bool
     weight_bytes: int
@@ -57,7 +76,15 @@ class Segment:
 @stable_pickle
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    """The steps of one call, in the order in which they run."""
+    """The result of `profile`. It prints as a table.
+
+    Attributes:
+        steps: The `Step`s of the call, in the order in which they run.
+        segments: The `Segment`s that they belong to.
+        fallbacks: A line for each op that runs in PyTorch, with the reason.
+        peaks: The device, and the measured peak rates from which each step's `floor` is computed.
+        kept_wide: A line for each op or layer that calibration kept at its original precision.
+    """
 
     steps: list[Step]
     segments: list[Segment]
@@ -70,6 +97,7 @@ class Profile:
 
     @property
     def microseconds(self) -> float:
+        """The total time of the steps."""
         return sum(step.microseconds for step in self.steps)
 
     def __str__(self) -> str:
@@ -84,11 +112,11 @@ class Profile:
         return "\n".join([*lines, *(f"{title}:\n{text}" for title, text in notes.items() if text)])
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Writes a trace for ui.perfetto.dev, with the steps end to end."""
+        """Writes a JSON trace for ui.perfetto.dev, with the steps end to end."""
         write_trace(self.steps, path)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Writes one page that needs no other file."""
+        """Writes a self-contained HTML page."""
         Path(path).write_text(_render_page(self), encoding="utf-8")
 
     def _title(self, segment: Segment) -> str:

@@ -39,14 +39,20 @@ _indexing: weakref.WeakKeyDictionary[EngineModule, list[int]] = weakref.WeakKeyD
 
 
 def refit(compiled: torch.nn.Module, weights: Weights) -> None:
-    """Overwrites weights and buffers, so that the module answers as a fresh compile would.
+    """Replaces weights of a compiled module in place, without compiling it again.
 
-    If it fails, nothing changes.
+    Afterwards the module answers as a fresh compile would. Quantized weights are quantized again,
+    with the activation ranges of the first calibration. If it fails, nothing changes.
 
     Args:
         compiled: A compiled or loaded module.
-        weights: All or part of a state dict, or the path of one: a safetensors file, a file of
+        weights: All or part of a state dict, or the path of one: a safetensors file, a file from
             `torch.save`, an index of shards, or a folder of safetensors files.
+
+    Raises:
+        InputError: A name is unknown, a shape or dtype is wrong, tied weights get different values,
+            or a tensor that the model derived from a changed weight is missing.
+        TypeError: `compiled` is not a module of Kiln's.
     """
     module = compiled_module_of(compiled)
     if isinstance(weights, str | os.PathLike):
@@ -267,9 +273,23 @@ def refit_module_weights(
     *,
     use_weight_map_cache: bool = True,
 ) -> CompiledModule:
-    """Returns `compiled_module`, or a copy, with new weights.
+    """Torch-TensorRT's form of `torch_kiln.refit`, which by default changes a copy.
 
-    They come from another export of its model, or from what `refit` takes.
+    Args:
+        compiled_module: A compiled module, or an exported program from `torch_kiln.load`.
+        new_weight_module: An export of the same model with new weights, or whatever `refit` takes.
+        arg_inputs: Positional arguments for `verify_output`.
+        kwarg_inputs: Keyword arguments for `verify_output`.
+        verify_output: Compares the result with the new program, and logs an error if they differ.
+        in_place: Changes `compiled_module` itself.
+        use_weight_map_cache: Has no effect.
+
+    Returns:
+        The module with the new weights.
+
+    Raises:
+        AssertionError: The new program has another graph.
+        InputError: As for `refit`.
     """
     is_loaded = isinstance(compiled_module, ExportedProgram)
     module = compiled_module_of(compiled_module.module() if is_loaded else compiled_module)  # type: ignore[operator]

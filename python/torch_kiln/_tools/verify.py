@@ -43,7 +43,17 @@ _CAUSES = {
 @stable_pickle
 @dataclasses.dataclass(frozen=True)
 class Verification:
-    """True if the results agree. Otherwise it names the cause, and the op where they part."""
+    """The result of `verify`. It is true if the results agree, and prints as an explanation.
+
+    Attributes:
+        error: The largest relative L2 error of any result.
+        tolerance: The error that was accepted.
+        cause: None, "overflow", "rounding", "quantization", "weights" if they changed after
+            compiling, or "fault" for a bug in Kiln.
+        op: The op at which the results first diverge, if one was found.
+        module: The path of its module in the model.
+        source: Its file and line.
+    """
 
     error: float
     tolerance: float
@@ -74,10 +84,21 @@ def verify(
     *,
     tolerance: float | None = None,
 ) -> Verification:
-    """Runs `compiled` and `model` on real inputs, which like their state are left as they were.
+    """Compares a compiled module with eager PyTorch, and finds the op at which they diverge.
 
-    On a mismatch it builds engines for ever shorter parts of the model, to find the op at fault.
-    `tolerance` is a relative L2 error. Its default suits the coarsest dtype in use.
+    On a mismatch it compiles shorter and shorter parts of the model, which can take a while. The
+    inputs and the state of both modules are left as they were.
+
+    Args:
+        compiled: A compiled or loaded module.
+        model: The module or exported program that it was compiled from.
+        inputs: Real positional arguments, not `Input`s.
+        kwarg_inputs: Real keyword arguments.
+        tolerance: The largest relative L2 error to accept. The default suits the least precise
+            dtype in use: 1e-4 for float32, 1e-2 for float16 and TF32, and 5e-2 for bfloat16.
+
+    Returns:
+        A `Verification`, which is true if the results agree. Print it for an explanation.
     """
     module = compiled_module_of(compiled)
     args, kwargs = gather_inputs(inputs, None, kwarg_inputs)

@@ -12,17 +12,27 @@ from .._common.atomic_file import replacing
 
 
 class BaseEngineCache(abc.ABC):
-    """Keeps one blob for each engine. A blob holds kernels and tuning results, never weights."""
+    """Subclass it to keep build results in a store of your own, for `custom_engine_cache`.
+
+    It keeps one blob for each engine. A blob holds kernels and tuning results, never weights.
+    """
 
     @abc.abstractmethod
-    def save(self, hash: str, blob: bytes, *args: Any, **kwargs: Any) -> None: ...
+    def save(self, hash: str, blob: bytes, *args: Any, **kwargs: Any) -> None:
+        """Stores `blob` under the key `hash`. An `OSError` is logged, and compiling goes on."""
 
     @abc.abstractmethod
-    def load(self, hash: str, *args: Any, **kwargs: Any) -> bytes | None: ...
+    def load(self, hash: str, *args: Any, **kwargs: Any) -> bytes | None:
+        """Returns the blob that is stored under `hash`, or None."""
 
 
 class DiskEngineCache(BaseEngineCache):
-    """Keeps `<hash>/blob.bin` under a folder. When that is full, the least recently used go."""
+    """Keeps each blob as `<hash>/blob.bin`, and removes the least recently used to make room.
+
+    Args:
+        engine_cache_dir: The folder.
+        engine_cache_size: The most bytes to keep.
+    """
 
     def __init__(self, engine_cache_dir: str | os.PathLike[str], engine_cache_size: int) -> None:
         self.engine_cache_dir, self.total_engine_cache_size = engine_cache_dir, engine_cache_size

@@ -27,7 +27,7 @@ RTOL = ATOL = 5e-3
 
 
 def cosine_similarity(gt_tensor: torch.Tensor, pred_tensor: torch.Tensor) -> float:
-    """The cosine between two tensors as flat vectors. Two tensors of zeros give 1."""
+    """Returns the cosine between two tensors as flat vectors. Two tensors of zeros give 1."""
     a, b = (x.detach().flatten().cpu().double() for x in (gt_tensor, pred_tensor))
     if not (a.any() and b.any()):
         return float(torch.equal(a, b))
@@ -35,13 +35,15 @@ def cosine_similarity(gt_tensor: torch.Tensor, pred_tensor: torch.Tensor) -> flo
 
 
 def prepare_inputs(inputs: Any, disable_memory_format_check: bool = False) -> Any:
-    """The same nesting, with an `Input` for each tensor."""
+    """Returns the same nested structure, with a fixed `Input` in the place of each tensor."""
     return pytree.tree_map_only(torch.Tensor, Input.from_tensor, inputs)
 
 
 def is_tegra_platform() -> bool:
+    """Returns whether this machine is a Jetson or another Tegra system."""
     return os.path.exists("/etc/nv_tegra_release")
 
 
 def is_thor() -> bool:
+    """Returns whether the current GPU is a Thor, of compute capability 11.0."""
     return torch.cuda.is_available() and torch.cuda.get_device_capability() == (11, 0)

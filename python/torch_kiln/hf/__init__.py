@@ -1,4 +1,4 @@
-"""Runs Hugging Face models and pipelines on engines. See docs/huggingface.md."""
+"""Runs Hugging Face models and pipelines on engines."""
 
 from __future__ import annotations
 
@@ -21,17 +21,26 @@ _Model = TypeVar("_Model")
 
 
 def accelerate(model: _Model, *, max_cache_len: int | None = None, **settings: Any) -> _Model:
-    """Makes a model or a pipeline run on engines, and returns it. It is then used as before.
+    """Makes a Hugging Face model or pipeline run on engines. Use it as before afterwards.
 
-    Engines are built at the first call that needs them. They run where the model is, and share its
-    weights.
+    Engines are built at the first call that needs them. They run on the model's device, and follow
+    changes to its weights and LoRA adapters. A call that no engine can serve runs in PyTorch, with
+    a warning that says why.
 
     Args:
         model: A transformers or diffusers model, a pipeline of either, a sentence-transformers
-            model, or a PEFT wrapper.
-        max_cache_len: The most tokens, prompt included, that `generate` may hold for a sequence.
-            The default is the model's number of positions.
-        settings: As for `torch_kiln.compile`. A `device` moves the model there.
+            model, or a PEFT wrapper. It is changed in place.
+        max_cache_len: The most tokens, prompt included, that the KV cache of `generate` may hold
+            for a sequence. The default is the model's number of positions.
+        settings: Fields of `CompilationSettings`. A `device` moves the model there.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        TypeError: `model` holds no model of those libraries.
+        InputError: A setting does not apply here, such as one that needs calibration.
+        PlatformError: The installed transformers is too old for `generate`.
     """
     if max_cache_len is not None and (type(max_cache_len) is not int or max_cache_len < 1):
         raise ValueError(f"max_cache_len must be a count of tokens, not {max_cache_len!r}")

@@ -48,10 +48,15 @@ __all__ = [
 
 
 def inline_op(op_name: str, *, supports_dynamic_shapes: bool = True, **keywords: Any) -> None:
-    """Has engines run the body of a `torch.library.custom_op`, such as "vision::blur".
+    """Makes engines run the body of a custom op, so that the op needs no fallback to PyTorch.
 
     The body may call PyTorch ops, `Kernel.launch` and Triton kernels. It is traced once, so other
-    Python in it does not run again. `keywords` are those of `dynamo_tensorrt_converter`.
+    Python in it does not run again. If it cannot be traced, the op runs in PyTorch with a warning.
+
+    Args:
+        op_name: The name that was given to `torch.library.custom_op`, such as "vision::blur".
+        supports_dynamic_shapes: False leaves the op to PyTorch where a size varies.
+        keywords: Other arguments of `dynamo_tensorrt_converter`.
     """
     space, _, name = op_name.partition("::")
     op = getattr(getattr(torch.ops, space), name).default
@@ -98,9 +103,20 @@ def cuda_kernel_op(
     schema: str | None = None,
     **keywords: Any,
 ) -> None:
-    """Defines the op `op_name` by a kernel's description, for eager PyTorch and for engines.
+    """Defines a PyTorch op from the description of a CUDA kernel, for eager and for engines.
 
-    An `aot_fn` is written against TensorRT, so an op that needs one runs in PyTorch by `eager_fn`.
+    Args:
+        op_name: Such as "example::scale". The op is then `torch.ops.example.scale`.
+        spec: The kernel's source, parameters, results and grid.
+        meta_fn: Takes the op's arguments and returns empty results, instead of `spec.outputs`.
+        eager_fn: Computes the op in PyTorch. It is used only with an `aot_fn`, a `Custom` geometry
+            or an incomplete `spec`, which Kiln cannot launch.
+        aot_fn: A launch written for TensorRT's plugin API. Kiln never calls it.
+        schema: The op's signature. By default it is made from `spec` or `meta_fn`.
+        keywords: Other arguments of `inline_op`.
+
+    Raises:
+        ValueError: Kiln cannot launch the kernel, and `meta_fn` or `eager_fn` is missing.
     """
     is_described = bool(spec.inputs and (spec.outputs or meta_fn) and spec.geometry)
     if not is_described or aot_fn or isinstance(spec.geometry, Custom):
@@ -131,7 +147,22 @@ def ptx_op(
     schema: str | None = None,
     **_: Any,
 ) -> None:
-    """Defines an op that runs in PyTorch, by `eager_fn`. For a step of an engine, see `Kernel`."""
+    """Defines an op that runs in PyTorch, for programs written for TensorRT's plugin API.
+
+    Kiln ignores the PTX, and warns. To run PTX inside an engine, use `Kernel` and `inline_op`.
+
+    Args:
+        op_name: Such as "example::scale".
+        ptx: Not used.
+        kernel_name: Not used.
+        meta_fn: Takes the op's arguments and returns empty results.
+        eager_fn: Computes the op.
+        aot_fn: Not used.
+        schema: The op's signature. By default it is made from the annotations of `meta_fn`.
+
+    Raises:
+        ValueError: `meta_fn` or `eager_fn` is None.
+    """
     if meta_fn is None or eager_fn is None:
         raise ValueError(
             f"{op_name} needs a KernelSpec with inputs, outputs and a geometry other than Custom, "

@@ -17,7 +17,12 @@ from .._runtime.user_kernel import Kernel
 @stable_pickle
 @dataclass(frozen=True)
 class InputDecl:
-    """A tensor, which the kernel gets as a pointer to dense memory."""
+    """A tensor argument, which the kernel gets as a pointer to contiguous memory.
+
+    Args:
+        name: The argument's name.
+        dtype: If it is given, a call with another dtype raises `ValueError`.
+    """
 
     name: str
     dtype: torch.dtype | None = None
@@ -26,7 +31,12 @@ class InputDecl:
 @stable_pickle
 @dataclass(frozen=True)
 class ScalarInput:
-    """A `float`, an `int` or a `bool`."""
+    """An argument that is a number.
+
+    Args:
+        name: The argument's name.
+        py_type: `float`, `int` or `bool`.
+    """
 
     name: str
     py_type: type
@@ -35,7 +45,11 @@ class ScalarInput:
 @stable_pickle
 @dataclass(frozen=True)
 class SameAs:
-    """The shape of a tensor input, by its name or its position among the tensors."""
+    """Gives an output the shape of a tensor input.
+
+    Args:
+        input_idx: The input's name, or its position among the tensors.
+    """
 
     input_idx: int | str = 0
 
@@ -43,7 +57,13 @@ class SameAs:
 @stable_pickle
 @dataclass(frozen=True)
 class ReduceDims:
-    """The same, without the axes `dims`."""
+    """Gives an output the shape of a tensor input without some of its axes.
+
+    Args:
+        input_idx: The input's name, or its position among the tensors.
+        dims: The axes to remove.
+        keepdim: Keeps them with size 1 instead.
+    """
 
     input_idx: int | str
     dims: tuple[int, ...]
@@ -53,7 +73,13 @@ class ReduceDims:
 @stable_pickle
 @dataclass(frozen=True)
 class OutputDecl:
-    """A result. It has the dtype of the input `dtype_from`, or else of the one that shapes it."""
+    """A result, which Kiln allocates and passes to the kernel as a pointer.
+
+    Args:
+        name: The result's name.
+        shape: How its shape follows from an input's.
+        dtype_from: The name of the input whose dtype it has. By default that is the one in `shape`.
+    """
 
     name: str
     shape: SameAs | ReduceDims
@@ -63,12 +89,16 @@ class OutputDecl:
 @stable_pickle
 @dataclass(frozen=True)
 class Numel:
+    """An extra int parameter: the number of elements of the input `input_name`."""
+
     input_name: str
 
 
 @stable_pickle
 @dataclass(frozen=True)
 class DimSize:
+    """An extra int parameter: the size of the input `input_name` along `axis`."""
+
     input_name: str
     axis: int
 
@@ -76,9 +106,12 @@ class DimSize:
 @stable_pickle
 @dataclass(frozen=True)
 class Elementwise:
-    """A thread for each element of the first result.
+    """A grid with one thread for each element of the first result.
 
-    With `layout="nd"` the block covers its last axes, innermost first, and the rest go to z.
+    Args:
+        block: The threads of a block.
+        layout: "flat" numbers the elements along x. With "nd" the block covers the result's last
+            axes, innermost first, and the other axes go to z.
     """
 
     block: tuple[int, ...] = (256,)
@@ -97,7 +130,12 @@ class Elementwise:
 @stable_pickle
 @dataclass(frozen=True)
 class Reduction:
-    """A block for each element of the first result."""
+    """A grid with one block for each element of the first result.
+
+    Args:
+        reduce_dims: The axes that the kernel reduces. The grid does not depend on them.
+        block_size: The threads of a block.
+    """
 
     reduce_dims: tuple[int, ...]
     block_size: int = 256
@@ -109,7 +147,7 @@ class Reduction:
 @stable_pickle
 @dataclass(frozen=True)
 class Custom:
-    """A grid that is computed with TensorRT's plugin API, which Kiln cannot call."""
+    """A grid that `fn` computes with TensorRT's plugin API. Such an op runs in PyTorch."""
 
     fn: Callable[..., Any]
 
@@ -117,7 +155,24 @@ class Custom:
 @stable_pickle
 @dataclass
 class KernelSpec:
-    """The kernel's parameters are its inputs, then its `extras` as ints, then its outputs."""
+    """Describes a CUDA kernel for `cuda_kernel_op`.
+
+    The kernel's parameters are its inputs, then its extras, and then its outputs.
+
+    Args:
+        kernel_source: CUDA C++.
+        kernel_name: The name of its `extern "C"` entry point.
+        inputs: The op's arguments.
+        outputs: The op's results.
+        extras: Sizes that the kernel gets as ints.
+        geometry: The grid: an `Elementwise` or a `Reduction`.
+        include_paths: Has no effect. CUDA's own headers are available.
+        compile_std: Has no effect. The source is compiled as C++17.
+        arch_override: Has no effect. It is compiled for the GPU in use.
+
+    Raises:
+        ValueError: An output or an extra refers to no tensor input.
+    """
 
     kernel_source: str
     kernel_name: str

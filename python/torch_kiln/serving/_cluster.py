@@ -19,10 +19,17 @@ def require(*modules: str) -> None:
 
 
 def init_ray(address: str | None = None, **options: Any) -> None:
-    """Joins the cluster at `address`, or else starts one that stays within this machine.
+    """Connects this process to Ray: to an existing cluster, or to a new one on this machine.
 
-    That one listens on loopback, contacts no other host, and has no dashboard. `options` go to
-    `ray.init`, and `ray.shutdown` ends it as usual.
+    A new cluster listens only on loopback, contacts no other host, and has no dashboard.
+    `ray.shutdown` ends it as usual.
+
+    Args:
+        address: The cluster to join, as "HOST:PORT" or "auto". None starts a new one.
+        options: Passed to `ray.init`.
+
+    Raises:
+        PlatformError: Ray is not installed.
     """
     require("ray")
     import ray

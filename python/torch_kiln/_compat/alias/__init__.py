@@ -31,9 +31,13 @@ MOVED = {
 
 
 def alias_torch_tensorrt() -> None:
-    """From now on `torch_tensorrt` and its submodules are Kiln's.
+    """Makes `import torch_tensorrt` give Kiln, in this process and in those that it starts.
 
-    If `tensorrt` is not installed, a stand-in that has only `__version__` takes that name.
+    If `tensorrt` is not installed, a stand-in that has only `__version__` takes that name. `python
+    -m torch_kiln script.py` does the same for a script that you do not want to edit.
+
+    Raises:
+        RuntimeError: The real Torch-TensorRT is already imported.
     """
     imported = sys.modules.get(_ALIAS)
     if imported is not None and "kiln" not in getattr(imported, "__version__", ""):

@@ -10,7 +10,7 @@ __all__ = ["custom_op", "generate_plugin", "generate_plugin_converter"]
 
 
 def custom_op(op_name: str, *, use_aot_if_available: bool = True, **keywords: Any) -> None:
-    """Has engines run the op's body. `keywords` are those of `dynamo_tensorrt_converter`."""
+    """Calls `torch_kiln.kernels.inline_op`. `use_aot_if_available` has no effect."""
     inline_op(op_name, **keywords)
 
 
@@ -18,4 +18,4 @@ generate_plugin_converter = custom_op
 
 
 def generate_plugin(plugin_name: str) -> None:
-    """An engine needs nothing of an op beyond what `generate_plugin_converter` gives it."""
+    """Does nothing: `generate_plugin_converter` is all that an engine needs."""

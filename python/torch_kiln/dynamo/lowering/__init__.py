@@ -1,4 +1,4 @@
-"""Where Torch-TensorRT keeps its registries of decompositions and graph passes."""
+"""Replaces an op by other ops, in every model that is compiled."""
 
 from ..._frontend.extensions import register_torch_trt_decomposition
 from . import passes

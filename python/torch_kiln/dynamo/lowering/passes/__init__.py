@@ -1,0 +1,1 @@
+"""Where Torch-TensorRT keeps its graph passes."""
