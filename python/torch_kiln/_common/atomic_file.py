@@ -15,7 +15,7 @@ File = str | os.PathLike[str] | IO[bytes]
 
 
 class _Draft(io.BufferedRandom):
-    """Remembers a failure to write, which PyTorch's archives report as something else."""
+    """Remembers an error in writing, which PyTorch's archive writer would report as another."""
 
     failure: OSError | None = None
 
@@ -29,6 +29,10 @@ class _Draft(io.BufferedRandom):
 
 @contextlib.contextmanager
 def replacing(file: File) -> Iterator[IO[bytes]]:
+    """Yields a temporary file, which takes the place of `file` if all goes well.
+
+    A file object, or a special file such as a pipe, is written directly.
+    """
     if not isinstance(file, str | os.PathLike):
         yield file
         return

@@ -58,9 +58,7 @@ class Device:
         self.allow_gpu_fallback = allow_gpu_fallback
 
     def to(self, kind: type) -> torch.device:
-        """Returns the PyTorch device, as in `device.to(torch.device)`. Other kinds raise
-        `TypeError`.
-        """
+        """Returns the PyTorch device, as in `device.to(torch.device)`."""
         if kind is not torch.device:
             raise TypeError(f"a Device converts to torch.device, not to {kind!r}")
         return torch.device("cuda", self.gpu_id)

@@ -1,4 +1,4 @@
-"""Tells a model's source files from PyTorch's."""
+"""Tells the model's source files from those of PyTorch, Kiln and Python."""
 
 import os
 from types import FrameType

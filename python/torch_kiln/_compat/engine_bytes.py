@@ -91,7 +91,7 @@ def convert_exported_program_to_serialized_trt_engine(
 
 
 def _order(given: Sequence[str] | None, own: Sequence[str], role: str) -> list[int]:
-    """The engine's own names reorder its ports. Any others only label them."""
+    """The order of the ports. The engine's own names reorder them, and others are only labels."""
     if given and len(given) != len(own):
         raise ValueError(f"{len(given)} {role} names came, but the engine has {', '.join(own)}")
     return [own.index(name) for name in (given if given and set(given) == set(own) else own)]

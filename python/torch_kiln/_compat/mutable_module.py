@@ -260,7 +260,7 @@ class MutableTorchTensorRTModule:
         return *reduced("MutableTorchTensorRTModule"), self._state()
 
     def _state(self) -> dict[str, Any]:
-        """A snapshot cannot be stored, so this says whether a new one may take its place."""
+        """The fields to pickle. `_snapshot` becomes whether the model is still as traced."""
         return vars(self) | dict(_snapshot=self._is_as_traced(), _untraceable=None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -306,7 +306,7 @@ def _outline(model: torch.nn.Module) -> list[Any]:
 
 
 def _without_default_nones(model: torch.nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """So that calls with and without them share an engine."""
+    """Drops keywords that repeat a default of None, so that such calls share an engine."""
     if all(value is not None for value in kwargs.values()):
         return kwargs
     optional = _default_to_none(getattr(model.forward, "__func__", model.forward))

@@ -145,7 +145,7 @@ class Assembler:
         outputs: Sequence[fx.Node],
         checks_for: fx.GraphModule | None = None,
     ) -> tuple[torch.nn.Module, list[fx.Node]]:
-        """An engine, and the values that each call passes to it."""
+        """Returns an engine, and the nodes whose values each call passes to it."""
         tf32_matmul, tf32_conv = allows_tf32(self.settings)
         keeps_strides = self.capture.is_fragment or not self.is_whole
         is_live = self.capture.is_fragment and not self.settings.freeze_weights
@@ -246,7 +246,7 @@ class Assembler:
         return self._values[node]
 
     def _as_traced(self, node: fx.Node) -> fx.Node:
-        """Tracing drops `contiguous` where it does nothing, so a `view` may rely on the layout."""
+        """Makes an input contiguous if the example was, since a traced `view` may rely on that."""
         value, example = self._value(node), node.meta.get("val")
         is_given = node.op == "placeholder" and node.name not in self.capture.owned
         if not is_given or self.capture.is_fragment or self.aliasing.is_written(node):

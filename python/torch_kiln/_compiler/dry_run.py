@@ -1,4 +1,4 @@
-"""Tells the user what stays in PyTorch, and why."""
+"""Prints the report of the setting `dryrun`."""
 
 from __future__ import annotations
 

@@ -101,7 +101,7 @@ def _lifted(gm: fx.GraphModule) -> tuple[fx.GraphModule, list[torch.Tensor]]:
 
 
 def _unwrapping(gm: fx.GraphModule, examples: Sequence[Any], settings: CompilationSettings) -> Flat:
-    """AOTAutograd turns a subclass such as DTensor into plain tensors and collectives."""
+    """Compiles through AOTAutograd, which turns subclasses such as DTensor into plain tensors."""
 
     def forward(plain: fx.GraphModule, inputs: Sequence[Any], weights: Sequence[int]) -> Flat:
         sources = plain.graph.find_nodes(op="placeholder")
@@ -178,7 +178,7 @@ def _compile(gm: fx.GraphModule, examples: Sequence[Any], settings: CompilationS
 
 
 def _only_at(offsets: Offsets, run: Flat, otherwise: Flat) -> Flat:
-    """Dynamo does not guard storage offsets."""
+    """Falls back for inputs with other storage offsets, which Dynamo does not guard."""
     return lambda *inputs: (otherwise if first_elsewhere(offsets, inputs) else run)(*inputs)
 
 
@@ -210,7 +210,7 @@ def _fix_constant_floats(gm: fx.GraphModule) -> None:
 
 
 class _Interpreter(fx.Interpreter):
-    """Makes the calls that switch autocast, which tracing only records, and skips checkpoints."""
+    """Runs Dynamo's graph for tracing. It really switches autocast, and inlines checkpoints."""
 
     def run_node(self, node: fx.Node) -> Any:
         operands = [self.env[n] for n in node.all_input_nodes if torch.is_tensor(self.env[n])]
@@ -307,7 +307,7 @@ def _with_shared_memory(graph: fx.Graph, results: Sequence[Any]) -> tuple[list[A
 
 
 def _without_autocast(run: Flat) -> Flat:
-    """The graph already has the casts that autocast would add."""
+    """Runs with autocast off, since the graph already has the casts that it would add."""
 
     def call(*inputs: Any) -> Any:
         with DisableAutocast():

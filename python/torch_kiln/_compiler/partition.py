@@ -132,9 +132,9 @@ def _with_unpassable_values(engine: Segment) -> Iterable[fx.Node]:
 def _with_lost_aliases(
     graph: fx.Graph, segments: list[Segment], aliasing: Aliasing
 ) -> set[fx.Node]:
-    """The views and writes of each storage whose sharing would be lost at an engine's border.
+    """The views and writes that must run in PyTorch, since an engine would break their aliasing.
 
-    An engine returns fresh tensors, and takes its inputs for unrelated.
+    An engine returns new tensors, and assumes that its inputs share no memory.
     """
     index = {node: k for k, segment in enumerate(segments) for node in segment.nodes}
     members: dict[Hashable, list[fx.Node]] = defaultdict(list)

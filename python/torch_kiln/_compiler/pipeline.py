@@ -52,10 +52,10 @@ def compile_program(
     dependents = find_dependents(program, capture)
     warn_of_training(program)
     guard_strides(capture, program)
-    coded = quantized(capture, signature, settings)
-    capture, settings = coded.capture, settings.without_calibration()
+    quantization = quantized(capture, signature, settings)
+    capture, settings = quantization.capture, settings.without_calibration()
     sparse = list(mark_sparse(capture)) if settings.sparse_weights else []
-    derived = {name for each in coded.codings for name in each.names()}
+    derived = {name for each in quantization.codings for name in each.names()}
     ranges = [capture.names[key] for key in capture.owned if key not in given]
     built = assemble(capture, settings, device)
     inputs = capture.inputs
@@ -73,13 +73,18 @@ def compile_program(
         weights=built.places,
         fingerprint=fingerprint,
         fallbacks=built.fallbacks,
-        kept_wide="\n".join(filter(None, (kept_wide, coded.report))),
+        kept_wide="\n".join(filter(None, (kept_wide, quantization.report))),
         constants=[
             *program.constants,
             *(name for name in ranges if name not in derived),
-            *(name for x in coded.codings if x.weight in program.constants for name in x.names()),
+            *(
+                name
+                for x in quantization.codings
+                if x.weight in program.constants
+                for name in x.names()
+            ),
         ],
-        codings=coded.codings,
+        codings=quantization.codings,
         sparse=sparse,
         zeroed_state=[name for name, x in built.attributes.items() if _is_zeroed_state(name, x)],
         dependents=dependents,
@@ -104,14 +109,17 @@ def assemble(
     device: torch.device,
     pinned: Collection[fx.Node] = (),
 ) -> Assembler:
-    """Partitions and builds. The `pinned` nodes run in PyTorch, which is no fallback."""
+    """Partitions the graph and builds its engines.
+
+    The `pinned` nodes run in PyTorch, but are not reported as fallbacks.
+    """
     graph = capture.gm.graph
     aliasing = Aliasing(graph)
     excluded = excluded_nodes(graph, settings)
     mark_float32_ops(capture, settings)
     with _verbosity(settings):
         _logger.debug("Captured %s", graph)
-        # Asking what is supported lowers the graph once more, so first try it whole.
+        # Finding the unsupported nodes costs a lowering, so first try to build the whole graph.
         if not (excluded or pinned or settings.dryrun or aliasing.writes_shared_input()):
             built = Assembler(capture, aliasing, settings, device)
             try:

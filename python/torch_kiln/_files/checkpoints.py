@@ -19,7 +19,7 @@ from .._core import InputError
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """From safetensors, a file of `torch.save`, an index of shards, or a folder of shards."""
+    """Reads safetensors, a file of `torch.save`, an index of shards, or a folder of shards."""
     weights: dict[str, Any] = {}
     for file in _core.checkpoint_files(os.fspath(path)):
         shard = _read(file)
@@ -30,9 +30,9 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def read_as_transformers(folder: str | os.PathLike[str]) -> dict[str, Any] | None:
-    """Transformers renames and joins the weights of some models as it loads them.
+    """Loads a folder through transformers, which renames and joins the weights of some models.
 
-    None unless the folder is that of one of its own classes.
+    Returns None unless the folder is for one of transformers' own classes.
     """
     config = Path(folder, "config.json")
     if not config.is_file() or not importlib.util.find_spec("transformers"):
@@ -80,7 +80,7 @@ def _unpickled(path: str) -> Any:
 
 
 def _state_dict_in(content: Any, path: str) -> Mapping[str, Any]:
-    """A checkpoint of a training run holds it beside the optimizer's state and such."""
+    """Finds the state dict, which a training checkpoint holds beside the optimizer's state."""
     if not isinstance(content, Mapping):
         raise InputError(f"'{path}' holds a {type(content).__name__}, not a state dict")
     inner = [

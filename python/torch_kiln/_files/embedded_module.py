@@ -1,7 +1,8 @@
-"""Gets the compiled module back from an exported program or TorchScript that `save` wrote.
+"""Recovers the compiled module from an exported program or TorchScript that `save` wrote.
 
-The file's graph works in any version, but through the dispatcher. So a note in the file holds the
-module itself, pickled without the tensors that the file has anyway.
+The file's own graph runs anywhere, but goes through the dispatcher and cannot be refitted. So an
+extra file in the archive, the note, holds the module as a pickle. The pickle refers to the
+archive's tensors instead of repeating them.
 """
 
 from __future__ import annotations

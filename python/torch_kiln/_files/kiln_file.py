@@ -38,7 +38,7 @@ def write_engine(
     weights: bool | None = None,
     output_names: Sequence[str] | None = None,
 ) -> None:
-    """Code for those of `targets` that the engine has none for is compiled now."""
+    """Writes the file to `sink`. Compiles kernels for those of `targets` that the engine lacks."""
     interface = module._interface
     engine, state, results = _only_engine(module)
     file = open_program(engine.program)
@@ -77,7 +77,10 @@ def write_engine(
 
 
 def _only_engine(module: CompiledModule) -> tuple[EngineModule, list[str], list[Any]]:
-    """With the attributes that it takes, and each result as [its output] or as a constant."""
+    """Returns the module's one engine, the names of its state, and its results.
+
+    A result is `[k]` for the engine's output k, or else a constant.
+    """
 
     def unmoved(node: Any) -> Any:
         return node.args[0] if isinstance(node, fx.Node) and node.target == "to" else node
@@ -145,7 +148,7 @@ def read_engine(
     settings: CompilationSettings,
     ports: tuple[Sequence[int], Sequence[int]] | None = None,
 ) -> CompiledModule:
-    """With `ports`, the module takes just these inputs of the engine, and gives these outputs."""
+    """Makes a module from a file. With `ports` its inputs and outputs are flat, in that order."""
     manifest, device = file.manifest(), resolve_device(settings.device)
     described, rules = _described(manifest), MISSING_FROM_REFIT_RULES | json.loads(manifest.refit)
     spec = _with_settings(described["spec"], settings)

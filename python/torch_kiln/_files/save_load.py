@@ -49,7 +49,7 @@ def export(gm: torch.nn.Module, **_: Any) -> ExportedProgram:
 
 
 def require_weights(module: CompiledModule, output_format: str, may_store: bool = True) -> None:
-    """Only a .kiln file can leave the weights out."""
+    """Raises if the weights are missing or may not be stored. Only .kiln files can lack them."""
     if not may_store:
         raise ValueError(
             f"the module was compiled with strip_engine_weights, but '{output_format}' always "
@@ -93,7 +93,7 @@ def _is_named_kiln(file: File) -> bool:
 
 
 def _refuse_unknown(keywords: Mapping[str, Any]) -> None:
-    """To ignore one could store what the caller meant to keep out."""
+    """Raises for an unknown keyword. Ignoring one could store weights that were to be left out."""
     known = [*_TRACING, *save.__kwdefaults__]  # type: ignore[misc]
     for name in keywords.keys() - known:
         nearest = ["weights"] if "weight" in name else difflib.get_close_matches(name, known, n=1)

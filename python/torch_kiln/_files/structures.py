@@ -1,8 +1,8 @@
 """How a .kiln file describes the nesting of arguments and results.
 
-What comes back is the same in every process, whichever classes that has registered with PyTorch.
-Python's and PyTorch's containers and Hugging Face's outputs return as themselves. Any other class
-returns as a stand-in from _records.py, so a file never makes Python import a user's module.
+Every process restores the same types, whichever classes it has registered with PyTorch. Python's
+and PyTorch's containers and Hugging Face's outputs come back as themselves. Any other class becomes
+one from _runtime/records.py, so a file never makes Python import a user's module.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ _CONTAINERS = {
 
 
 def dump(structure: pytree.TreeSpec) -> list[Any]:
-    """Two descriptions: in the form of PyTorch's `treespec_dumps`, and with dicts and tuples."""
+    """Describes a structure twice: as PyTorch's `treespec_dumps` would, and as plain containers."""
     return [json.dumps([1, _described(structure)]), _plain(structure)]
 
 
@@ -158,7 +158,7 @@ class LoadedSignature(Signature):
 
 
 def _conformed(value: Any, structure: pytree.TreeSpec) -> Any:
-    """What does not fit is left as it is, for the signature to refuse."""
+    """Converts the user's classes in `value` to the file's stand-ins, where their fields match."""
     if structure.is_leaf() or isinstance(value, torch.Tensor):
         return value
     kind, context, parts = structure.type, structure.context, structure.children()

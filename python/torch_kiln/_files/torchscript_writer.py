@@ -70,7 +70,7 @@ def to_script(compiled: CompiledModule) -> torch.jit.ScriptModule:
 
 
 def _apply(script: Any, fn: Any, recurse: bool = True) -> Any:
-    """The code names its device, so a move writes it again."""
+    """Moves or casts the script. Its code names the device, so a move generates it again."""
     compiled = script._kiln_module
     device = compiled._interface.device
     if compiled._apply(fn)._interface.device != device:
@@ -169,7 +169,7 @@ class _Writer:
 
 
 def _typed(value: Any, kind: Any) -> str:
-    """An empty list would otherwise be taken for a list of tensors."""
+    """The literal for an argument. TorchScript would take an untyped `[]` for a list of tensors."""
     if isinstance(value, list | tuple):
         kind = kind.getElementType() if isinstance(kind, torch.OptionalType) else kind
         return f"torch.jit.annotate({kind.annotation_str}, {_literal(list(value))})"

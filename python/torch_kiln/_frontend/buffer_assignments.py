@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 def keep_replaced_values(graph: fx.Graph) -> None:
-    """Has the results and the assignments read copies that are made before the first of those."""
+    """Copies each buffer before the assignments, for the results that still need its old value."""
     output = graph.output_node()
     assignments = list(itertools.takewhile(_is_assignment, reversed(list(graph.nodes)[:-1])))
     if not assignments:

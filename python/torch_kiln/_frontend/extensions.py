@@ -168,7 +168,10 @@ def run_passes(gm: fx.GraphModule, settings: CompilationSettings) -> fx.GraphMod
 
 
 def replacement(node: fx.Node, settings: CompilationSettings) -> fx.GraphModule | None:
-    """What stands in for `node`, if anything. Its placeholders are `node.all_input_nodes`."""
+    """Traces the converter or decomposition for `node`, if there is one.
+
+    The graph's placeholders are `node.all_input_nodes`.
+    """
     keys = node.target, getattr(node.target, "overloadpacket", None)
     for converter in (each for key in keys for each in CONVERTERS.get(key, ())):
         if _accepts(converter, node, settings):

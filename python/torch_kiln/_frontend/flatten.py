@@ -39,7 +39,7 @@ _MODE_SWITCHES = {
 
 
 def uses_vmap(gm: fx.GraphModule) -> bool:
-    """Its calls then work on batched tensors, which only tracing below the dispatcher resolves."""
+    """Whether the graph has batched tensors, which only tracing below the dispatcher resolves."""
     return any("_add_batch_dim" in str(node.target) for node in gm.graph.nodes)
 
 
@@ -139,14 +139,14 @@ class Flattener:
 
 
 def _is_int_mm(node: fx.Node) -> bool:
-    """As tracing spells it."""
+    """Whether the node is `torch._int_mm`, which tracing records as `out_dtype(mm, int32, ...)`."""
     if node.target.name() != "out_dtype" or node.args[:2] != (aten.mm.default, torch.int32):  # type: ignore[union-attr]
         return False
     return all(source.meta["val"].dtype == torch.int8 for source in node.all_input_nodes)
 
 
 def _cast_by_autocast(node: fx.Node) -> list[fx.Node]:
-    """The operands that autocast converted to the dtype of the result, leaving no other trace."""
+    """The operands that autocast converted to the result's dtype, without leaving a node."""
     result, op = node.meta.get("val"), node.target
     if not (isinstance(op, OpOverload) and _is_float(result)):
         return []

@@ -47,7 +47,7 @@ def _inner_tensors(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def plain_weights(weights: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
-    """Parts that the graph never reads are left out."""
+    """Splits the tensor subclasses in a state dict, keeping the parts that are in `known`."""
     plain = {}
     for name, value in weights.items():
         parts = {key: x for key, x in _inner_tensors(name, value) if key in known}
@@ -56,7 +56,7 @@ def plain_weights(weights: Mapping[str, Any], known: Mapping[str, Any]) -> dict[
 
 
 def without_null_zero_points(capture: Capture) -> Capture:
-    """Tensor cores take weights whose zero points are 0. Each load checks that these are."""
+    """Drops zero points that are all 0, as tensor cores need. Each load checks them again."""
     fixed = dict(_owned(capture))
     calls = _calls(capture, "quantized_decomposed.dequantize_per_channel.default")
     calls = [n for n in calls if n.args[2] in fixed and not fixed[n.args[2]].any()]  # type: ignore[index]

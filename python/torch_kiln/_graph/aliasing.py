@@ -14,13 +14,13 @@ from .._pytorch.internals import OpOverload, pytree, schema_of
 
 
 class Aliasing:
-    """Sorts the tensor nodes of a graph into storages. It errs towards sharing."""
+    """Groups the tensor nodes of a graph by storage. In doubt, it assumes that two share one."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
         self._parents: dict[Hashable, Hashable] = {}
         for node in graph.nodes:
-            # Schemas miss some views, and the examples of a loaded program share nothing.
+            # Both sources count: schemas miss some views, and loaded examples share no memory.
             examples = () if _makes_several(node) else storages_of(node)
             for other in (*examples, *_viewed_by(node)):
                 self._parents[self.storage(other)] = self.storage(node)
@@ -42,7 +42,7 @@ class Aliasing:
         return self.storage(node) in self.written
 
     def writes_shared_input(self) -> bool:
-        """Whether a write reaches two inputs, which an engine takes for unrelated."""
+        """Whether two inputs share memory that is written. An engine assumes that none do."""
         inputs = [
             n for n in self._graph.find_nodes(op="placeholder") if n.users and self.is_written(n)
         ]
@@ -84,7 +84,7 @@ def written_by(node: fx.Node) -> list[fx.Node]:
 
 
 def _makes_several(node: fx.Node) -> bool:
-    """Whether it is an op such as `sort`, whose items each speak for their own memory."""
+    """Whether it is an op such as `sort`, whose results are separate tensors."""
     is_op = isinstance(node.target, OpOverload)
     has_items = all(user.target is operator.getitem and "val" in user.meta for user in node.users)
     return is_op and has_items and isinstance(node.meta.get("val"), list | tuple)

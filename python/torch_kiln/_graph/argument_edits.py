@@ -1,6 +1,6 @@
-"""The changes that a model makes to the lists and dicts among its arguments, such as a cache.
+"""Repeats the changes that a model makes to lists and dicts among its arguments, such as a cache.
 
-Their new items are further outputs of the graph, and each call puts them into its caller's own.
+The new items become extra outputs of the graph. Each call puts them into the caller's containers.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from .._core import InputError, Unsupported
 from .._pickles import stable_pickle
 from .._pytorch.internals import pytree
 
-# In a program's metadata. If there are any, it returns the model's result and the new items.
+# A key in a program's metadata. With edits, the program returns (model's result, new items).
 EDITS = "kiln_edits"
 
 _EDITABLE = list, dict, collections.OrderedDict
@@ -33,7 +33,7 @@ class Edit(NamedTuple):
 
 
 class Editing:
-    """Notes the containers among the arguments of a call that is about to be traced."""
+    """Remembers the containers among a call's arguments, before the call is traced."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._containers = [
@@ -43,7 +43,7 @@ class Editing:
         ]
 
     def undo(self, result: Any) -> tuple[Any, list[Edit]]:
-        """Puts back what the call has changed in them. Gives the graph's result and the edits."""
+        """Restores the containers. Returns the graph's result, and the edits that the call made."""
         edits, added = [], []
         for route, container, before in self._containers:
             after, olds = _items(container), {id(x): [key] for key, x in before.items()}
@@ -64,7 +64,7 @@ class Editing:
 
 
 def apply_edits(edits: Sequence[Edit], added: Sequence[Any], arguments: Mapping[Any, Any]) -> None:
-    """`arguments` are those of a call, by position and by keyword."""
+    """Changes the containers in `arguments`, which has a call's values by position and keyword."""
     containers: list[Any] = [functools.reduce(operator.getitem, x.route, arguments) for x in edits]
     for edit, container in zip(edits, containers, strict=True):
         if type(container) is tuple:

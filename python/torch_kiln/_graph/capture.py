@@ -23,9 +23,9 @@ class Capture:
     gm: fx.GraphModule
     # What errors and engines call each placeholder.
     names: dict[str, str]
-    # The placeholders that no call passes, with their tensors.
+    # The weights and state that the compiled module holds itself, by placeholder.
     owned: dict[str, torch.Tensor]
-    # The placeholders that each call passes, but that seldom change.
+    # The placeholders of weights that stay the model's, and that each call passes.
     borrowed: frozenset[str] = frozenset()
     ranges: dict[str, Range] | None = None
     # Further sizes to tune for, each by the names of symbols.
@@ -47,11 +47,11 @@ class Capture:
         return next((each for each in devices if each and each.type != "cpu"), torch.device("cpu"))
 
     def fingerprint(self) -> str:
-        """Equal for two captures that apply the same ops in the same way."""
+        """A hash of the graph's ops and of how they are connected."""
         return _fingerprint(self.gm)
 
     def identity(self) -> str:
-        """Equal for two captures that also give each weight, by its name, the same role."""
+        """The fingerprint, followed by a hash of which named weight goes to which placeholder."""
         names = [self.names.get(key, key) for key in self.owned]
         order = sorted(range(len(names)), key=names.__getitem__)
         return self.fingerprint() + hashlib.sha256(repr(order).encode()).hexdigest()[:16]
@@ -73,5 +73,5 @@ def _fingerprint(gm: fx.GraphModule) -> str:
 
 
 def graph_module(root: Any, graph: fx.Graph) -> fx.GraphModule:
-    """A module whose code is generated on its first call, which for most never comes."""
+    """Returns a module that generates its code only when it is called, which most never are."""
     return LazyGraphModule(root, graph)

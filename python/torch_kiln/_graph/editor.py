@@ -17,7 +17,7 @@ from .nodes import has_effect, origin_meta
 
 
 class Editor:
-    """Indexing it with a node of the original gives the copy's."""
+    """Edits a copy of a capture. `editor[node]` is the copy of a node of the original."""
 
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
@@ -38,7 +38,7 @@ class Editor:
         self._copies[original] = value
 
     def constant(self, name: str, tensor: torch.Tensor) -> fx.Node:
-        """A new weight, which refits and files know as `name`."""
+        """Adds a weight, which refits and files know as `name`."""
         with self._graph.inserting_after(self._placeholders[-1]):
             node = self._graph.placeholder(re.sub(r"\W", "_", f"c_{name}"))
         node.target = node.name
@@ -49,7 +49,7 @@ class Editor:
 
     @contextlib.contextmanager
     def before(self, original: fx.Node) -> Iterator[None]:
-        """Calls go there, and count as part of that line of the model."""
+        """New calls go before the copy of `original`, and are attributed to its source line."""
         self._origin = origin_meta(original)
         with self._graph.inserting_before(self[original]):
             yield
@@ -74,7 +74,7 @@ class Editor:
         return node
 
     def finish(self) -> Capture:
-        """Without what the edits have left unused."""
+        """Returns the edited capture, without the nodes that the edits have left unused."""
         was_unused = {copy.name for original, copy in self._copies.items() if not original.users}
         for node in reversed(self._graph.nodes):
             is_needed = node.users or node.name in was_unused or node.op != "call_function"

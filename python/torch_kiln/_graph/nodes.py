@@ -93,7 +93,7 @@ def device_of(node: fx.Node) -> torch.device | None:
 
 
 def describe_tensor(tensor: torch.Tensor) -> _core.Meta:
-    """What eager makes of a tensor, at the sizes that were traced."""
+    """The dtype, shape and strides of a traced tensor, as the C++ lowering takes them."""
     if tensor.layout != torch.strided or tensor.is_nested:
         raise _core.Unsupported("only dense tensors are supported")
     if is_traceable_wrapper_subclass(tensor):
@@ -110,7 +110,7 @@ def describe_tensor(tensor: torch.Tensor) -> _core.Meta:
 
 
 def origin_of(node: fx.Node) -> tuple[str, str, str]:
-    """The op, the module's path and the line of the model's source."""
+    """Returns the node's op, the path of its module, and its line in the model's source."""
     modules = list((node.meta.get("nn_module_stack") or {}).values())
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     frames = [frame for frame in frames if not is_pytorchs(frame[0])] or frames
@@ -123,11 +123,12 @@ def function_name(target: Any) -> str:
 
 
 def origin_meta(node: fx.Node) -> dict[str, Any]:
+    """The entries of `node.meta` that attribute a node to a place in the model."""
     return {key: node.meta[key] for key in ("stack_trace", "nn_module_stack") if key in node.meta}
 
 
 def list_ops(reasons: Mapping[fx.Node, str]) -> str:
-    """A line for each op and place in the model's source."""
+    """Formats a line for each op, with its source line and its reason."""
     lines: Counter[str] = Counter()
     for node, reason in reasons.items():
         if node.target is not operator.getitem:

@@ -88,7 +88,7 @@ class Signature:
         return inputs
 
     def arrange(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments that `flatten` turns into `inputs`."""
+        """The inverse of `flatten`: returns the args and kwargs for flat inputs."""
         rest = iter(inputs)
         leaves = (self.fixed[k] if k in self.fixed else next(rest) for k in range(len(self.leaves)))
         given = {
@@ -98,12 +98,12 @@ class Signature:
         return tuple(map(given.pop, self.positional)), given
 
     def unflatten(self, outputs: Sequence[Any]) -> Any:
-        """The result, for a graph or for TorchScript."""
+        """Nests flat outputs as the model's result, for a graph or for TorchScript."""
         require_no_edits(self.edits)
         return self.result.unflatten(outputs)
 
     def finish(self, outputs: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """The result of a call, whose lists and dicts this leaves as the model would."""
+        """Nests flat outputs as the model's result, and repeats its edits to the arguments."""
         if not self.edits:
             return self.result.unflatten(outputs)
         result, added = self.result.unflatten(outputs)

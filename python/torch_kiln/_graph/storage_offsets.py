@@ -1,6 +1,7 @@
-"""`as_strided` counts its offset from the start of a storage, of which an engine knows nothing.
+"""Guards the storage offsets of inputs that the model addresses with `as_strided`.
 
-So a graph that gives one for an input holds only for inputs that begin where the traced one did.
+That op counts its offset from the start of the storage, which an engine does not see. So the graph
+holds only for inputs that have the traced offset.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ def traced_offsets(graph: fx.Graph, inputs: Sequence[fx.Node]) -> Offsets:
 
 
 def first_elsewhere(offsets: Offsets, inputs: Sequence[Any]) -> Sequence[int] | None:
-    """The first of `offsets` that these inputs do not have."""
+    """Returns the first (position, offset) that `inputs` violate, or None."""
     for position, offset in offsets:
         if torch.is_tensor(x := inputs[position]) and x.storage_offset() != offset:
             return position, offset

@@ -31,7 +31,7 @@ class Lowered:
 
 
 def number_holder(node: fx.Node) -> torch.Tensor | None:
-    """An example of the tensor in which an engine returns `node`, if that is a float or a bool."""
+    """For a float or a bool: an example of the 0-d tensor in which an engine returns it."""
     dtypes: dict[type, torch.dtype] = {torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
     dtype = dtypes.get(type(node.meta.get("val")))
     return None if dtype is None else torch.empty((), dtype=dtype, device="meta")
@@ -69,7 +69,7 @@ def _sizes_of(gm: fx.GraphModule, ranges: Mapping[str, Range]) -> Sizes:
 def _lower_what_is_supported(
     gm: fx.GraphModule, lowering: _core.Lowering, sizes: Sizes, nodes: NodeLowering
 ) -> dict[fx.Node, str]:
-    """Gives the other nodes, each with the reason."""
+    """Lowers the nodes that it can. Returns the others, each with the reason."""
     reasons: dict[fx.Node, str] = {}
     values: dict[fx.Node, Any] = {}
 

@@ -75,7 +75,7 @@ class NodeLowering:
         return fx.node.map_arg(graph.output_node().args[0], values.__getitem__)
 
     def note_reads(self, graph: fx.Graph) -> None:
-        """For each node, the symbols in the model's branches and in the numbers of later nodes."""
+        """Records for each node the size symbols that branches or later nodes read."""
         read = {s for guard in self._sizes.guards(of_rules=False) for s in guard.free_symbols}
         for node in reversed(graph.nodes):
             self._read_later[node] = read
@@ -185,9 +185,11 @@ class NodeLowering:
         return self._lowering.check(result, metas)
 
     def _require_traced_shapes(self, result: Any, examples: Sequence[Any], read: Set[Any]) -> None:
-        """Kiln's shapes hold more widely than the traced ones, but what the model read does not.
+        """Requires the sizes that the model has read from a result to be as they were traced.
 
-        A symbolic size that it read leaves symbols in `read`. A constant one leaves no trace.
+        Kiln's shape rules hold for more sizes than PyTorch's, but the model's later code may not. A
+        symbolic size counts if its symbols are in `read`. Reading a constant size leaves no record,
+        so each of those counts.
         """
         for own, example in zip(_leaves(result), examples, strict=False):
             if own is None or not isinstance(example, torch.Tensor):
@@ -212,7 +214,7 @@ class NodeLowering:
         return self._lowering.call(name, [""] * len(args) + ["hint"], [*args, hint], (), [])
 
     def _control(self, name: str, args: Sequence[Any], example: Any) -> Any:
-        """The ops whose arguments are graphs."""
+        """Lowers the ops whose arguments are graphs: branches and loops."""
         leaves = _leaves(example)
         metas = _describe_all(leaves)
         if name == "cond":

@@ -44,7 +44,7 @@ _MARGINS: dict[str, Callable[..., Any]] = {
 
 
 def bounds_of(size: torch.SymInt) -> tuple[int | None, int | None]:
-    """What tracing knows of an integer. None is no bound."""
+    """The least and the largest value that tracing allows. None means no bound."""
     bounds = size.node.shape_env.bound_sympy(size.node.expr)
     low, high = (int(v) if _is_finite(v) else None for v in (bounds.lower, bounds.upper))
     return low, high
@@ -99,11 +99,11 @@ class Sizes:
         return result
 
     def guards(self, of_rules: bool) -> Iterable[sympy.Basic]:
-        """What tracing assumed of the symbols, with or without what its shape rules did."""
+        """The guards on the symbols. `of_rules` includes those of PyTorch's shape rules."""
         return guards_of(self._shape_env, of_rules) if self._shape_env else ()
 
     def fixing(self, guard: sympy.Basic) -> sympy.Basic | None:
-        """That the symbols of `guard` have their traced values, if all are this graph's."""
+        """The condition that `guard`'s symbols keep their traced values, if all are known here."""
         values = self._shape_env.backed_var_to_val
         if not guard.free_symbols <= self._known.keys() & values.keys():
             return None

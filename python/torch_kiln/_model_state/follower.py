@@ -1,4 +1,4 @@
-"""Keeps a model and its compiled module on the same state, whichever of them is assigned to.
+"""Keeps a model and its compiled module on the same state tensors, if either is assigned to.
 
 Models reset their state with `self.hidden = torch.zeros(...)` as often as with `zero_()`.
 """
@@ -35,7 +35,11 @@ class _State:
 
 
 class Follower:
-    """It does not keep the model alive. `slots` are by the paths of `snapshot`."""
+    """Links each state tensor of a compiled module to the model's. It holds the model weakly.
+
+    `slots` maps a tensor's path in `snapshot` to its place in the compiled module, and to whether
+    each call of the model replaces it.
+    """
 
     def __init__(
         self, model: nn.Module, snapshot: Snapshot, slots: Mapping[str, tuple[Slot, bool]]
@@ -63,7 +67,7 @@ class Follower:
         self.agree(renews=True)
 
     def agree(self, renews: bool = False) -> None:
-        """Gives the tensor that one side has been assigned to the other."""
+        """Where one side has been assigned a new tensor, gives it to the other side too."""
         links = []
         for state, place in self._found():
             table, key = state.slot
@@ -85,7 +89,10 @@ class Follower:
         self._is_settled = not any(state.is_replaced for state in self._states)
 
     def apart(self) -> Iterator[tuple[Place, torch.Tensor, bool]]:
-        """For state on two devices: the model's place, the module's tensor, and `is_replaced`."""
+        """Yields the state that the model holds on another device.
+
+        Each item has the model's place, the module's tensor, and whether calls replace it.
+        """
         for state, place in self._found():
             ours = state.slot[0][state.slot[1]]
             if torch.is_tensor(theirs := place.get()) and theirs.device != ours.device:
@@ -103,7 +110,7 @@ class Follower:
 
 
 def _can_share(a: Any, b: Any) -> bool:
-    """A model that is moved or cast keeps its own tensor. Calls refuse what is no tensor."""
+    """Whether both sides can hold one tensor. After a move or a cast the model keeps its own."""
     are_tensors = torch.is_tensor(a) and torch.is_tensor(b)
     return not are_tensors or (a.device == b.device and a.dtype == b.dtype)
 

@@ -1,4 +1,7 @@
-"""The places in which Python objects hold other objects, and how to put their contents back."""
+"""A place is a spot that holds a Python object: an attribute, an item or a variable.
+
+This file reads and writes places, and restores the contents of containers.
+"""
 
 from __future__ import annotations
 
@@ -75,7 +78,7 @@ class Place:
 
 
 def table_type(table: dict[Any, Any]) -> Any:
-    """The type that keeps the items. A subclass's own methods may compute them, or refuse."""
+    """The built-in type that stores the items. A subclass's methods may compute them, or raise."""
     return collections.OrderedDict if isinstance(table, collections.OrderedDict) else dict
 
 

@@ -1,7 +1,7 @@
-"""All that is reachable from a model at one moment, and so may steer a trace or be changed by one.
+"""Records the Python objects that a model can reach, which may steer a trace or be changed by it.
 
-That is its layers, attributes, helper objects, containers and hooks, and the closures, globals and
-class attributes that its code names. Each has a path, such as `encoder.state.past[0]`.
+These are its layers, attributes, helper objects, containers and hooks, and the closures, globals
+and class attributes that its code names. Each has a path, such as `encoder.state.past[0]`.
 """
 
 from __future__ import annotations
@@ -55,7 +55,11 @@ _DEEPEST, _MANY_VALUES, _MOST_OBJECTS, _LARGEST_ARRAY = 12, 64, 4096, 1 << 20
 
 
 class Snapshot:
-    """`roots` are further objects by name. `replace` gives the layer that another counts as."""
+    """The objects that are reachable from `model` at one moment.
+
+    `roots` are more objects to start from, by name. `replace` maps a layer to the one that is to be
+    recorded in its place.
+    """
 
     def __init__(
         self,
@@ -100,9 +104,10 @@ class Snapshot:
         self.watch.begin(list(self.modules.values())[1:])
 
     def structure(self, state: Collection[str] = ()) -> dict[str, Any]:
-        """Equal for two snapshots if one trace holds for both, given their tensors' values.
+        """A value that is equal for two snapshots if one trace is valid for both.
 
-        Like weights, the tensors at the paths in `state` may have been replaced.
+        It ignores the values in tensors. Weights, and the tensors at the paths in `state`, may also
+        have been replaced by others of the same kind.
         """
 
         def identity(path: str, x: torch.Tensor) -> Any:
@@ -264,7 +269,7 @@ class Snapshot:
         return kind, labels
 
     def _add_class(self, kind: type) -> None:
-        """Of an installed package, only the classes that define a `forward` count."""
+        """Adds a class's members. For an installed package, only if the class defines `forward`."""
         if ("class", kind) in self._seen:
             return
         self._seen["class", kind] = ""
@@ -331,12 +336,12 @@ class Snapshot:
 
 
 def is_users_hook(hook: Any) -> bool:
-    """Transformers leaves hooks of its own, which collect hidden states while it is traced too."""
+    """False for the hooks that transformers installs, which also work in a traced model."""
     return getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
 
 
 class _Same:
-    """Equal for one and the same object, which it keeps alive."""
+    """Compares by the identity of an object, which it keeps alive."""
 
     def __init__(self, value: Any) -> None:
         self._value = value

@@ -16,12 +16,15 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dt
 
 
 class Watch:
-    """It refers to the attributes of the model, but not to the model, which may then own it."""
+    """A quick check for changes since a snapshot.
+
+    It refers to the model's attributes but not to the model, so a model can own it without a cycle.
+    """
 
     def __init__(self) -> None:
         self.views: list[Iterable[Any]] = []
         self.variables: list[Place] = []  # Cells, slots and globals.
-        self.arrays: list[tuple[Any, Any]] = []  # NumPy's, each with a copy.
+        self.arrays: list[tuple[Any, Any]] = []  # NumPy arrays, each with a copy.
         self._empty: list[Any] = []
         self._long: list[Any] = []
         self._long_copies: list[Any] = []
@@ -33,13 +36,13 @@ class Watch:
             self._empty.append(container)
 
     def add_long(self, scalars: Any) -> Any:
-        """Takes a container such as a vocabulary, and gives a copy of it."""
+        """Watches a long container of scalars, such as a vocabulary. Returns a copy of it."""
         self._long.append(scalars)
         self._long_copies.append(scalars.copy())
         return self._long_copies[-1]
 
     def add_variable(self, holder: Any, key: str) -> Any:
-        """Gives its value."""
+        """Watches `holder[key]`, and returns its value."""
         self.variables.append(place := Place("", holder, key, None))
         place.value = place.get()
         return place.value
@@ -49,13 +52,13 @@ class Watch:
         self.accept()
 
     def accept(self) -> None:
-        """Takes what the places hold now for unchanged."""
+        """Takes the present contents as the new baseline."""
         self._items = list(itertools.chain.from_iterable(self.views))
         for each in self.variables:
             each.value = each.get()
 
     def is_current(self) -> bool:
-        """Runs before each call, so the long loops are Python's own."""
+        """Whether nothing has changed. It runs before each call, so it loops with built-ins."""
         items = list(itertools.chain.from_iterable(self.views))
         if len(items) != len(self._items) or any(self._empty):
             return False
@@ -72,7 +75,7 @@ class Watch:
 
 
 def _is_equal(a: Any, b: Any) -> bool:
-    """Numbers and bound methods are often made anew."""
+    """Compares numbers and bound methods by value, since equal ones are often new objects."""
     if a is b or type(a) is not type(b):
         return a is b
     if type(a) is types.MethodType:

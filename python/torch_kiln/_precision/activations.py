@@ -1,4 +1,4 @@
-"""Decides which activations become 8-bit, and who reads the codes in their place."""
+"""Decides which activations are quantized, and which ops read the quantized values."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ class Activation:
     readers: list[fx.Node]
     layers: list[Layer]
     name: str
-    # That of its channels, counted from the end.
+    # The channel axis, counted from the end.
     axis: int
-    # If a max pool makes it, the pool's operand, whose codes that then works on.
+    # If x is a max pool's result: the pool's operand, which is quantized before the pool.
     unpooled: Activation | None = None
-    # Whether it is such an operand, and so shares the other's range.
+    # Whether this is such an operand. It then shares the range of the pool's result.
     pooled: bool = False
 
     @property
@@ -45,7 +45,11 @@ class Activation:
 
 
 def find_activations(graph: fx.Graph, layers: Sequence[Layer]) -> list[Activation]:
-    """Those of convolutions stay 8-bit through residual sums and pools. Others only feed layers."""
+    """Lists the activations to quantize.
+
+    Those of convolutions stay 8-bit through residual sums and pools. Others are quantized only for
+    the layers that they feed.
+    """
     aliasing, order = Aliasing(graph), {node: k for k, node in enumerate(graph.nodes)}
     last_write = {target: order[n] for n, written in aliasing.writes.items() for target in written}
 
@@ -60,7 +64,7 @@ def find_activations(graph: fx.Graph, layers: Sequence[Layer]) -> list[Activatio
         activation.readers = sorted({*activation.readers, reader}, key=order.__getitem__)
         return activation
 
-    # A classifier's features are few, and each has its large values for images of its own class.
+    # A classifier's input stays float: each feature peaks only for images of its own class.
     has_images = any(packet_of(node) in CONVOLUTIONS for node in graph.nodes)
     for layer in layers:
         if layer.convolves or not (has_images and layer.x.meta["val"].dim() == 2):
@@ -86,7 +90,7 @@ def find_activations(graph: fx.Graph, layers: Sequence[Layer]) -> list[Activatio
                 read(operands[1], node, second)
     for pool in [x for x in graph.nodes if x in images and packet_of(x) in _MAX_POOLS]:
         source, after = pool.all_input_nodes[0], found[pool.name]
-        # Its result is then codes, which nothing may read as they are.
+        # The pool then gives quantized values, so all its users must dequantize them.
         is_private = len(source.users) == 1 and set(pool.users) == set(after.readers)
         if is_private and source.op != "placeholder":
             after.unpooled = read(source, pool, after.axis)

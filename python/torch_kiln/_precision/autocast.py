@@ -38,7 +38,7 @@ def mark_float32_ops(capture: Capture, settings: CompilationSettings) -> None:
 
 
 def _is_half_model(capture: Capture) -> bool:
-    """Its float32 regions are then there on purpose."""
+    """Whether the model has 16-bit weights. Its float32 regions are then deliberate."""
     placeholders = capture.gm.graph.find_nodes(op="placeholder")
     weights = [n for n in placeholders if n.name in capture.owned or n.name in capture.borrowed]
     for nodes in (weights, placeholders):
@@ -58,7 +58,10 @@ def _names_of(node: fx.Node) -> Iterator[str]:
 def calibrated(
     capture: Capture, signature: Signature, settings: CompilationSettings
 ) -> tuple[CompilationSettings, str]:
-    """Settings that name the ops with large values in place of the data, and a line for each."""
+    """Replaces the calibration data in the settings by the names of the ops with large values.
+
+    Also returns a report with a line for each of those ops.
+    """
     batches = settings.autocast_calibration_dataloader
     settings = dataclasses.replace(settings, autocast_calibration_dataloader=None)
     if batches is None or not engine_options(settings)["precision"]:

@@ -16,10 +16,10 @@ from .._runtime.compare import cloned
 
 
 class Batches:
-    """Gives what errors call each batch, and the graph's inputs, as often as it is iterated.
+    """Calibration data. Each iteration yields every batch's name in errors, and its flat inputs.
 
-    A batch is a tensor, keyword arguments, or positional ones. What follows those, such as a
-    dataset's labels, is left out.
+    A batch is a tensor, a dict of keyword arguments, or a list of positional ones. Further items in
+    the list, such as a dataset's labels, are ignored.
     """
 
     def __init__(self, data: Iterable[Any], capture: Capture, signature: Signature) -> None:
@@ -28,7 +28,7 @@ class Batches:
         self._data, self._capture, self._signature = data, capture, signature
 
     def hold(self) -> None:
-        """Makes each pass give the same batches, as a generator or a shuffling loader would not."""
+        """Keeps the batches, so that each pass sees the same ones, even from a generator."""
         self._data = list(self._data)
 
     def __iter__(self) -> Iterator[tuple[str, list[Any]]]:
@@ -49,7 +49,7 @@ Watcher = Callable[[fx.Node, Any], None]
 
 
 class Runner(fx.Interpreter):
-    """Runs a captured graph in PyTorch. The model's state, the batch and the generator stay."""
+    """Runs a captured graph in PyTorch, without changing state, inputs or the random generator."""
 
     def __init__(self, capture: Capture) -> None:
         super().__init__(capture.gm)

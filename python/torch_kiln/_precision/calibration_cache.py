@@ -29,7 +29,7 @@ _DIFFERENCES = {
 
 
 def weights_digest(capture: Capture) -> str:
-    """Of the tensors that the graph reads, without the state that calls change."""
+    """A hash of the weights that the graph reads, without the state that calls change."""
     digest, is_written = hashlib.sha256(), Aliasing(capture.gm.graph).is_written
     for node in capture.gm.graph.find_nodes(op="placeholder"):
         if node.name in capture.owned and node.users and not is_written(node):
@@ -41,7 +41,7 @@ def weights_digest(capture: Capture) -> str:
 def write_ranges(
     path: str | os.PathLike[str], made_for: Mapping[str, str], ranges: Mapping[str, Range]
 ) -> None:
-    """A file of another program's, such as TensorRT's cache, is left as it is."""
+    """Writes the cache, unless the file is another program's, such as TensorRT's cache."""
     if os.path.exists(path) and Path(path).stat().st_size and _content(path) is None:
         _logger.warning("%s is no calibration cache of Kiln's, so it is not replaced.", path)
         return
@@ -68,10 +68,10 @@ def read_ranges(
     needed: Collection[str],
     is_only_source: bool,
 ) -> dict[str, Range] | None:
-    """None, with a warning, if the file does not serve this model.
+    """Reads the cache. Warns and returns None if it was not made for this model.
 
-    A file that is the only source of ranges serves whatever method made it, and is taken on trust
-    if it names no weights.
+    If there is no calibration data (`is_only_source`), any method is accepted, and so is a file of
+    Kiln 0.1.0, which has no digest of the weights.
     """
     if not os.path.exists(path):
         reason = "does not exist"

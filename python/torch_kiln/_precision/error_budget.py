@@ -1,4 +1,4 @@
-"""Keeps the most sensitive layers wide, until the outputs' error is within a budget."""
+"""Leaves the most sensitive layers unquantized, until the outputs' error is within a budget."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _RANKING_BATCHES = 2
 def most_sensitive(
     rewriter: Rewriter, layers: Sequence[Layer], batches: Batches, budget: float
 ) -> dict[Layer, float]:
-    """The layers to keep wide, each with the error that quantizing it alone gives."""
+    """The layers to leave unquantized, each with the error that quantizing it alone gives."""
     runner = Runner(rewriter.capture)
     expected = [_floats(runner.run_batch(*batch)) for batch in batches]
     if not any(expected):

@@ -1,4 +1,4 @@
-"""Finds the products of an activation and a weight in a captured graph."""
+"""Finds the layers in a captured graph: matmuls and convolutions of an activation with a weight."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Layer:
 
     @property
     def position(self) -> int:
-        """That of x among the arguments."""
+        """The position of x among the op's arguments."""
         return _PRODUCTS[packet_of(self.node)][0]
 
     @property
@@ -52,12 +52,12 @@ class Layer:
 
     @property
     def channels(self) -> int:
-        """The inputs of each result, at each position of a window."""
+        """The number of input channels that each output sums over."""
         return int(self.weight.meta["val"].shape[0 if self.is_transposed else 1])
 
     @property
     def axis(self) -> int:
-        """That of the channels in x, and in the result."""
+        """The channel axis of x and of the result, counted from the end."""
         return 1 - int(self.weight.meta["val"].dim())
 
     @property
@@ -72,7 +72,7 @@ class Layer:
 
 
 def follows_stem(layer: Layer) -> bool:
-    """Whether x comes from a convolution of a picture, through no more than norms and pools."""
+    """Whether x comes from the convolution of the input image, through only norms and pools."""
     node = layer.x
     while node.op == "call_function" and packet_of(node) not in _PRODUCTS and node.all_input_nodes:
         if any(n.op != "placeholder" for n in node.all_input_nodes[1:]):
@@ -138,7 +138,7 @@ def _flips(node: fx.Node, output_axis: int) -> bool | None:
 
 
 def names_of(layer: Layer, capture: Capture) -> list[str]:
-    """Those of the modules around it, outermost first, and of its weight."""
+    """The paths of the modules around the layer, outermost first, and then its weight's name."""
     modules = [path for path, _ in layer.node.meta.get("nn_module_stack", {}).values()]
     # Dynamo spells paths as the expressions that reach the modules.
     modules = [path.removeprefix("L['self']").lstrip(".") for path in modules]

@@ -1,4 +1,4 @@
-"""`quantize=`: rewrites a captured graph so that its layers work on 8-bit or 4-bit codes."""
+"""The setting `quantize`: chooses the layers, calibrates them, and has the graph rewritten."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ _METHODS = {
 class Quantized:
     capture: Capture
     codings: Sequence[WeightEncoding] = ()
-    # A line for each layer that the error budget kept wide.
+    # A line for each layer that the error budget left unquantized.
     report: str = ""
 
 
@@ -54,9 +54,9 @@ def quantized(
     kind, _, only_weights = settings.quantize.partition("_")
     layers = without(find_layers(capture), settings.quantize_exclude or (), capture)
     layers = [x for x in layers if x.channels >= _LEAST_CHANNELS]
-    # A picture of low contrast has not been amplified by a stem yet, and 8 bits would flatten it.
+    # Right after the stem, a low-contrast image spans so few INT8 steps that its detail is lost.
     layers = [x for x in layers if not (x.convolves and (only_weights or follows_stem(x)))]
-    # Like a classifier's, the features of a squeeze-and-excite gate are few and vary widely.
+    # A squeeze-and-excite gate has few features, whose ranges vary too much to calibrate.
     layers = [x for x in layers if not x.sees_one_pixel]
     if not layers:
         if not capture.is_fragment:
@@ -78,11 +78,11 @@ def quantized(
 
     report = ""
     if settings.quantize_error_budget is not None and batches:
-        wide = most_sensitive(rewriter, layers, batches, settings.quantize_error_budget)
-        layers = [layer for layer in layers if layer not in wide]
+        unquantized = most_sensitive(rewriter, layers, batches, settings.quantize_error_budget)
+        layers = [layer for layer in layers if layer not in unquantized]
         report = "\n".join(
             f"  '{names_of(layer, capture)[-1]}': quantizing it alone gives an error of {error:.3g}"
-            for layer, error in wide.items()
+            for layer, error in unquantized.items()
         )
         if report:
             _logger.info("These layers stay wide, to meet the error budget:\n%s", report)
@@ -97,7 +97,7 @@ def _ranges(
 ) -> dict[str, Range] | None:
     calibrator = settings.calibrator
     activations = find_activations(capture.gm.graph, layers)
-    # One outlier coarsens every INT8 step, but costs FP8 nothing.
+    # One outlier would make all of INT8's steps coarser. FP8's relative precision is unaffected.
     method = settings.calibration_method or ("percentile" if settings.quantize == "int8" else "max")
     method = _METHODS[calibrator.algo_type] if calibrator else method
     if cache := getattr(calibrator, "cache_file", None):

@@ -17,8 +17,8 @@ _BINS = 2048
 _PERCENTILE = 0.99999
 # The smoothing of a channel stays within this factor of 1, so that float16 can hold the results.
 _MOST_SMOOTHING = 64.0
-# A channel that calibration finds quiet may not stay so. That of an image counts as at least this
-# share of the loudest, and any other as at least the median.
+# A channel that is small in calibration may be larger later. In a feature map its peak counts as at
+# least this share of the largest channel's, and elsewhere as at least the median.
 _QUIETEST = 1 / 32
 _MOST_HEADROOM = 3.0
 
@@ -29,7 +29,7 @@ class Range:
     is_signed: bool
     # What each channel is multiplied by first, if anything.
     smoothing: list[float] | None = None
-    # Of each channel of an image.
+    # The mean of each channel of a feature map, for bias correction.
     means: list[float] | None = None
 
 
@@ -40,7 +40,7 @@ class Watched:
     x: fx.Node
     reader: fx.Node
     axis: int
-    # What it is added to before a ReLU, which makes all values below the negative of that alike.
+    # The other operand in `relu(addend + x)`. Values of x below `-addend` need no range.
     addend: fx.Node | None = None
     # How much to smooth it, and the largest weight that meets each channel.
     strength: float = 0
@@ -50,7 +50,7 @@ class Watched:
 def find_ranges(
     runner: Runner, batches: Batches, watched: Mapping[str, Watched], method: str, leaves_room: bool
 ) -> dict[str, Range]:
-    pixels: dict[str, float] = {}  # Of an image, for each of its channels.
+    pixels: dict[str, float] = {}  # For a feature map: its pixels divided by its channels.
 
     def observe(visit: Callable[[str, str, torch.Tensor], None]) -> None:
         readers: dict[fx.Node, list[str]] = {}
@@ -116,15 +116,16 @@ def find_ranges(
 
 
 def _headroom(pixels_per_channel: float) -> float:
-    """An image of many channels and few pixels holds features that each answer to few pictures.
+    """The factor by which to widen the range of a feature map with many channels and few pixels.
 
-    Calibration then sees few at their full size, and clipping costs more than coarser steps do.
+    Each channel of such a map responds to few images, so calibration seldom sees its peak. Clipping
+    then costs more than coarser steps do.
     """
     return min(max((2 * pixels_per_channel) ** -0.5, 1), _MOST_HEADROOM)
 
 
 def _trust(pixels_per_channel: float) -> float:
-    """Likewise, each channel's peak is known well in a large image, and badly in a small one."""
+    """Scales the smoothing, since a larger feature map shows a channel's peak more reliably."""
     return min(max(0.8 + 0.16 * math.log2(pixels_per_channel), 0.7), 1.7)
 
 

@@ -1,4 +1,4 @@
-"""Makes a copy of a capture in which some layers work on codes."""
+"""Makes a copy of a capture in which some layers have quantized weights and activations."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .ranges import Range
 
 aten = torch.ops.aten
 
-# Floats lose nothing by leaving room for values that calibration did not see.
+# FP8 loses no precision by leaving room for values that calibration did not see.
 _HEADROOM = 2
 
 
@@ -37,7 +37,7 @@ class Rewriter:
     cache: Cache
 
     def __post_init__(self) -> None:
-        # By a coding and the scale of any input that it smooths.
+        # Quantized weights, by their encoding and the scale of the input that is smoothed, if any.
         self._encoded: dict[tuple[WeightEncoding, float], list[torch.Tensor]] = {}
         # The multiplier and the scale of each activation.
         self._factors: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -54,18 +54,18 @@ class Rewriter:
             if (found := (self.ranges or {}).get(each.name)) and found.peak and not each.pooled:
                 self._quantize(editor, each, found)
                 inputs |= dict.fromkeys(each.layers, each.name)
-        codings = {layer: self._coding(layer, inputs.get(layer, "")) for layer in layers}
+        encodings = {layer: self._encoding(layer, inputs.get(layer, "")) for layer in layers}
         weights: dict[WeightEncoding, list[fx.Node]] = {}
-        for layer, coding in codings.items():
-            if coding not in weights:
-                weights[coding] = self._codes(editor, layer, coding)
+        for layer, encoding in encodings.items():
+            if encoding not in weights:
+                weights[encoding] = self._quantized_weight(editor, layer, encoding)
                 for lookup in self._lookups(layer):
-                    self._look_up(editor, lookup, *weights[coding])
-            self._decode(editor, layer, *weights[coding])
+                    self._look_up(editor, lookup, *weights[encoding])
+            self._decode(editor, layer, *weights[encoding])
         return editor.finish(), list(weights)
 
     def _quantize(self, editor: Editor, activation: Activation, found: Range) -> None:
-        # Padding is 0, which has to be the code 0.
+        # Padding adds zeros, so a padded activation needs a zero point of 0.
         is_padded = any(layer.pads or not layer.convolves for layer in activation.layers)
         zero = -128 if self.dtype == torch.int8 and not (found.is_signed or is_padded) else 0
         largest = 127 - zero if self.dtype == torch.int8 else LARGEST[self.dtype] / _HEADROOM
@@ -83,33 +83,35 @@ class Rewriter:
         multiplier: fx.Node | None = constant("multiplier", smoothing / scale)
         if before := activation.unpooled:
             with editor.before(activation.x):
-                codes = editor.call(ops.quantize, editor[before.x], multiplier, self.dtype, zero)
+                quantized = editor.call(
+                    ops.quantize, editor[before.x], multiplier, self.dtype, zero
+                )
                 x.replace_input_with(
-                    editor[before.x], editor.call(aten.to.dtype, codes, example.dtype)
+                    editor[before.x], editor.call(aten.to.dtype, quantized, example.dtype)
                 )
         with editor.before(activation.readers[0]):
             given = (None, self.dtype, 0) if before else (multiplier, self.dtype, zero)
-            codes = editor.call(ops.quantize, x, *given)
+            quantized = editor.call(ops.quantize, x, *given)
             smoothed = editor.call(
-                ops.dequantize, codes, constant("scale", scale), example.dtype, zero
+                ops.dequantize, quantized, constant("scale", scale), example.dtype, zero
             )
             plain = smoothed
             if found.smoothing:
                 steps = constant("steps", scale / smoothing)
-                plain = editor.call(ops.dequantize, codes, steps, example.dtype, zero)
+                plain = editor.call(ops.dequantize, quantized, steps, example.dtype, zero)
         for layer in activation.layers:
             editor[layer.node].update_arg(layer.position, smoothed)
         for reader in activation.readers:
             editor[reader].replace_input_with(x, plain)
 
-    def _coding(self, layer: Layer, activation: str) -> WeightEncoding:
-        # The error in a table of tokens shows in every input and every output.
+    def _encoding(self, layer: Layer, activation: str) -> WeightEncoding:
+        # A tied embedding table stays at 8 bits, since its error shows in input and output.
         dtype, group = torch.int8 if self._lookups(layer) else self.dtype, 0
         if dtype == torch.uint8:
             group = next((n for n in (self.group, 32) if layer.channels % n == 0), 0)
             dtype = dtype if group else torch.int8
         example = layer.weight.meta["val"]
-        source, codes = (str(each).removeprefix("torch.") for each in (example.dtype, dtype))
+        source, target = (str(each).removeprefix("torch.") for each in (example.dtype, dtype))
         name, *tied = (self.capture.names.get(n.name, n.name) for n in self._tied(layer.weight))
         found = (self.ranges or {}).get(activation)
         is_own = len(layer.path) == 1 and sum(len(n.users) for n in self._tied(layer.weight)) == 1
@@ -117,7 +119,7 @@ class Rewriter:
             name,
             tuple(example.shape),
             source,
-            codes,
+            target,
             layer.is_transposed,
             group,
             activation if found and found.smoothing else "",
@@ -130,31 +132,33 @@ class Rewriter:
         owned = self.capture.owned
         return self._by_tensor[id(owned[weight.name])] if weight.name in owned else [weight]
 
-    def _codes(self, editor: Editor, layer: Layer, coding: WeightEncoding) -> list[fx.Node]:
+    def _quantized_weight(
+        self, editor: Editor, layer: Layer, encoding: WeightEncoding
+    ) -> list[fx.Node]:
         if layer.weight.name in self.capture.borrowed:  # The engine encodes it when it changes.
             with editor.at_start(layer.node):
                 rows = editor[layer.weight]
-                rows = editor.call(aten.t.default, rows) if coding.is_transposed else rows
-                dtype = getattr(torch, coding.dtype)
-                parts = editor.call(quantize_weight, rows, dtype, coding.group)
+                rows = editor.call(aten.t.default, rows) if encoding.is_transposed else rows
+                dtype = getattr(torch, encoding.dtype)
+                parts = editor.call(quantize_weight, rows, dtype, encoding.group)
                 return [editor.call(operator.getitem, parts, k) for k in range(2)]
-        factors = self._factors[coding.smoothed] if coding.smoothed else ()
-        if (key := (coding, float(factors[1]) if factors else 0)) not in self._encoded:
+        factors = self._factors[encoding.smoothed] if encoding.smoothed else ()
+        if (key := (encoding, float(factors[1]) if factors else 0)) not in self._encoded:
             weight = self.capture.owned[layer.weight.name].detach()
-            made = coding.encode(weight.to(self.device), factors, self.cache)
+            made = encoding.encode(weight.to(self.device), factors, self.cache)
             self._encoded[key] = [each.to(weight.device) for each in made]
-        return list(map(editor.constant, coding.names(), self._encoded[key]))
+        return list(map(editor.constant, encoding.names(), self._encoded[key]))
 
     def _decode(
         self,
         editor: Editor,
         layer: Layer,
-        codes: fx.Node,
+        quantized: fx.Node,
         scale: fx.Node,
         shift: fx.Node | None = None,
     ) -> None:
         with editor.before(layer.node):
-            value = editor.call(ops.dequantize, codes, scale, layer.weight.meta["val"].dtype, 0)
+            value = editor.call(ops.dequantize, quantized, scale, layer.weight.meta["val"].dtype, 0)
             value = editor.call(aten.t.default, value) if layer.is_transposed else value
             for step in layer.path[1:]:
                 rest: Any = fx.map_arg((step.args[1:], step.kwargs), editor.__getitem__)
@@ -168,16 +172,16 @@ class Rewriter:
                 user.replace_input_with(product, shifted)
 
     def _lookups(self, layer: Layer) -> list[fx.Node]:
-        """The embeddings that can share the codes of a layer's weight, which is then kept once."""
+        """The embeddings tied to the layer's weight, which can share its quantized values."""
         if self.ranges is not None or layer.is_transposed:
             return []
         return [
             n for x in self._tied(layer.weight) for n in x.users if packet_of(n) is aten.embedding
         ]
 
-    def _look_up(self, editor: Editor, lookup: fx.Node, codes: fx.Node, scale: fx.Node) -> None:
+    def _look_up(self, editor: Editor, lookup: fx.Node, quantized: fx.Node, scale: fx.Node) -> None:
         ids = editor[lookup].all_input_nodes[-1]
         with editor.before(lookup):
-            rows = [editor.call(aten.embedding.default, x, ids) for x in (codes, scale)]
+            rows = [editor.call(aten.embedding.default, x, ids) for x in (quantized, scale)]
             value = editor.call(ops.dequantize, *rows, lookup.meta["val"].dtype, 0)
         editor.replace(lookup, value)

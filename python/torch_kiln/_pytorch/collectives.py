@@ -1,4 +1,4 @@
-"""What an engine's collective steps ask of `torch.distributed`."""
+"""Runs an engine's collectives through `torch.distributed`. The C++ bindings call this file."""
 
 import torch
 import torch.distributed as dist

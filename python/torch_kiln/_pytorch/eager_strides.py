@@ -1,6 +1,6 @@
-"""Gives eager's layout to the results that PyTorch 2.11 traces with another.
+"""Corrects the strides of results that PyTorch 2.11 traces differently from eager.
 
-The code around one of Dynamo's graphs sees the strides of its outputs.
+This matters under `torch.compile`, where the code after a graph sees the strides of its outputs.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _IMAGES_ON_CPU = {"pad", "max_unpool2d", "channel_shuffle", "batch_norm"}
 
 
 def with_eager_strides(target: Any, operands: list[torch.Tensor], result: Any) -> Any:
-    """`result`, which a function or the method of that name gave, or a traced copy of it."""
+    """Returns `result` of the function or method `target`, copied if eager's strides differ."""
     name = getattr(target, "__name__", str(target)).partition(".")[0]
     if not operands or not torch.is_tensor(result) or any(result is x for x in operands):
         return result

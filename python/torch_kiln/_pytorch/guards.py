@@ -1,4 +1,9 @@
-"""Finds what tracing assumed of sizes, and which of that a graph depends on."""
+"""Finds the guards that a graph depends on.
+
+A guard is a condition on sizes that tracing assumed. Those from the model's own branches must be
+checked in each call. Most of those from PyTorch's shape rules need not be, since Kiln has its own
+rules.
+"""
 
 from __future__ import annotations
 
@@ -40,12 +45,16 @@ _EXTREME = ":_tensor_min_max"
 # Here Dynamo follows the model's own branches.
 _BRANCHES = re.compile(r"/_dynamo/(variables/|symbolic_convert\.py)")
 
-# What a graph depends on, although the guard for it seems to serve a shape rule.
+# Conditions that the model depends on, although their guards were made in a shape rule.
 _binding: weakref.WeakKeyDictionary[ShapeEnv, dict[Any, None]] = weakref.WeakKeyDictionary()
 
 
 def guards_of(env: ShapeEnv, of_rules: bool) -> Iterator[sympy.Basic]:
-    """Kiln's rules state what they need, so PyTorch's guards count only `of_rules` that it used."""
+    """Yields the guards that an engine must check.
+
+    With `of_rules` they include those of PyTorch's shape rules, as is needed if Kiln used one of
+    PyTorch's decompositions.
+    """
 
     def counts(guard: sympy.Basic, path: str) -> bool:
         if _is_models(path):
@@ -62,7 +71,7 @@ def guards_of(env: ShapeEnv, of_rules: bool) -> Iterator[sympy.Basic]:
 
 
 def bind(env: ShapeEnv, conditions: Iterable[sympy.Basic]) -> None:
-    """Has engines check these too."""
+    """Adds conditions that engines must check, wherever they came from."""
     _binding.setdefault(env, {}).update(dict.fromkeys(conditions))
 
 
@@ -90,16 +99,20 @@ def _only_excludes_tiny_sizes(guard: sympy.Basic) -> bool:
 
 @dataclasses.dataclass
 class Questions:
-    """What code outside PyTorch has asked of sizes."""
+    """The conditions on sizes that the model's own code has evaluated during a trace."""
 
     conditions: list[sympy.Basic] = dataclasses.field(default_factory=list)
-    # Whether it made a plain number of one, as `int` does, or chose one, as `min` of floats does.
+    # Whether it turned a size into a plain number, as `int` and `min` of floats do.
     has_fixed: bool = False
 
 
 @contextlib.contextmanager
 def noting_questions() -> Iterator[Questions]:
-    """A condition that a shape rule's guard decides leaves no guard of its own, so it gets one."""
+    """Records the conditions on sizes that the model evaluates, and makes engines check them.
+
+    PyTorch adds no guard for a condition that an earlier guard implies. That earlier one may be a
+    shape rule's, which Kiln drops.
+    """
     asked = Questions()
     decide, narrow = SymNode.guard_bool, ShapeEnv._refine_ranges
 
@@ -133,7 +146,7 @@ def noting_questions() -> Iterator[Questions]:
         if not (is_pytorchs(path) and _RULES.search(path) and _only_excludes_tiny_sizes(expr)):
             narrow(env, expr)
 
-    uninteresting_files().add(__file__)  # A guard's place is that of whoever asked.
+    uninteresting_files().add(__file__)  # So guards are attributed to our caller.
     with (
         mock.patch.object(SymNode, "guard_bool", noted),
         mock.patch.object(SymNode, "guard_int", noting_fixed(SymNode.guard_int)),

@@ -1,4 +1,4 @@
-"""Corrects what PyTorch's tracing gets wrong about a few ops."""
+"""Corrects the example values and assertions that PyTorch's tracing gets wrong for a few ops."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def dtypes_of(value: Any) -> list[torch.dtype]:
 
 
 def _recurrent_results(x: torch.Tensor, state: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:
-    """Blank tensors like those that a recurrent layer gives."""
+    """Returns empty tensors with the shapes and strides of a recurrent layer's results."""
     *_, is_bidirectional, is_batch_first = arguments
     states = _tensors_of(state)
     width = states[0].shape[2] * (2 if is_bidirectional else 1)
@@ -45,7 +45,7 @@ def _recurrent_results(x: torch.Tensor, state: Any, *arguments: Any) -> tuple[to
 
 @contextlib.contextmanager
 def whole_recurrent_layers() -> Iterator[None]:
-    """Lets tracing find a recurrent layer's shapes without stepping, which fixes its length."""
+    """Traces a recurrent layer as one op. Stepping through it would fix the sequence length."""
 
     def kernel(original: Callable[..., Any], x: torch.Tensor, *arguments: Any) -> Any:
         is_plain = is_fake(x) and not torch.is_autocast_enabled(x.device.type)
@@ -65,17 +65,17 @@ def whole_recurrent_layers() -> Iterator[None]:
 
 
 def unique_results(traced: Any, x: torch.Tensor, *_: Any, **__: Any) -> Any:
-    """The inverse and the counts come in the operand's dtype, and axis -1 adds axes."""
+    """Corrects `unique`: its inverse and counts are int64, and `dim=-1` adds no axes."""
     return x.new_empty(traced[0].shape[: max(x.dim(), 1)]), *(each.long() for each in traced[1:])
 
 
 def _lstm_results(traced: Any, *arguments: Any) -> Any:
-    """The final states come with one axis too many."""
+    """Corrects the final states, which are traced with one axis too many."""
     return tuple(each.to(traced[0].dtype) for each in _recurrent_results(*arguments))
 
 
 def _bincount_result(traced: Any, x: Any, weights: Any = None, *_: Any, **__: Any) -> Any:
-    """Sums of weights come as integers."""
+    """Corrects a weighted count, which is traced as an integer."""
     if weights is None:
         return traced
     return traced.to(torch.float32 if weights.dtype == torch.float32 else torch.float64)
@@ -90,7 +90,7 @@ _CORRECTIONS: dict[Any, Callable[..., Any]] = {
 
 
 def correct_examples(graph: fx.Graph) -> None:
-    """Gives those ops, and what follows from them, the examples that eager would."""
+    """Corrects `meta["val"]` of the ops in `_CORRECTIONS`, and of the nodes that use them."""
     changed: set[fx.Node] = set()
     for node in graph.nodes:
         op: Any = node.target
@@ -117,7 +117,7 @@ def _type_of(tensor: torch.Tensor) -> tuple[torch.dtype, str]:
 
 
 def drop_offset_checks(graph: fx.Graph) -> None:
-    """Export asserts that a slice from a position read from data has an offset of 0 or more."""
+    """Removes export's assertion that a slice at a data-dependent position has an offset >= 0."""
     for offset in graph.find_nodes(op="call_function", target=aten.sym_storage_offset.default):
         for check in [x for x in offset.users if x.target is operator.ge and x.args[1] == 0]:
             if all(user.target is aten._assert_scalar.default for user in check.users):

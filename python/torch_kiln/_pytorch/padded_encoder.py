@@ -15,7 +15,7 @@ _original = nn.TransformerEncoder.forward
 
 
 def encoders_as_in_inference() -> Any:
-    """A context for tracing."""
+    """Returns a context in which a traced encoder gives zeros at padded positions."""
     return mock.patch.object(nn.TransformerEncoder, "forward", _forward)
 
 

@@ -1,4 +1,4 @@
-"""The ops whose tracing would fix or bound a size, and what is traced in their place."""
+"""The ops whose tracing would fix or bound a size, and how symbolic_ops.py traces each."""
 
 from __future__ import annotations
 
@@ -126,7 +126,10 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
 
 
 def clamped_bound(bound: Any, size: Any) -> Any:
-    """PyTorch takes a slice's constant bound to stay on the side of the end where it was traced."""
+    """Clamps a slice's constant bound to a symbolic size.
+
+    Otherwise PyTorch assumes that the bound stays on the same side of the size as in the example.
+    """
     if type(bound) is not int or abs(bound) >= _FAR or type(size) is int:
         return bound
     if size.node.hint is None or statically_known_true(size >= abs(bound)):

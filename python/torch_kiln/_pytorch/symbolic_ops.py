@@ -175,7 +175,7 @@ def keeping_sizes_symbolic(set_data: Callable[[Tensor, Tensor], None]) -> Iterat
     def corrected(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
         return unique_results(originals[op](mode, op, *args, **kwargs), *args)
 
-    uninteresting_files().add(__file__)  # A guard's place is that of whoever asked.
+    uninteresting_files().add(__file__)  # So guards are attributed to our caller.
     rules = {aten.slice.Tensor: sliced, **dict.fromkeys(UNIQUES, corrected)}
     originals = {op: op_implementations_dict[op] for op in rules}
     op_implementations_dict.update(rules)

@@ -14,11 +14,10 @@ from .engine import announcing_writes, build_engine, loaded
 
 
 class BorrowingEngine(torch.nn.Module):
-    """Takes its inputs and then its weights.
+    """An engine that is called with its inputs and then its weights.
 
-    With the option `live_weights`, each call reads the weights where they lie. Without it they are
-    frozen: it prepares them once, and again after `refresh_weights` or a change that PyTorch has
-    recorded.
+    With the option `live_weights`, each call reads the weights in place. Otherwise they are frozen:
+    it prepares them once, and again after `refresh_weights` or a write that PyTorch has recorded.
     """
 
     def __init__(
@@ -37,7 +36,7 @@ class BorrowingEngine(torch.nn.Module):
         self._loaded_at: int | None = None  # The count of refreshes.
 
     def load(self, weights: Sequence[torch.Tensor]) -> None:
-        """The first load also tunes the kernels."""
+        """Prepares the weights. The first load also tunes the kernels."""
         refreshes = weight_changes.refreshes
         self.engine.load(weights, borrow=True)
         loaded(self.engine)

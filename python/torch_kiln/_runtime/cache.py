@@ -1,4 +1,4 @@
-"""Where the results of a build are kept, and the engines of a `custom_engine_cache`."""
+"""The settings of the build cache, and the blobs of a `custom_engine_cache`."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Cache:
         )
 
     def arguments(self) -> dict[str, Any]:
-        """Those of `_core.Engine`."""
+        """The keywords about caching that `_core.Engine` takes."""
         names = "cache_dir", "cache_bytes", "cache_reads", "cache_writes"
         return dict(zip(names, (self.folder, self.max_bytes, self.reads, self.writes), strict=True))
 
@@ -58,7 +58,7 @@ class Cache:
 
 
 def engine_key(graph: _core.Graph, device: torch.device, options: Mapping[str, Any]) -> str:
-    """Equal for engines that differ only in their weights."""
+    """A hash that is equal for engines that differ only in their weights."""
     machine = torch.cuda.get_device_name(device) if device.type == "cuda" else "host"
     parts = [__version__, machine, options, graph.text(origins=False)]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
@@ -67,7 +67,7 @@ def engine_key(graph: _core.Graph, device: torch.device, options: Mapping[str, A
 def manifest_of(
     graph: _core.Graph, options: Mapping[str, Any], code: Sequence[_core.Code | None]
 ) -> _core.Manifest:
-    """Of two codes for one architecture, the later is kept."""
+    """The manifest of a .kiln file. If `code` has an architecture twice, the later entry wins."""
     manifest = _core.Manifest(graph, options.get("precision"), options["optimization_level"])
     manifest.profiles = options.get("profiles", [])
     manifest.code = list({each.arch: each for each in code if each}.values())
@@ -77,7 +77,7 @@ def manifest_of(
 def program_of(
     graph: _core.Graph, options: Mapping[str, Any], code: Sequence[_core.Code | None]
 ) -> bytes:
-    """A .kiln file without weights."""
+    """Returns the bytes of a .kiln file without weights."""
     file = io.BytesIO()
     manifest_of(graph, options, code).write(graph, {}, file.write)
     return file.getvalue()

@@ -1,4 +1,4 @@
-"""Measures how far two calls' results are apart."""
+"""Calls modules without changing their state, and measures how far two results differ."""
 
 from __future__ import annotations
 
@@ -21,14 +21,17 @@ def tolerance_for(dtypes: Set[torch.dtype]) -> float:
 
 
 def call_apart(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-    """The result, and copies of the inputs as the call left them. State is left as it was."""
+    """Calls a module on copies of the inputs, and restores its state.
+
+    Returns the result, and the copies as the call left them.
+    """
     args, kwargs = cloned((args, kwargs))
     with keeping_state(module):
         return cloned(module(*args, **kwargs)), args, kwargs
 
 
 def same_draws() -> Any:
-    """A context that leaves the generators as they were."""
+    """Returns a context that restores the random generators at its end."""
     return torch.random.fork_rng(
         range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     )

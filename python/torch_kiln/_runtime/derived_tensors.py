@@ -1,6 +1,6 @@
-"""Finds the tensors that stand for a weight in a way that a refit cannot follow.
+"""Finds the tensors that a model derived from a weight, such as a cached table or a view.
 
-A refit that changed the weight and not such a tensor would give other answers than a fresh compile,
+A refit that changed the weight but not such a tensor would answer differently from a fresh compile,
 so it is refused.
 """
 
@@ -38,7 +38,7 @@ _DTYPES = {
 @stable_pickle
 @dataclasses.dataclass(frozen=True)
 class Dependent:
-    """The fields of the struct in src/engine/refitting.h, in a form that can be pickled."""
+    """The tensor `name` depends on `weight`. It mirrors the struct in src/engine/refitting.h."""
 
     name: str
     weight: str
@@ -48,7 +48,7 @@ class Dependent:
 
 
 def find_dependents(program: ExportedProgram, capture: Capture) -> list[Dependent]:
-    """`capture` is that of `program`, before any weight is quantized."""
+    """Lists the derived tensors. `capture` is that of `program`, before any quantization."""
     tensors = {capture.names.get(key, key): x for key, x in capture.owned.items()}
     nodes = [n for n in capture.gm.graph.find_nodes(op="placeholder") if n.name in capture.owned]
     used = {id(capture.owned[node.name]) for node in nodes if node.users}
@@ -80,7 +80,10 @@ def find_dependents(program: ExportedProgram, capture: Capture) -> list[Dependen
 def after_refit(
     dependents: Sequence[Dependent], weights: Mapping[str, torch.Tensor]
 ) -> list[Dependent]:
-    """Raises if `weights` change a weight and lack a tensor that depends on it."""
+    """Returns `dependents` with the digests of the new weights.
+
+    Raises if `weights` change a weight but lack a tensor that depends on it.
+    """
     digests: dict[str, int] = {}
     result = []
     for each in dependents:
@@ -127,7 +130,10 @@ def _tables(
 
 
 def numbers_of_layers(model: torch.nn.Module) -> dict[str, str]:
-    """PyTorch's own layers keep no numbers that they have made from their weights."""
+    """For each layer, an attribute with Python or NumPy floats, which may come from a weight.
+
+    PyTorch's own layers keep no such numbers.
+    """
 
     def has_floats(value: Any) -> bool:
         if isinstance(value, list | tuple):

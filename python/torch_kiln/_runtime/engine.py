@@ -46,7 +46,7 @@ def library_dirs() -> list[str]:
     return _core.library_folders([entry for entry in sys.path if entry.isprintable()])
 
 
-# What each engine that has not been loaded yet is to give to a custom cache, once it is tuned.
+# For each engine that is not tuned yet: the function that gives its code to a custom cache.
 _to_keep: weakref.WeakKeyDictionary[_core.Engine, Callable[[_core.Code | None], None]] = (
     weakref.WeakKeyDictionary()
 )
@@ -59,7 +59,10 @@ def build_engine(
     cache: Cache,
     code: _core.File | None = None,
 ) -> _core.Engine:
-    """Uses the kernels and tactics in `code` wherever they fit. Call `loaded` after the load."""
+    """Builds an engine, reusing what fits of the kernels and tactics in `code`.
+
+    Call `loaded` after its weights are loaded.
+    """
     key = None if code or cache.custom is None else engine_key(graph, device, options)
     code = cache.recall(key) if key else code
     engine = build_observed(
@@ -89,6 +92,7 @@ def _warn_of_lacking_fp8(graph: _core.Graph, device: torch.device, arch: str | N
 
 
 def loaded(engine: _core.Engine) -> None:
+    """Gives a custom cache the engine's code, which is complete once a load has tuned it."""
     if keep := _to_keep.pop(engine, None):
         keep(engine.code())
 
@@ -108,7 +112,7 @@ def open_program(program: torch.Tensor) -> _core.File:
 
 
 def announcing_writes(engine: _core.Engine, kinds: str) -> Run:
-    """Calls `engine` and bumps the versions of what it wrote, as an in-place op would."""
+    """Wraps `engine` so that it bumps the versions of the inputs it writes, as in-place ops do."""
     written = [position for position, kind in enumerate(kinds) if kind == WRITTEN]
     if not written:
         return engine
@@ -122,7 +126,7 @@ def announcing_writes(engine: _core.Engine, kinds: str) -> Run:
 
 
 def is_being_traced() -> bool:
-    """Whether PyTorch is watching for ops, and would not see a direct call of an engine."""
+    """Whether PyTorch is recording ops, and so would miss a direct call of an engine."""
     return is_compiling() or is_jit_tracing() or count_dispatch_modes() > 0
 
 
@@ -176,11 +180,12 @@ class EngineModule(torch.nn.Module):
         file: _core.File | None = None,
         missing: Collection[int] = (),
     ) -> None:
-        """`weights` gives tensors to keep, except at the positions that it is told.
+        """Builds the engine and loads its weights.
 
-        Those are only read, and may also be on the CPU or be `file`: the engine rearranges them,
-        and views of the result take their place. It cannot be called until a refit has brought
-        the weights at `missing`.
+        `weights(packed)` returns the tensors for the module to keep. Those at the positions
+        `packed` are only read, and may be on the CPU or be `file` itself: the engine copies them
+        into its own layout, and the module keeps views of that. The module cannot be called until a
+        refit has supplied the weights at the positions `missing`.
         """
         super().__init__()
         self.spec, self.missing = spec, set(missing)
@@ -202,7 +207,7 @@ class EngineModule(torch.nn.Module):
         _engines[program.untyped_storage()] = self.engine, self.run
 
     def weights(self) -> list[torch.Tensor]:
-        """One that is a view of its packed form may have more axes than in the model."""
+        """The weight buffers. A view of a packed weight may have more axes than in the model."""
         return [getattr(self, name) for name in self.weight_names]
 
     @torch.inference_mode(False)
@@ -216,7 +221,7 @@ class EngineModule(torch.nn.Module):
     def reload(
         self, changed: Collection[int] = (), overwrite: Callable[[], None] | None = None
     ) -> None:
-        """Prepares the weights again, after `overwrite` has changed those with these ids."""
+        """Prepares the weights again, after `overwrite` has written those with ids in `changed`."""
         weights = self.weights()
         missing = {k for k in self.missing if id(weights[k]) not in changed}
         if not missing:
@@ -300,7 +305,7 @@ def reload_after_loading(module: EngineModule, _keys: Any) -> None:
 
 
 def sort_by_kind(inputs: Sequence[Any], kinds: str) -> list[list[Any]]:
-    """The op's `state`, `inputs` and `sizes`."""
+    """Splits an engine's inputs into the op's `state`, `inputs` and `sizes`."""
     pairs = list(zip(inputs, kinds, strict=True))
     return [[each for each, kind in pairs if kind == wanted] for wanted in (WRITTEN, READ, SIZE)]
 

@@ -36,14 +36,14 @@ class Interface:
     fingerprint: str
     # What runs in PyTorch, and why.
     fallbacks: str
-    # An engine without outputs, so that the inputs at `checked` are right when PyTorch meets them.
+    # An engine without outputs, which checks the inputs at `checked` before PyTorch uses them.
     checker: EngineModule | None = None
     checked: Sequence[int] = ()
     # The names among `weights` that are not in the model's state dict.
     constants: Sequence[str] = ()
-    # What calibration kept wide, and why.
+    # What calibration left at its original precision, and why.
     kept_wide: str = ""
-    # How weights become the codes that engines hold.
+    # How each quantized weight is made from the model's.
     codings: Sequence[WeightEncoding] = ()
     # The weights that engines take to have the 2:4 pattern, each with its axis.
     sparse: Sequence[tuple[str, int]] = ()
@@ -55,7 +55,7 @@ class Interface:
     missing_state: Sequence[str] = ()
 
     def portable(self) -> Interface:
-        """Without the paths of this machine, for a file to hold."""
+        """Returns a copy without this machine's paths, for a file to hold."""
 
         def cut(report: str) -> str:
             return re.sub(r"(?<= at ).+?:\d+(?=: )", lambda at: portable_source(at[0]), report)

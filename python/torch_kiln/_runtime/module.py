@@ -102,7 +102,10 @@ class CompiledModule(fx.GraphModule):
         return interface.signature.finish(outputs, args, kwargs)
 
     def _direct_call(self) -> tuple[int, Run, Callable[..., Any] | None] | None:
-        """If the module is one engine with flat arguments: their count, and how to call it."""
+        """The fast path of a module that is one engine with flat arguments, or None.
+
+        It has the number of arguments, the function to call, and one that nests the outputs.
+        """
         signature = self._interface.signature
         placeholders = self.graph.find_nodes(op="placeholder")
         calls = self.graph.find_nodes(op="call_module")
@@ -130,7 +133,7 @@ class CompiledModule(fx.GraphModule):
             self.recompile()
 
     def _state(self) -> dict[str, str]:
-        """By the model's names: the attributes with the tensors that calls write."""
+        """Maps the model's name of each tensor that calls write to the attribute that holds it."""
         return {
             name: places[0]
             for name, places in self._interface.weights.items()
@@ -138,7 +141,10 @@ class CompiledModule(fx.GraphModule):
         }
 
     def _follow(self, model: torch.nn.Module, paths: Mapping[str, tuple[str, bool]]) -> None:
-        """`paths` has for each tensor of state its path in the model, and if calls replace it."""
+        """Shares state with `model`.
+
+        `paths` maps each state attribute to its path in the model, and to whether calls replace it.
+        """
         if paths:
             slots = {path: (self._slot(own), renews) for own, (path, renews) in paths.items()}
             vars(self)["_follower"] = Follower(model, Snapshot(model), slots)
@@ -188,7 +194,7 @@ def unpickle_module(packed: PackedModule, interface: Interface) -> CompiledModul
 
 
 def compiled_module_of(module: Any) -> CompiledModule:
-    """The module itself, or the one behind a wrapper of Kiln's, such as its TorchScript."""
+    """Returns the compiled module itself, or the one behind a wrapper such as its TorchScript."""
     found = getattr(module, "_kiln_module", module)
     if not isinstance(found, CompiledModule):
         raise TypeError(

@@ -19,9 +19,10 @@ def _quantize(
 def _dequantize(
     codes: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, zero: int
 ) -> torch.Tensor:
-    """uint8 holds two signed 4-bit codes, the earlier in its low half.
+    """Scales quantized values back.
 
-    The last axis of `scale` may have one element for each run of codes.
+    A uint8 holds two signed 4-bit values, the first in its low half. The last axis of `scale` may
+    have one element for each group of values.
     """
     if codes.dtype == torch.uint8:
         halves = torch.stack((codes << 4, codes), -1).flatten(-2)

@@ -1,4 +1,4 @@
-"""What a module from a .kiln file returns in the place of the model's own classes."""
+"""The classes that a module from a .kiln file returns instead of the model's own."""
 
 from __future__ import annotations
 

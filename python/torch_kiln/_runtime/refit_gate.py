@@ -1,4 +1,4 @@
-"""Keeps a refit and the calls of a module with several segments apart."""
+"""Keeps a refit from overlapping the calls of a module that has several segments."""
 
 from __future__ import annotations
 

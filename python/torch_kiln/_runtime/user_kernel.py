@@ -130,7 +130,7 @@ class Kernel:
 
 
 def _whole_memory(tensor: Tensor) -> Tensor:
-    """A kernel may reach all of it from its pointer."""
+    """A flat view of the whole storage, all of which a kernel can reach from its pointer."""
     return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.element_size()], [1], 0)
 
 
@@ -206,7 +206,7 @@ def _engine_of(
     fixed: tuple[int | None, ...],
     device: torch.device,
 ) -> _core.Engine:
-    """Outside an engine, a launch is an engine of one step. The last dtype is its result's."""
+    """Builds an engine of one step, for a launch in eager. The last dtype is the result's."""
     lowering, count = _core.Lowering(tf32_matmul=False, tf32_conv=False), itertools.count()
 
     def symbol(least: int | None) -> _core.Size:

@@ -28,10 +28,11 @@ def refresh_weights() -> None:
 
 
 def stamp_of(tensors: Iterable[torch.Tensor], settings: CompilationSettings) -> list[Any]:
-    """A value that is equal for as long as the tensors are. Finding it waits for their GPUs.
+    """Returns a value that changes when the tensors do. It waits for their GPUs.
 
     PyTorch does not record writes through `.data`, in inference mode, by a batch norm or by a CUDA
-    graph, so this takes checksums. With `freeze_weights`, it trusts the records instead.
+    graph, so this takes checksums. With `freeze_weights` it trusts PyTorch's version counters
+    instead.
     """
     parts = list(_dense_parts(tensors))
     if settings.freeze_weights:

@@ -13,17 +13,20 @@ from .._pickles import stable_pickle
 from .cache import Cache
 from .engine import library_dirs
 
-# The largest code of each 8-bit dtype.
+# The largest value of each 8-bit dtype.
 LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448}
 
-# A model needs few, since their sizes are dynamic.
+# The engines that quantize weights. Their sizes are dynamic, so a model needs few.
 _encoders: dict[tuple[str, torch.device], _core.Engine] = {}
 
 
 @stable_pickle
 @dataclasses.dataclass(frozen=True)
 class WeightEncoding:
-    """The fields of src/engine/coding.h, in a form that can be pickled."""
+    """How one weight is quantized. It mirrors the struct in src/engine/coding.h.
+
+    Files store its fields by name; docs/format.md describes them.
+    """
 
     weight: str
     shape: tuple[int, ...]
@@ -39,16 +42,17 @@ class WeightEncoding:
         return self.weight, *self.tied
 
     def names(self) -> list[str]:
-        """Of what `encode` gives."""
+        """The names of the tensors that `encode` returns."""
         return self._native().parts()
 
     def names_of_factors(self) -> list[str]:
+        """The names of the smoothing factors that `encode` takes."""
         return self._native().factors()
 
     def encode(
         self, weight: torch.Tensor, factors: Sequence[torch.Tensor] = (), cache: Cache | None = None
     ) -> list[torch.Tensor]:
-        """Codes, scales and any shift, on the device of `weight`."""
+        """Returns the quantized values, scales and any bias correction, on `weight`'s device."""
         native, device = self._native(), weight.device
         if (key := (native.encoder_key(), device)) not in _encoders:
             _encoders[key] = _build(native.encoder(), device, cache or Cache.of())

@@ -103,28 +103,28 @@ def _held(module: CompiledModule) -> dict[str, torch.Tensor]:
 
 
 def _encoded(module: CompiledModule, weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """The codes and scales of the quantized ones. The ranges of activations stay."""
+    """Quantizes the new values of quantized weights. Activation ranges stay as they are."""
     interface, held = module._interface, _held(module)
-    codes: dict[str, torch.Tensor] = {}
-    for coding in interface.codings:
-        if not (names := [name for name in coding.names_of_weight() if name in weights]):
+    quantized: dict[str, torch.Tensor] = {}
+    for encoding in interface.codings:
+        if not (names := [name for name in encoding.names_of_weight() if name in weights]):
             continue
-        dtype = getattr(torch, coding.source)
+        dtype = getattr(torch, encoding.source)
         for name in names:
-            _check(name, weights[name], torch.Size(coding.shape), dtype)
+            _check(name, weights[name], torch.Size(encoding.shape), dtype)
             _require_same_values(names[0], name, weights, dtype)
         factors = [
             weights.get(name, held[interface.weights[name][0]]).float()
-            for name in coding.names_of_factors()
+            for name in encoding.names_of_factors()
         ]
         value = weights[names[0]].to(interface.device, dtype)
-        parts = coding.encode(value, factors, Cache.of(interface.settings))
-        codes.update(zip(coding.names(), parts, strict=True))
-    return codes
+        parts = encoding.encode(value, factors, Cache.of(interface.settings))
+        quantized.update(zip(encoding.names(), parts, strict=True))
+    return quantized
 
 
 def _values(module: CompiledModule, weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """By one path of each tensor of the module that changes: its value, ready to be copied."""
+    """Maps one attribute path of each tensor that changes to its new value, after checking that."""
     held = _held(module)
     # One that is a view of its packed form has more axes than in the model.
     shapes = {
@@ -162,7 +162,7 @@ def _check(name: str, value: torch.Tensor, shape: torch.Size, dtype: torch.dtype
 def _require_same_values(
     first: str, second: str, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
 ) -> None:
-    """For two names of a tied weight."""
+    """Raises if two names of a tied weight are given different values."""
     a, b = weights[first], weights[second]
     if a.device == b.device and a.dtype == b.dtype and a.is_set_to(b):
         return
@@ -213,7 +213,7 @@ def _indexing_weights(engine: EngineModule) -> list[torch.Tensor]:
 
 
 def _overwrite(module: CompiledModule, changes: Sequence[_Change]) -> None:
-    """Every engine that is affected first shows that it can get the memory for a load."""
+    """Copies the new values in, once each affected engine has shown that it can reload."""
     changed = {id(old) for old, _ in changes}
     engines = [x for x in module.engines() if not changed.isdisjoint(map(id, x.weights()))]
     device = module._interface.device
@@ -240,7 +240,7 @@ class _Rehearsed(Exception):
 
 
 def _rehearse(engine: EngineModule, changed: Collection[int]) -> None:
-    """Stops a load once it has its memory, which then stays at hand in PyTorch's allocator."""
+    """Starts a reload and stops it once it has its memory, which PyTorch's allocator then keeps."""
 
     def stop() -> None:
         raise _Rehearsed

@@ -1,9 +1,9 @@
-"""Checks a trace: `torch.export` records tensor ops, and forgets all else that a call does.
+"""Checks a trace for side effects: `torch.export` records tensor ops, and drops all else.
 
-Snapshots from before and after the traced call show what it has changed. A tensor that it reads and
-then replaces becomes state of the engine. If anything else differs, the model is called again in
-the same trace, to see whether that is a table filled on first use or a record that nothing reads.
-The rest is refused. In every case the model is put back as it was.
+Snapshots from before and after the traced call show what it changed. A tensor that it reads and
+then replaces becomes state of the engine. If anything else differs, the model is called again
+within the same trace. That shows whether the change is harmless: a table filled on first use, or a
+log that nothing reads. Other changes are refused. The model is always restored afterwards.
 """
 
 from __future__ import annotations
@@ -50,11 +50,15 @@ class _TraceAgain(BaseException):
 
 
 class CheckedTracer:
-    """With `stands_in`, users read the model's attributes, so a call may leave no record there."""
+    """Exports a model, and raises `Untraceable` if the program would not do what the model does.
+
+    `stands_in` means that the engine takes the model's place, so that users still read the model's
+    attributes. A call may then leave no record in them.
+    """
 
     def __init__(self, model: nn.Module, given: Any, stands_in: bool) -> None:
         self._model, self._given, self._stands_in = model, given, stands_in
-        # The paths of the state, and of that which has been given tensors of its own.
+        # The paths of the state tensors, and of those that have been cloned for the engine.
         self._assigned: list[str] = []
         self._owned: list[str] = []
         self._edits: list[Edit] = []
@@ -107,7 +111,7 @@ class CheckedTracer:
 
     @contextlib.contextmanager
     def _watching(self, outer: Snapshot) -> Iterator[None]:
-        """`outer` undoes what this sets."""
+        """Prepares the model for a checked trace. Restoring the snapshot `outer` undoes that."""
         for place in outer.places.values():
             if _has_hidden_state(place.value):
                 place.set(Unread(place.path))
@@ -150,7 +154,7 @@ class CheckedTracer:
         return result
 
     def _give_state_own_tensors(self) -> None:
-        """An engine writes state in place, but the tensor may be an earlier input or result."""
+        """Clones the state, which an engine writes in place but may be an earlier input."""
         self._owned = self._assigned
         if not self._assigned:
             return
@@ -164,7 +168,7 @@ class CheckedTracer:
                 _state_tensors[own] = None
 
     def _examine_in_eager(self) -> None:
-        """For a model that only Dynamo can trace. Less can be told of it, so less is allowed."""
+        """Checks a model that only Dynamo can trace by calling it, which allows fewer changes."""
         args, kwargs = cloned(self._given)
         roots = dict(args=args, kwargs=kwargs)
         with keeping_attributes(self._model), SeededDraws([]).watching():
@@ -187,7 +191,7 @@ class CheckedTracer:
 def paths_of_state(
     model: nn.Module, program: ExportedProgram, module: CompiledModule
 ) -> dict[str, tuple[str, bool]]:
-    """What `CompiledModule._follow` takes, for a module that was compiled from that program."""
+    """Finds the module's state in the model, in the form that `CompiledModule._follow` takes."""
     if not (state := module._state()):
         return {}
     held = {**program.constants, **program.state_dict}
@@ -222,7 +226,7 @@ def keeping_attributes(model: nn.Module, only: Sequence[str] | None = None) -> I
 def _around_call(
     model: nn.Module, begin: Callable[[Any, Any], None], end: Callable[[Any], Any]
 ) -> Iterator[Callable[..., Any]]:
-    """Has export's call of the model report to `begin` and `end`. Gives a way to make another."""
+    """Calls `begin` and `end` around export's call of the model. Yields a way to call it again."""
     if not isinstance(model, fx.GraphModule):
         with (
             model.register_forward_pre_hook(
@@ -252,13 +256,13 @@ def _around_call(
 
 
 def _on_layers(hook: Callable[..., Any], module: nn.Module, *rest: Any) -> Any:
-    """A global hook must not see the modules that export and Kiln put around the model."""
+    """Calls a global hook, except for the wrappers that export and Kiln put around the model."""
     is_wrapper = type(module).__module__.startswith(("torch.export.", "torch_kiln."))
     return None if is_wrapper else hook(module, *rest)
 
 
 def _has_hidden_state(value: Any) -> bool:
-    """No snapshot could see such an object change, or put it back."""
+    """Whether it is an iterator or a random generator, whose state a snapshot cannot restore."""
     kind = type(value)
     is_iterator = hasattr(kind, "__next__") and not (
         kind.__dictoffset__ or issubclass(kind, io.IOBase)

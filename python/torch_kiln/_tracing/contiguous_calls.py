@@ -1,6 +1,7 @@
-"""Tracing drops a `contiguous()` that does nothing. For other strides it would have made a copy.
+"""Guards the strides of written inputs on which the model calls `contiguous()`.
 
-A write that follows then misses the caller's tensor in eager, so the engine refuses such strides.
+Tracing drops that call if it does nothing. With other strides eager would copy, and a later write
+would miss the caller's tensor. So the engine refuses such strides.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ class NotingContiguous(TorchFunctionMode):
 
 
 def guard_strides(capture: Capture, program: ExportedProgram) -> None:
-    """Puts the call back for the written inputs that may have had one. Lowering does the rest."""
+    """Puts the call back for each written input that may have had one. Lowering adds the check."""
     graph, known = capture.gm.graph, program.graph_module.meta.get(_MADE_CONTIGUOUS)
     if not (inputs := [x for x in capture.inputs if known is None or x.name in known]):
         return

@@ -1,4 +1,4 @@
-"""Traces `x.data = y`, which `torch.export` takes for nothing at all."""
+"""Traces `x.data = y`, which `torch.export` ignores."""
 
 from __future__ import annotations
 

@@ -83,7 +83,7 @@ def export_module(
 def export_examples(
     module: torch.nn.Module, given: Any, shapes: Any, strict: bool
 ) -> ExportedProgram:
-    """Exports a model that its engine stands in for, with `shapes` as `torch.export` takes them."""
+    """Exports a model whose engine will take its place. `shapes` are export's `dynamic_shapes`."""
     with _for_inference(module):
         return _trace(module, given, shapes, strict, stands_in=True)[0]
 
@@ -127,9 +127,10 @@ def _shapes(leaves: Sequence[Any], pick: Callable[[int, int, int], int]) -> list
 
 
 def _trace_for_typical_sizes(trace: Callable[[Any], _Trace], leaves: Sequence[Any]) -> _Trace:
-    """Export fixes a size at which a slice such as `mask[:n, :n]` happens to be all of its tensor.
+    """Traces at `opt_shape`, or at a smaller shape if export would fix a size there.
 
-    That can only be the largest size. A trace at a smaller one serves, if it holds for `opt_shape`.
+    That happens when a slice such as `mask[:n, :n]` is all of its tensor, which is possible only at
+    the largest size. The smaller trace is used if it is also valid for `opt_shape`.
     """
     typical = _shapes(leaves, lambda _, opt, __: opt)
     try:
@@ -212,7 +213,7 @@ def _trace(
 
 @contextlib.contextmanager
 def _unless_untraceable() -> Iterator[None]:
-    """Suppresses the errors of a tracer, which another may not have."""
+    """Suppresses a tracer's errors, since the other tracer may succeed, except `Untraceable`."""
     try:
         yield
     except Untraceable:

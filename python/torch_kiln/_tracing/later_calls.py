@@ -1,4 +1,4 @@
-"""Finds out, within a trace, whether what one call of a model has changed matters to later ones."""
+"""Finds out, within one trace, whether what a call of a model has changed affects later calls."""
 
 from __future__ import annotations
 
@@ -25,13 +25,14 @@ from .value_numbering import Trace, Values, layout_of
 
 Run = Callable[..., Any]
 
-# Models that train with layer drop also draw, and ignore, such a number in evaluation.
+# Layer drop draws a Python random number even in eval mode, and ignores it. This many calls show
+# whether the draws matter.
 _CALLS_WITH_PYTHON_DRAWS = 8
 _RECORD_ADVICE = "An engine runs no Python. Return the value from `forward` instead."
 
 
 class Unread:
-    """Takes the place of a value that may be added to, but on which nothing may depend."""
+    """Replaces a value such as a log, which the model may add to but must not read."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -70,7 +71,7 @@ def differences(before: Snapshot, after: Snapshot, is_same: Callable[..., bool])
 
 
 class Call:
-    """One call of a model in a trace, from before it begins."""
+    """One call of a model within a trace. Create it before the call, and `end` it afterwards."""
 
     def __init__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         self.model, self._trace = model, Trace()
@@ -84,7 +85,7 @@ class Call:
             self.before = Snapshot(model, self._roots)
 
     def arguments(self) -> Any:
-        """As they came, in new containers."""
+        """The arguments as they were passed, in new containers."""
         return self._structure.unflatten(self._inputs)
 
     def is_argument(self, path: str) -> bool:
@@ -133,12 +134,12 @@ class Call:
             if trace.memory(olds[path]) in read
             or (id(olds[path]) in self.before.weights and values.varies(news[path]))
         ]
-        # The end of a queue is never read, but takes over another place's tensor.
+        # The last item of a queue is never read, but is state since it takes over a state tensor.
         moved = {trace.memory(olds[path]) for path in state}
         return [path for path in alike if path in state or trace.memory(news[path]) in moved]
 
     def measure(self, inputs: Sequence[Any] | None = None) -> None:
-        """Notes what the call has computed and what it has left, before another begins."""
+        """Records what the call computed and left in the model, before another begins."""
         with untraced():
             values = Values(self._trace, self._start, inputs or self._inputs)
             self.outcome = _numbered(self._result, values), values.effects
@@ -153,7 +154,7 @@ class Call:
             ]
 
     def again(self, run: Run, reorder: bool = False) -> Call:
-        """Another call, with other inputs of the same kind."""
+        """Calls the model again, with copies of the inputs."""
         inputs = cloned(self._inputs)
         args, kwargs = self._structure.unflatten(inputs)
         if reorder:
@@ -165,7 +166,7 @@ class Call:
 
 
 def _numbered(value: Any, values: Values) -> Any:
-    """Equal for equal results, in whichever order their dicts have the keys."""
+    """A value that is equal for equal results, whatever the order of the keys in their dicts."""
     if type(value) is dict:
         return {key: _numbered(item, values) for key, item in value.items()}
     leaves, structure = pytree.tree_flatten(value, is_leaf=lambda x: type(x) is dict)
@@ -173,7 +174,10 @@ def _numbered(value: Any, values: Values) -> Any:
 
 
 def examine(first: Call, run: Run, stands_in: bool, has_drawn: bool, is_keyed: bool) -> bool:
-    """Raises unless every call does what `first` did. Says whether the order of keys counts."""
+    """Raises `Untraceable` unless later calls compute what `first` did.
+
+    Returns whether the result depends on the order of the keys in the arguments.
+    """
     first.measure()
 
     def refuse(problem: str, paths: Sequence[str], advice: str) -> NoReturn:
@@ -215,7 +219,7 @@ def examine(first: Call, run: Run, stands_in: bool, has_drawn: bool, is_keyed: b
 
 
 def _repeat(first: Call, run: Run, count: int) -> Call | None:
-    """The last of some further calls, if all compute what the first did."""
+    """Makes `count` more calls. Returns the last, or None if one differs from the first."""
     with contextlib.suppress(Exception):
         calls = [first.again(run) for _ in range(count)]
         if all(call.outcome == first.outcome for call in calls):
@@ -237,7 +241,7 @@ def _outermost(call: Call, paths: Sequence[str], places: Any = None) -> list[str
 
 
 def _is_unread(first: Call, last: Call, run: Run, unsettled: Sequence[str]) -> bool:
-    """Whether a call is the same whatever the places that keep changing hold, as for a log."""
+    """Whether the model never reads the places that change in every call, as with a log."""
     places = first.places | last.places
     hidden = _outermost(first, unsettled, places)
     if not places.keys() >= set(hidden):
@@ -253,7 +257,7 @@ def _is_unread(first: Call, last: Call, run: Run, unsettled: Sequence[str]) -> b
 
 
 def _left_by_hooks(first: Call, run: Run, records: Collection[str]) -> tuple[list[str], bool]:
-    """The paths that hooks set for the user, and whether the model reads them in the same call."""
+    """Returns the paths that the user's hooks set, and whether the same call reads them."""
     tables = [*GLOBAL_HOOKS, *(vars(x)[k] for x in first.model.modules() for k in HOOK_TABLES)]
     if not any(map(is_users_hook, (hook for table in tables for hook in table.values()))):
         return [], False
@@ -281,14 +285,14 @@ def _left_by_hooks(first: Call, run: Run, records: Collection[str]) -> tuple[lis
 
 
 def _glance(place: Place) -> tuple[Any, int, int]:
-    """Its last two items differ once the place is set, or the container in it grows."""
+    """The value in a place, its id and its length. The last two show an assignment or an append."""
     value = place.get()
     is_container = isinstance(value, Collection) and not isinstance(value, torch.Tensor)
     return value, id(value), len(value) if is_container else 0
 
 
 def _find_write(first: Call, run: Run, path: str) -> str:
-    """The line at which a first call changes a place, or one that it lies in."""
+    """Finds the source line at which the first call changes a place, or a container around it."""
     place = (first.before.places | first.after.places).get(path)
     places = list(place.chain()) if place else []
     first.before.restore()
@@ -324,7 +328,7 @@ def _positional_names(model: nn.Module) -> Iterator[str]:
 
 
 def _reordered(value: Any) -> Any:
-    """With the keys of each dict backwards, and none where it was."""
+    """Reverses the keys of each dict and moves the middle one, so that none keeps its place."""
     if type(value) in (list, tuple):
         return type(value)(map(_reordered, value))
     if type(value) is not dict:

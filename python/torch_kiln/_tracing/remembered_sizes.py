@@ -1,6 +1,6 @@
-"""Finds the models that keep something made from an input's size, and use it at another size.
+"""Refuses a model that caches something made from one input's size, and uses it for another size.
 
-All calls in one trace have the same sizes, so only eager can show that.
+All calls within a trace have the same sizes, so only eager calls can show that.
 """
 
 from __future__ import annotations

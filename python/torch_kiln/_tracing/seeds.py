@@ -1,6 +1,7 @@
-"""A trace forgets that a model seeds a generator. What it then draws is the same in each call.
+"""Handles models that seed a random generator, which a trace would forget.
 
-So those numbers are drawn while it is traced, and become constants.
+Such a model draws the same numbers in every call. So they are drawn during the trace, and become
+constants.
 """
 
 from __future__ import annotations
@@ -31,7 +32,10 @@ _FILLERS = frozenset(
 
 
 class SeededDraws(TorchFunctionMode):
-    """Each known generator has a seed of ours meanwhile, so any other seed is the model's."""
+    """Turns seeded draws into constants.
+
+    It gives each known generator a marker seed, so that any other seed must be the model's.
+    """
 
     def __init__(self, generators: Iterable[torch.Generator]) -> None:
         self._defaults = [torch.default_generator, *torch.cuda.default_generators]
@@ -100,7 +104,7 @@ class SeededDraws(TorchFunctionMode):
 
 
 def _device_of_draw(name: str, args: Any, kwargs: Any) -> torch.device | None:
-    """None if the numbers depend on a tensor's values, or on a size that varies."""
+    """The device of a draw, or None if the draw depends on a tensor's values or a dynamic size."""
     leaves = pytree.tree_leaves((args, kwargs))
     tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
     numbers = [x for x in leaves if isinstance(x, torch.SymInt | torch.SymFloat)]
@@ -112,6 +116,6 @@ def _device_of_draw(name: str, args: Any, kwargs: Any) -> torch.device | None:
 
 
 def python_generators() -> Any:
-    """Differs once `random` or `numpy.random` has been used."""
+    """The state of `random` and `numpy.random`, which changes with each draw."""
     numpy = sys.modules.get("numpy.random")
     return random.getstate(), numpy and [str(x) for x in numpy.get_state()]

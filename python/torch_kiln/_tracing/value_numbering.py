@@ -18,7 +18,7 @@ _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
 def layout_of(tensor: torch.Tensor) -> str:
-    """As text, since comparing sizes would leave a guard."""
+    """The dtype, device and shape as text, since comparing symbolic sizes would add a guard."""
     return str((tensor.dtype, tensor.device, tuple(tensor.shape)))
 
 
@@ -54,7 +54,7 @@ class Trace:
         return memory_of(value)
 
     def is_same(self, a: torch.Tensor, b: torch.Tensor) -> bool:
-        """As after `x = x.to(x.device)`, or `x += 1`."""
+        """Whether both are the same view of one memory, as after `x.to(x.device)` or `x += 1`."""
 
         def view(x: torch.Tensor) -> Any:
             place = str((x.stride(), x.storage_offset()))
@@ -84,10 +84,11 @@ class Trace:
 
 
 class Values:
-    """Gives equal numbers to values that are computed in the same way, by whichever call.
+    """Value numbering: values that are computed in the same way get equal numbers, in any call.
 
-    The call that is looked at began with node number `start`, and took `inputs`. Whatever came from
-    an earlier call's inputs, random numbers or writes to the model's tensors is like nothing else.
+    The call to examine began at node number `start`, and took `inputs`. A value gets a number
+    unlike any of this call's if it came from an earlier call's inputs, random draws or writes to
+    the model's tensors.
     """
 
     def __init__(self, trace: Trace, start: int, inputs: Sequence[Any]) -> None:
@@ -169,7 +170,7 @@ class Values:
             self._numbers[node] = self._numbers[node.args[0]]  # type: ignore[index]
 
     def _is_identity(self, node: fx.Node) -> bool:
-        """Such as `x.add_(1)` or `x.to(x.dtype)`. The trace then has that node for `x`."""
+        """Whether the node returns its first operand, as `x.add_(1)` and `x.to(x.dtype)` do."""
         if not node.args or not isinstance(first := node.args[0], fx.Node):
             return False
         a, b = self._trace.example(node), self._trace.example(first)
@@ -177,7 +178,7 @@ class Values:
 
 
 def _before_writes(node: fx.Node) -> fx.Node:
-    """An op such as `add_` gives its first operand back."""
+    """Follows in-place ops such as `add_` back to the tensor that they write."""
     while torch.is_tensor(node.meta.get("val")) and node.args and node.args[0] in written_by(node):
         node = node.args[0]  # type: ignore[assignment]
     return node
@@ -195,7 +196,7 @@ def _sources(node: fx.Node) -> list[fx.Node]:
 
 
 def _constant_number(value: Any) -> int:
-    """Each call makes its own constants, so they go by their contents."""
+    """Hashes a constant by its contents, since each call makes its own tensor for it."""
     if isinstance(value, fx.GraphModule):
         return hash(value.code)
     if not isinstance(value, torch.Tensor):

@@ -1,7 +1,7 @@
-"""Finds the models that act differently where a size is 0 or 1.
+"""Finds the models that behave differently where a dynamic size is 0 or 1.
 
-Tracing takes every size to be 2 or more, and answers `if len(x) == 1` without leaving a guard. Many
-such branches are only shortcuts, so the model and its trace are compared at that size.
+Tracing assumes that every dynamic size is at least 2, and decides `if len(x) == 1` without a guard.
+Many such branches are only shortcuts, so the model and its trace are compared at that size.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ def _slices(program: ExportedProgram) -> Iterator[tuple[Any, Any]]:
 
 
 def _as_module(program: ExportedProgram) -> torch.nn.Module:
-    """It changes the lists and dicts among its arguments as the model does."""
+    """The program as a module that also repeats the model's edits to its arguments."""
     module = program.module(check_guards=False)
 
     def finish(_: Any, args: Any, kwargs: Any, result: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Moves keys and values out of and into transformers' own caches."""
+"""Moves keys and values between transformers' KV caches and the tensors that engines use."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _parts(cache: Any) -> list[Any]:
 
 
 def read(cache: Any, has_encoder: bool) -> tuple[int, list[torch.Tensor], list[torch.Tensor]]:
-    """How many tokens it has, with the keys and values of self-attention and of cross-attention."""
+    """Returns the number of cached tokens, and the keys and values of self- and cross-attention."""
     if cache is None:
         raise Declined("it generates without a cache of keys and values")
     parts = _parts(cache)
@@ -50,7 +50,7 @@ def read(cache: Any, has_encoder: bool) -> tuple[int, list[torch.Tensor], list[t
 
 
 def _held(cache: Any) -> list[torch.Tensor]:
-    """Zeros stand for what has left a sliding window, and is masked from now on."""
+    """The cache's keys and values, with masked zeros for those that left a sliding window."""
     return [
         torch.nn.functional.pad(x[:, :, :length], (0, 0, max(length - x.shape[2], 0), 0))
         for layer in cache.layers

@@ -1,4 +1,4 @@
-"""The state of one call of `generate`: a cache that engines write in place, and its fill."""
+"""The state of one call of `generate`: a KV cache that engines write in place, and its length."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ class Prediction:
 
 
 class Decoding(Cache):  # type: ignore[misc]
-    """Stands in for transformers' cache, so that calls of the model with it come here."""
+    """Takes the place of transformers' KV cache, so that the model's calls with it come here."""
 
     is_linear = [False]  # Transformers 5.24 passes the whole text again if all layers are.
 
     def __init__(self, model: Any, engines: Engines, cache: Any, most_tokens: int | None) -> None:
         super().__init__(layers=[])
-        # Others find their positions from the length of the keys, which here is the capacity.
+        # Other models take positions from the length of the keys, which here is the capacity.
         if not model._can_compile_fullgraph:
             raise Declined("transformers does not support a static cache for this model")
         self._engines, self._inventory = engines, engines.inventory(generates=True)
@@ -66,7 +66,7 @@ class Decoding(Cache):  # type: ignore[misc]
         return self.length
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        """A beam goes on from another of the same input, so cross-attention stays as it is."""
+        """Reorders the beams. Beams of one input share cross-attention, so that is left alone."""
         for x in self._own:
             used = x.flatten(2, 3)[:, :, : self.length]
             used.copy_(used.index_select(0, beam_idx.to(x.device)))
@@ -103,14 +103,14 @@ class Decoding(Cache):  # type: ignore[misc]
                 self.prediction = Prediction(*self._decode(*inputs))
             self.length += count
         if not self.has_begun:
-            # Whatever can decline does so now, before a token has been seen.
+            # Anything that may raise `Declined` must do so now, before a token is emitted.
             self._prepare_decoding(arguments)
             self.has_begun = True
         assert self.prediction is not None
         return CausalLMOutputWithPast(logits=self.prediction.logits[:, None], **{caches.NAME: self})
 
     def advance(self, tokens: torch.Tensor) -> Prediction:
-        """One step after the prompt. The engine keeps the positions, so this launches no more."""
+        """Decodes one token. The engine advances the positions, so nothing else is launched."""
         self._check_room(1)
         if self.length == self._capacity:
             self._reserve(self.length + 1)
@@ -121,7 +121,7 @@ class Decoding(Cache):  # type: ignore[misc]
         return prediction
 
     def handed_back(self) -> Any:
-        """Transformers' own cache, with the new tokens in it."""
+        """Appends the new tokens to transformers' own cache, and returns that."""
         if self._beams is not None:
             self._cache.reorder_cache(self._beams)
         own = [x.flatten(2, 3)[:, :, self._inherited : self.length] for x in self._own]
@@ -208,7 +208,7 @@ class Decoding(Cache):  # type: ignore[misc]
         self._decode = self._extension(has_length=False)
 
     def _extension(self, has_length: bool) -> Program:
-        """The program that takes the present arguments: of one token, or of several."""
+        """The program for the present arguments: for several tokens if `has_length`, else one."""
         arguments, rows = self._arguments, len(self._own[0])
         batch = (1, 1, UNBOUNDED) if has_length else next(x for x in _BATCHES if rows <= x[2])
 
@@ -241,7 +241,7 @@ class Decoding(Cache):  # type: ignore[misc]
             return ranged(
                 tensor, {0: batch, 1: _source(tensor.shape[1])}, {0: "batch", 1: "source"}
             )
-        if name == "attention_mask" and self._steps.has_encoder:  # Whisper's is of frames.
+        if name == "attention_mask" and self._steps.has_encoder:  # Whisper's counts frames.
             return ranged(tensor, {0: batch, 1: _source(tensor.shape[1])}, {0: "batch"})
         return ranged(tensor, {0: batch, 1: length}, {0: "batch", 1: "length"})
 

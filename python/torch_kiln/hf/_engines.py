@@ -1,7 +1,8 @@
 """All the engines of one model. They are built on first use, and follow the model as it changes.
 
-Engines read the weights where they lie, unless packed copies pay for the checksums that must then
-be taken: in `generate`, which runs many steps after one check, and when they are quantized.
+Engines usually read the weights in place. Packed copies are faster, but need checksums to notice
+changes. So they are used in `generate`, which runs many steps after one check, and for quantized
+weights.
 """
 
 from __future__ import annotations
@@ -143,7 +144,7 @@ class Engines:
 
     @contextlib.contextmanager
     def filling_tables(self) -> Iterator[None]:
-        """Around a call in PyTorch that only fills tables, which the programs make themselves."""
+        """Wraps a call in PyTorch that only fills cached tables, so that it causes no new trace."""
         with self._lock, self.bypassed():
             is_traced = self.inventory().structure == self._structure
             yield
@@ -205,7 +206,7 @@ class Engines:
 
 
 class _Watch:
-    """Of the values of `copied`, and of the layouts of `borrowed`, which engines read in place."""
+    """Notices changes to the values of `copied`, and to the layouts of `borrowed`."""
 
     def __init__(
         self,
@@ -227,7 +228,7 @@ class _Watch:
 
 
 def _has_room_for_copies(inventory: Inventory) -> bool:
-    """Copies may be as large as the weights, and should leave half of the free memory."""
+    """Whether packed copies, as large as the weights at most, leave half of the free memory."""
     device = next(iter(inventory.devices))
     if device.type != "cuda":
         return True
@@ -237,7 +238,7 @@ def _has_room_for_copies(inventory: Inventory) -> bool:
 
 
 def wait_for_tracing() -> None:
-    """While it traces, PyTorch takes any thread's call of any module for a part of the trace."""
+    """Waits for any trace, since PyTorch would record another thread's module calls in it."""
     with _tracing:
         pass
 
@@ -255,7 +256,7 @@ def run(program: Program, *inputs: torch.Tensor) -> Any:
 
 @contextlib.contextmanager
 def _traceable_attention(model: Any) -> Iterator[None]:
-    """Flash and flex attention are kernels for what "eager" spells out, and Kiln has its own."""
+    """Switches flash and flex attention to "eager", which can be traced. Kiln fuses it again."""
     configs = {id(x.config): x.config for x in model.modules() if hasattr(x, "config")}.values()
     field = "_attn_implementation_internal"
     kernels = [

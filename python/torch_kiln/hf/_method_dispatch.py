@@ -77,7 +77,7 @@ class Method:
     def _with_tensor_timestep(
         self, args: list[Any], kwargs: dict[str, Any], device: torch.device
     ) -> tuple[list[Any], dict[str, Any]]:
-        """A denoiser makes a tensor of a number. As a number, each step would need an engine."""
+        """Makes a denoiser's timestep a tensor. As a number, each value would need an engine."""
         if self._timestep is not None:
             holder: Any = args if self._timestep < len(args) else kwargs
             where: Any = self._timestep if holder is args else "timestep"
@@ -100,7 +100,7 @@ class Method:
 
 
 class _Structure:
-    """A tree's structure as a key. That of a model's output cannot be hashed."""
+    """Makes a tree's structure a dict key. The structure of a model's output cannot be hashed."""
 
     def __init__(self, structure: pytree.TreeSpec) -> None:
         self._structure = structure
@@ -137,7 +137,7 @@ def longest_sequence(config: Any) -> int | None:
 
 
 def _varying_axes(config: Any, tensors: Sequence[torch.Tensor]) -> list[dict[int, _Axis]]:
-    """Each tensor's axes of batch and length. Those that are equal now are taken to stay so."""
+    """Finds each tensor's batch and length axes. Axes that are equal now are assumed to stay so."""
     limit = longest_sequence(config) or UNBOUNDED
     limit = UNBOUNDED if limit > _LONGEST_TABLE else limit
     width = getattr(config, "hidden_size", None)

@@ -17,7 +17,7 @@ from ._lora import folded_weight, is_adapter, is_foldable
 
 
 class Inventory:
-    """Foldable LoRA layers count as their base layers."""
+    """A model's tensors and structure. A LoRA layer that can be folded counts as its base layer."""
 
     def __init__(self, model: nn.Module) -> None:
         # By name, once each: the tensors that engines may read.
@@ -52,7 +52,7 @@ class Inventory:
         return self._names.get(id(tensor))
 
     def folded_weights(self, lora_scale: float) -> dict[str, torch.Tensor]:
-        """By name: those weights that have adapters, with the adapters in them."""
+        """Maps the name of each weight that has adapters to its value with them merged in."""
         return {
             self._names[id(layer.base_layer.weight)]: value
             for _, _, layer in self.folded
@@ -70,12 +70,12 @@ class Inventory:
                 children[name] = layer
 
     def stamp(self) -> None:
-        """Takes the model as it is now for unchanged."""
+        """Takes the model's present tensors as the new baseline."""
         self.tensors: list[torch.Tensor] = [owner[name] for owner, name in self._slots]
         self._marks = self._current_marks()
 
     def is_current(self) -> bool:
-        """Runs before each call, so the loops are Python's own."""
+        """Whether nothing has changed. It runs before each call, so it loops with built-ins."""
         now = (owner.get(name) for owner, name in self._slots)
         if not all(map(operator.is_, now, self.tensors)) or self._current_marks() != self._marks:
             return False

@@ -126,7 +126,7 @@ class Program:
         self._forward = fx.GraphModule(dict(modules), graph).forward
 
     def load(self, values: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
-        """Takes the weights. Gives those of which it keeps copies, and so would miss a change."""
+        """Loads the weights. Returns those that it keeps copies of, whose changes it would miss."""
         values = {**values, **self._constants}
         self._passed = [values[name] for name in self._passed_names]
         copied = []

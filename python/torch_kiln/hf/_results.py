@@ -1,4 +1,4 @@
-"""Takes a result apart into tensors, and puts it together again around others."""
+"""Flattens a model's result into tensors, and rebuilds it around other tensors."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ Rebuild = Callable[[Iterator[torch.Tensor]], Any]
 
 
 def take_apart(value: Any, tensors: list[torch.Tensor]) -> Rebuild:
-    """Appends the tensors in `value`. They may lie in objects, as a VAE's distribution does."""
+    """Appends the tensors in `value` to `tensors`, and returns a function that rebuilds it.
+
+    It also looks into the libraries' own objects, such as a VAE's distribution.
+    """
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return next

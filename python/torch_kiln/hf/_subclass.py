@@ -18,7 +18,7 @@ from ._method_dispatch import Method
 
 
 class Accelerated:
-    """Comes before the module's own class."""
+    """A mixin that comes before the module's own class."""
 
     _kiln_class: type
     # The engines, and the id of the module that they are for. A shallow copy has another.
@@ -43,7 +43,7 @@ class Accelerated:
         return self._kiln_class._apply(self, fn, recurse)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        """A copy is of the plain model."""
+        """Copies and pickles are of the plain model, without engines."""
         state = {name: x for name, x in self.__getstate__().items() if name != "_kiln"}
         return object.__new__, (self._kiln_class,), state
 
@@ -58,7 +58,7 @@ def install(
 
 @functools.cache
 def _subclass(own: Any, methods: tuple[str, ...], mixin: type) -> type:
-    """It has the name of `own`, which both libraries save and look up."""
+    """Makes the subclass, under the name of `own`, which both libraries save and look up."""
     is_dynamic = hasattr(own, "base_model_prefix")  # Only transformers' models take text.
     members: dict[str, Any] = {
         name: _on_engines(Method(getattr(own, name), is_dynamic)) for name in methods
@@ -103,7 +103,7 @@ def _on_engines(method: Method) -> Callable[..., Any]:
 
 
 def _is_being_traced() -> bool:
-    """By this thread. `is_compiling` also holds while another one builds an engine."""
+    """Whether this thread is tracing. `is_compiling` is also true while another thread is."""
     if torch.compiler.is_dynamo_compiling() or is_jit_tracing():
         return True
     return active_fake_mode() is not None or get_proxy_mode() is not None

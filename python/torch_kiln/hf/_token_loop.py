@@ -37,7 +37,7 @@ class _Stopping:
                 self.others.append(each)
 
     def note(self, rows: list[list[int]]) -> bool:
-        """Takes each row's token, and the verdict of any `others`. Tells if one has just ended."""
+        """Takes each row's token and the verdict of `others`. Returns whether a row just ended."""
         before, is_late = self.finished, time.time() > self._deadline
         self.finished = [
             was or is_late or token in self._ends or any(verdict)

@@ -15,7 +15,7 @@ Tensors = Sequence[torch.Tensor]
 
 
 class _FirstWrite(DynamicLayer):  # type: ignore[misc]
-    """An empty layer, which keeps what it is given."""
+    """An empty layer of a KV cache, which keeps the keys and values that it is given."""
 
     is_initialized: bool
 
@@ -30,7 +30,7 @@ class _FirstWrite(DynamicLayer):  # type: ignore[misc]
 
 
 class _InPlace(DynamicLayer):  # type: ignore[misc]
-    """A layer of fixed capacity, of which `filled` slots are in use."""
+    """A layer of a KV cache of fixed capacity, of which `filled` slots are in use."""
 
     is_compileable = True
 
@@ -54,7 +54,7 @@ class _InPlace(DynamicLayer):  # type: ignore[misc]
 
 
 class Steps:
-    """`arguments` are tensors that go to `forward` by name."""
+    """The prefill and decode functions. `arguments` are tensors that `forward` takes by name."""
 
     def __init__(self, model: Any, forward: Callable[..., Any]) -> None:
         self._model, self._forward = model, forward

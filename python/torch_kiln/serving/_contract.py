@@ -77,12 +77,12 @@ class Contract:
 
     @property
     def row_axis(self) -> int | None:
-        """Of the first input that has rows."""
+        """The batch axis of the first input that has one."""
         return self._counted[1] if self._counted else None
 
     @property
     def max_rows(self) -> int:
-        """Of a batch, or 0 if calls are not joined."""
+        """The most rows in a batch, or 0 if calls cannot be batched."""
         return self.inputs[self._counted[0]].port.max[self._counted[1]] if self._counted else 0
 
     @property
@@ -103,7 +103,7 @@ class Contract:
         self._signature.check(sizes)
 
     def kind(self, inputs: Sequence[Array]) -> Hashable:
-        """Equal for calls that may be joined. Nothing is padded, since that changes answers."""
+        """A key that is equal for calls that can share a batch without padding."""
         axes = self._input_axes
         counts = {inputs[k].shape[axis] for k, axis in enumerate(axes) if axis >= 0}
         if len(counts) != 1 or 0 in counts:

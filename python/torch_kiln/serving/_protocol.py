@@ -165,7 +165,7 @@ def _wanted(contract: Contract, header: dict[str, Any]) -> list[tuple[int, bool]
 
 
 def _input(tensor: Tensor, entry: dict[str, Any], binary: memoryview) -> tuple[Array, memoryview]:
-    """With what is left of `binary`."""
+    """Parses one input. Returns it, and the rest of `binary`."""
     what = f"input '{tensor.name}'"
     if (datatype := entry.get("datatype")) != tensor.datatype:
         raise InputError(f"{what} has datatype {quoted(datatype)}, but must be {tensor.datatype}")

@@ -29,7 +29,7 @@ class Unjoinable(Unsupported):
 
 
 class OnlyBranch(Exception):
-    """The other branch raises."""
+    """Only the side `taken` can finish, since the other one raises."""
 
     def __init__(self, taken: bool) -> None:
         self.taken = taken
@@ -90,7 +90,7 @@ def branch(
 
 
 class _Join:
-    """One leaf of what two branches yield."""
+    """Merges one leaf of the results of a branch's two sides."""
 
     def __init__(
         self,
@@ -213,7 +213,7 @@ class Loop:
     def _emit(
         self, count: Any, operands: list[Any], size: int, survey: blocks.Traced, tables: list[Any]
     ) -> list[Any]:
-        """Carries the first `size` operands, the others that are written, and `tables`."""
+        """Emits a `while_loop` that carries the first `size` operands, written ones and tables."""
         changing = sorted({*range(size), *survey.written})
         fixed = [k for k in range(len(operands)) if k not in changing]
         state = [*(operands[k] for k in changing), *tables]
@@ -274,7 +274,7 @@ class Loop:
         return [carried[0] + 1, *after], {k: rows for k, rows in items.items() if rows}
 
     def _table(self, items: Sequence[Any], survey: blocks.Traced, count: Any) -> Tensor:
-        """Room for what every step appends to one list."""
+        """Allocates a tensor for all that the loop appends to one list."""
         if not all(map(torch.is_tensor, items)):
             raise Unsupported("extends a list of other things than tensors")
         shapes = [[survey.outer_size(n) for n in x.shape] for x in items]

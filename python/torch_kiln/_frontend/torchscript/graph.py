@@ -113,7 +113,7 @@ class Script:
 
 
 def _stop_carrying_lists(graph: Any) -> None:
-    """A loop carries a list that it extends by `+=`, although that stays the same list."""
+    """Stops loops from carrying a list that they extend with `+=`, since it stays the same list."""
     nodes: Any = list(all_nodes(graph))
     for node in nodes:
         if node.kind() == "aten::add_" and isinstance(node.output().type(), torch.ListType):

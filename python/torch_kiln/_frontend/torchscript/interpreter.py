@@ -35,7 +35,7 @@ _APPENDS = {("aten::append", 0), ("aten::extend", 0), ("aten::add_", 0)}
 
 
 class Interpreter:
-    """`varies` tells the conditions on the inputs' sizes whose two sides the engine is to hold."""
+    """Interprets one call. `varies` says if a condition on input sizes needs both its branches."""
 
     def __init__(
         self,
@@ -240,7 +240,7 @@ class Interpreter:
 
 
 def _is_open(condition: Any) -> bool:
-    """Whether only a call can tell the condition."""
+    """Whether the condition depends on tensor data, so that it is known only at run time."""
     return (
         isinstance(condition, torch.SymBool)
         and bool(free_unbacked_symbols(condition))
@@ -265,7 +265,7 @@ def _type_name(value: Any) -> str:
 
 
 def _only_warns(block: Any) -> bool:
-    """Such a block sets a flag so as to warn once."""
+    """Whether the block only sets a flag in order to warn once."""
     kinds = {node.kind() for node in block.nodes()} - {"prim::Constant"}
     return kinds == {"aten::warn", "prim::SetAttr"}
 

@@ -85,6 +85,6 @@ class Memory:
 
     @contextlib.contextmanager
     def guarding(self, tensors: Iterable[Any]) -> Iterator[None]:
-        """For code whose caller can see `tensors` afterwards."""
+        """Checks after a block that no write was lost to `tensors`, which its caller can see."""
         yield
         self.read(list(tensors))

@@ -79,7 +79,7 @@ def _export(
 
 
 class _Ranges:
-    """Tells the conditions that hold for only some of the sizes that the `Input`s give."""
+    """Finds whether a condition is true for some sizes of the `Input`s, and false for others."""
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._given = pytree.tree_leaves((args, kwargs))
