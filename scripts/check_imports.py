@@ -112,7 +112,7 @@ def _check_use_of_pytorch(source: Source) -> Iterator[str]:
                 ast.Attribute(value=owner, attr=name)
                 | ast.Call(
                     func=ast.Name(id="getattr" | "setattr" | "delattr"),
-                    args=[owner, ast.Constant(value=name), *_],
+                    args=[owner, ast.Constant(value=str(name)), *_],
                 )
             ):
                 return f"{full_name(owner)}.{name}"

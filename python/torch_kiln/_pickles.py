@@ -97,14 +97,15 @@ def reduced(name: str, *arguments: Any) -> tuple[Any, ...]:
 
 def stable_pickle(kind: _Class) -> _Class:
     """Decorates a class in `PATHS`, so that its instances are pickled through `unpickle`."""
-    name, usual = _NAMES[f"{kind.__module__}.{kind.__qualname__}"], kind.__reduce_ex__
+    name = _NAMES[f"{kind.__module__}.{kind.__qualname__}"]
+    usual: Any = kind.__reduce_ex__
 
     def reduce(self: Any, protocol: int) -> Any:
         if type(self) is not kind:
-            return usual(self, protocol)  # type: ignore[call-arg]
+            return usual(self, protocol)
         if isinstance(self, enum.Enum):
             return reduced(name, self.name)
-        _, (_, *arguments), *fields = usual(self, 2)  # type: ignore[call-arg]
+        _, (_, *arguments), *fields = usual(self, 2)
         return *reduced(name, *arguments), *fields
 
     kind.__reduce_ex__ = reduce  # type: ignore[method-assign,assignment]

@@ -97,7 +97,9 @@ def is_custom_op(name: str) -> bool:
 
 
 def body_of_custom_op(name: str, device_type: str | None) -> Callable[..., Any]:
-    return OPDEFS[name]._backend_fns.get(device_type) or OPDEFS[name]._init_fn
+    op = OPDEFS[name]
+    body: Callable[..., Any] = op._backend_fns.get(device_type) or op._init_fn
+    return body
 
 
 def memory_of(tensor: torch.Tensor) -> int:

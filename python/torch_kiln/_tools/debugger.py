@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import os
 import tempfile
@@ -103,7 +102,7 @@ class _Recorder:
         _write_passes(folder, graph, options)
         options["cache_reads"] = False  # So that there are times to show.
         # Kernels are tuned only when the weights are loaded, so the engine is described at exit.
-        return functools.partial(self.at_exit.callback, _write_engine, folder)
+        return lambda engine: self.at_exit.callback(_write_engine, folder, engine)
 
     def _new_path(self, pattern: str) -> Path:
         paths = (self.folder / pattern.replace("#", str(k)) for k in itertools.count())
