@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.overrides import TorchFunctionMode
 
 from ._aliasing import Aliasing, memory_of
 from ._capture import Capture
+from ._guards import TracingMode
 
 # In a program's metadata: the inputs on which the model calls `contiguous`, if they are known.
 _MADE_CONTIGUOUS = "kiln_made_contiguous"
 
 
-class NotingContiguous(TorchFunctionMode):
+class NotingContiguous(TracingMode):
     def __init__(self) -> None:
         self._tensors: list[torch.Tensor] = []
 

@@ -24,6 +24,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, uninteresting_files
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils._sympy.functions import Mod, PythonMod
 
@@ -86,6 +87,17 @@ def _only_excludes_tiny_sizes(guard: sympy.Basic) -> bool:
     if isinstance(guard, (sympy.Ge, sympy.Gt, sympy.Le, sympy.Lt)) and not _is_of_remainder(guard):
         return bool(guard.lts in (0, 1, 2) or not guard.lts.is_number and not guard.gts.is_number)
     return isinstance(guard, sympy.Ne)
+
+
+class TracingMode(TorchFunctionMode):
+    """A mode that passes calls on. What an op asks of sizes below it is not the model's question.
+
+    PyTorch places a guard at the innermost Python frame, which for a rule in C++ is the mode's.
+    """
+
+    def __enter__(self) -> Any:
+        uninteresting_files().add(inspect.getfile(type(self)))
+        return super().__enter__()
 
 
 @dataclasses.dataclass

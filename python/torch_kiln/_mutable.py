@@ -201,7 +201,13 @@ class MutableTorchTensorRTModule:
         return self.original_model.load_state_dict(*args, **kwargs)
 
     def to(self, *args: Any, **kwargs: Any) -> MutableTorchTensorRTModule:
-        self.original_model.to(*args, **kwargs)
+        """Moves or casts the model. The engine follows it to another GPU, but not to the CPU."""
+        model = self.original_model
+        before = {x.device for x in model.parameters()}
+        model.to(*args, **kwargs)
+        for device in {x.device for x in model.parameters() if x.is_cuda} - before:
+            self._settings = self._settings | {"device": device}
+            self.refit_state.set_state(RefitFlag.NEEDS_RECOMPILE)
         return self
 
     @staticmethod

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import free_symbols
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from ._core import Unsupported
+from ._guards import TracingMode
 from ._partition import has_effect
 from ._sources import line_of
 from ._values import Trace, untraced
@@ -34,7 +34,7 @@ class Untraceable(Unsupported):
     """A call of the model does something that no engine would do again."""
 
 
-class SeededDraws(TorchFunctionMode):
+class SeededDraws(TracingMode):
     """Each known generator has a seed of ours meanwhile, so any other seed is the model's."""
 
     def __init__(self, generators: Iterable[torch.Generator]) -> None:

@@ -18,16 +18,12 @@ import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 from torch._subclasses.fake_impls import op_implementations_dict
-from torch.fx.experimental.symbolic_shapes import (
-    free_symbols,
-    free_unbacked_symbols,
-    uninteresting_files,
-)
-from torch.overrides import TorchFunctionMode
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ._examples import UNIQUES, unique_results
 from ._fixing_ops import NUMBERS, SHAPES, SHAPES_BY_OPERANDS, SPELLINGS, Arguments, clamped_bound
+from ._guards import TracingMode
 from ._setting_data import set_data
 from ._sizes import traced_value
 
@@ -92,7 +88,7 @@ def _bound(op: OpOverload, args: Sequence[Any], kwargs: Arguments) -> Arguments 
     return given
 
 
-class _StandingIn(TorchFunctionMode):
+class _StandingIn(TracingMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Arguments | None = None
     ) -> Any:
@@ -166,7 +162,6 @@ def keeping_sizes_symbolic() -> Iterator[None]:
     def corrected(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
         return unique_results(originals[op](mode, op, *args, **kwargs), *args)
 
-    uninteresting_files().add(__file__)  # A guard's place is that of whoever asked.
     rules = {aten.slice.Tensor: sliced, **dict.fromkeys(UNIQUES, corrected)}
     originals = {op: op_implementations_dict[op] for op in rules}
     op_implementations_dict.update(rules)

@@ -10,7 +10,7 @@ from torch_kiln import MutableTorchTensorRTModule
 
 
 def make_model(device):
-    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(128, 128)
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ELU(), nn.Flatten(), nn.Linear(128, 128)
     return randomise_norms(nn.Sequential(*layers)).eval().to(device)
 
 

@@ -32,6 +32,20 @@ def check(model, device, shapes=SHAPES):
         assert_same(actual, model(x))
 
 
+def test_what_an_op_asks_of_sizes_does_not_narrow_the_range(device):
+    """`contiguous` asks in C++ whether a size is 1."""
+
+    def traced_only(x):
+        assert torch.compiler.is_exporting()
+        return x.t().contiguous() + 1
+
+    compiled = torch_kiln.compile(
+        Function(traced_only), inputs=[spanning([(4, 8), (1, 8)])], device=device, **WHOLE
+    )
+    x = torch.randn(1, 8, device=device)
+    assert_same(compiled(x), x.t() + 1)
+
+
 def global_pools(x):
     rows = x.flatten(2)
     return (

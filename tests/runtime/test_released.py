@@ -15,7 +15,7 @@ FILES = sorted(x for x in RELEASES.glob("*/*") if x.name != "answers.safetensors
 
 def opened(path, device):
     if path.name == "mutable.pkl":
-        return torch_kiln.MutableTorchTensorRTModule.load(path)
+        return torch_kiln.MutableTorchTensorRTModule.load(path).to(device)
     if path.suffix == ".pkl":
         return pickle.loads(path.read_bytes()).to(device)
     if path.suffix == ".pt":
