@@ -136,6 +136,8 @@ def _measure(options: argparse.Namespace, peer: subprocess.Popen[str], result: A
         "linear_tiny" if options.tiny else "llama1b_decode", options.device
     )
     engine = torch_kiln.compile(step, inputs=args, **settings)
+    frozen = torch_kiln.hf.accelerate(_model(options), freeze_weights=True, **settings)
+    _generate(frozen, *lengths)
     _hear(peer)
 
     times = result["microseconds a token"] = {}
@@ -143,6 +145,7 @@ def _measure(options: argparse.Namespace, peer: subprocess.Popen[str], result: A
     if is_cuda:
         times["engine, GPU"] = timing.gpu_time(lambda: engine(*args))
     times["kiln"] = _token_time(model, *lengths)
+    times["kiln, frozen weights"] = _token_time(frozen, *lengths)
     times["kiln, streamer"] = _token_time(model, *lengths, streamer=_Discarding())
     times["kiln, min_new_tokens"] = _token_time(model, *lengths, min_new_tokens=options.new)
     times["kiln, top-p"] = _token_time(model, *lengths, do_sample=True, temperature=0.6, top_p=0.9)

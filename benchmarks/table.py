@@ -13,8 +13,10 @@ from typing import Any
 Result = dict[str, Any]
 
 DOCS = Path(__file__).parent.parent / "docs" / "performance.md"
-# An H100's measured limits, for each microsecond. TF32 runs at half the rate.
-_FLOPS, _BYTES = 800e6, 3e6
+# The measured FLOP and bytes of a microsecond, by GPU. TF32 runs at half the rate.
+_PEAKS = {"H100": (800e6, 3e6), "H200": (800e6, 4.3e6)}
+# The least time that a workload could take guides tuning. The manual leaves it out.
+_FLOOR_COLUMNS = "Floor", "Over floor"
 _PEERS = ("eager", "inductor", "reduce_overhead")
 # Kiln's error against float64 may be this many times eager's.
 _ERROR_LIMIT = 1.5
@@ -39,10 +41,12 @@ def is_accurate(result: Result) -> bool:
 
 def _floor(result: Result) -> float:
     steps = result["runners"].get("kiln", {}).get("profile")
-    if not steps or result["device"] == "CPU":
+    peaks = [each for gpu, each in _PEAKS.items() if gpu in result.get("device", "")]
+    if not steps or not peaks:
         return math.nan
+    peak_flops, peak_bytes = peaks[0]
     flops, weights = (sum(step[key] for step in steps) for key in ("flops", "weight_bytes"))
-    return max(flops / _FLOPS * (2 if result["is_float32"] else 1), weights / _BYTES)
+    return max(flops / peak_flops * (2 if result["is_float32"] else 1), weights / peak_bytes)
 
 
 def failures(result: Result) -> list[str]:
@@ -104,11 +108,12 @@ def summary(result: Result) -> str:
     return "; ".join(cells + [each[:300] for each in failures(result)])
 
 
-def render(results: Result) -> str:
+def render(results: Result, without: tuple[str, ...] = ()) -> str:
     """The table in Markdown, without the columns that were not measured."""
     workloads = results["workloads"]
     rows = {name: _row(result) for name, result in workloads.items()}
     headings = [h for h in next(iter(rows.values())) if any(row[h] for row in rows.values())]
+    headings = [each for each in headings if each not in without]
     speedups = [_speedups(result) for result in workloads.values()]
     # A mean over only the workloads that worked would flatter, so one NaN blanks it.
     means = {
@@ -169,7 +174,7 @@ def replace_in_docs(name: str, table: str) -> None:
 def write_docs(results: Result) -> None:
     from matplotlib import pyplot
 
-    replace_in_docs("table", render(results))
+    replace_in_docs("table", render(results, without=_FLOOR_COLUMNS))
     workloads = results["workloads"]
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "kiln"})
     figure, axes = pyplot.subplots(figsize=(7, 5), layout="constrained")
