@@ -14,12 +14,11 @@ import torch
 import torch_kiln
 from benchmarks import table, timing, workloads
 
-# Each workload's schemes, with the gain in GPU time that is the target, if there is one.
-_SCHEMES: dict[str, dict[str, float | None]] = {
-    "resnet50_b64": {"int8": 1.5},
-    "bert_b32": {"fp8": 1.3, "int8": None},
-    "llama1b_prefill512": {"fp8": 1.35, "sparse": None},
-    "llama1b_decode": {"int8_weights": 1.5, "fp8_weights": 1.5, "int4_weights": 2},
+_SCHEMES = {
+    "resnet50_b64": ["int8"],
+    "bert_b32": ["fp8", "int8"],
+    "llama1b_prefill512": ["fp8", "sparse"],
+    "llama1b_decode": ["int8_weights", "fp8_weights", "int4_weights"],
 }
 
 
@@ -61,17 +60,15 @@ def _measure(name: str, options: argparse.Namespace, alone: Any) -> dict[str, di
             held = {x.untyped_storage() for x in compiled._run_on_acc_0.weights()}
             size = sum(each.nbytes() for each in held)
             base = base if scheme else (time, size)
-            target = _SCHEMES[name].get(scheme or "")
             row = rows[f"{name}, {scheme or '16 bits'}"] = {
-                "GPU, us": f"{time:.0f}",
                 "Gain": f"{base[0] / time:.2f}x",
-                "Target": f"{target}x" if target else "",
                 "Weights": f"{size / base[1]:.0%}",
                 "Error": f"{error:.3f}",
             }
             print(
                 name,
                 scheme,
+                f"{time:.0f} us",
                 row,
                 "\n" + _steps(compiled, args) if options.profile else "",
                 flush=True,
