@@ -148,7 +148,7 @@ def test_a_partitioned_module(device, warnings):
     compiled = torch_kiln.compile(traced, inputs=[batches(8)], device=device, min_block_size=1)
     assert str(compiled.graph).count("kiln::run") == 2
     assert_same([compiled(x[:3]), reloaded(compiled)(x[:3])], [sandwich(x[:3])] * 2)
-    assert "test_partition.py" in warnings()[0]
+    assert "small_models.py" in warnings()[0]
 
 
 def test_an_input_without_a_dtype_takes_the_weights(device):

@@ -26,7 +26,7 @@ WRITTEN_WITH = "2.11.0+cu130"
 
 def opened(path, device):
     if path.name == "mutable.pkl":
-        return torch_kiln.MutableTorchTensorRTModule.load(path)
+        return torch_kiln.MutableTorchTensorRTModule.load(path).to(device)
     if path.suffix == ".pkl":
         return pickle.loads(path.read_bytes()).to(device)
     if path.suffix == ".pt":

@@ -225,8 +225,16 @@ class MutableTorchTensorRTModule:
         return self.original_model.load_state_dict(*args, **kwargs)
 
     def to(self, *args: Any, **kwargs: Any) -> MutableTorchTensorRTModule:
-        """Casts or moves the model, as `nn.Module.to` does, and returns this module."""
-        self.original_model.to(*args, **kwargs)
+        """Moves or casts the model, as `nn.Module.to` does, and returns this module.
+
+        The engine follows the model to another GPU, but not to the CPU.
+        """
+        model = self.original_model
+        before = {x.device for x in model.parameters()}
+        model.to(*args, **kwargs)
+        for device in {x.device for x in model.parameters() if x.is_cuda} - before:
+            self._settings = self._settings | {"device": device}
+            self.refit_state.set_state(RefitFlag.NEEDS_RECOMPILE)
         return self
 
     @staticmethod

@@ -18,14 +18,10 @@ import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 from torch._subclasses.fake_impls import op_implementations_dict
-from torch.fx.experimental.symbolic_shapes import (
-    free_symbols,
-    free_unbacked_symbols,
-    uninteresting_files,
-)
-from torch.overrides import TorchFunctionMode
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from .guards import TracingMode
 from .meta_fixes import UNIQUES, unique_results
 from .sizes import traced_value
 from .symbolic_op_rules import (
@@ -98,8 +94,9 @@ def _bound(op: OpOverload, args: Sequence[Any], kwargs: Arguments) -> Arguments 
     return given
 
 
-class _StandingIn(TorchFunctionMode):
+class _StandingIn(TracingMode):
     def __init__(self, set_data: Callable[[Tensor, Tensor], None]) -> None:
+        super().__init__()
         self._set_data = set_data
 
     def __torch_function__(
@@ -175,7 +172,6 @@ def keeping_sizes_symbolic(set_data: Callable[[Tensor, Tensor], None]) -> Iterat
     def corrected(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
         return unique_results(originals[op](mode, op, *args, **kwargs), *args)
 
-    uninteresting_files().add(__file__)  # So guards are attributed to our caller.
     rules = {aten.slice.Tensor: sliced, **dict.fromkeys(UNIQUES, corrected)}
     originals = {op: op_implementations_dict[op] for op in rules}
     op_implementations_dict.update(rules)

@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.overrides import TorchFunctionMode
 
 from .._graph.aliasing import Aliasing
 from .._graph.capture import Capture
+from .._pytorch.guards import TracingMode
 from .._pytorch.internals import memory_of
 
 # In a program's metadata: the inputs on which the model calls `contiguous`, if they are known.
 _MADE_CONTIGUOUS = "kiln_made_contiguous"
 
 
-class NotingContiguous(TorchFunctionMode):
+class NotingContiguous(TracingMode):
     def __init__(self) -> None:
         self._tensors: list[torch.Tensor] = []
 

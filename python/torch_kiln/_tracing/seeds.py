@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import free_symbols
-from torch.overrides import TorchFunctionMode
 
 from .._common.source_files import line_of
 from .._graph.nodes import has_effect
+from .._pytorch.guards import TracingMode
 from .._pytorch.internals import pytree, untraced
 from .untraceable import Untraceable
 from .value_numbering import Trace
@@ -31,7 +31,7 @@ _FILLERS = frozenset(
 )
 
 
-class SeededDraws(TorchFunctionMode):
+class SeededDraws(TracingMode):
     """Turns seeded draws into constants.
 
     It gives each known generator a marker seed, so that any other seed must be the model's.
