@@ -52,6 +52,8 @@ def _fresh_process_state():
         torch.compiler.reset()
     if logging := sys.modules.get("torch_kiln.logging"):
         logging._warn_once.cache_clear()
+    # A `torch.export.export` that fails leaves a hook here, which breaks later traces by Dynamo.
+    torch.nn.modules.module._global_buffer_registration_hooks.clear()
 
 
 @pytest.fixture
