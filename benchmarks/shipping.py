@@ -65,7 +65,7 @@ def main() -> None:
                 "Host for saving, MB": table.megabytes(saving),
                 **loading,
                 "Refit, ms": f"{seconds * 1e3:.1f}",
-                "GPU time, after / before": f"{after / before:.2f}",
+                "GPU time, after / before": f"{timing.gpu_time(call) / before:.2f}",
             }
         text = table.markdown("Workload", list(rows[name]), rows)
         print(text, flush=True)
