@@ -221,7 +221,7 @@ void Body::write(int i) {
   const VectorLoop::Axis* axis = vectors_.varies_along(i);
   auto define = [&](std::string_view type, const std::string& name, const std::string& text) {
     if (!axis) return out_.line("const {} {} = {};", type, name, text);
-    out_.line("{0} {1}[{2}]; EACH({2}) {1}[l] = {3};", type, name, axis->width, text);
+    out_.line("{0} {1}[{2}]; EACH(l, {2}) {1}[l] = {3};", type, name, axis->width, text);
   };
   define(short_name(compute_type(x.dtype)), name_of(i), expression(i));
   if (x.kind != Instruction::position || !x.expr.atom()) return;
@@ -238,13 +238,13 @@ void Body::store(int i) {
   if (const int bytes = vectors_.vector_bytes(i)) {
     const Instruction& source = loop_.code[x.in[0]];
     const bool packs = quantizes(source) && source.dtype == x.dtype;
-    out_.line("{0} {1}[{2}]; EACH({2}) {1}[l] = {3};", packs ? DType::f32 : compute_type(x.dtype),
+    out_.line("{0} {1}[{2}]; EACH(l, {2}) {1}[l] = {3};", packs ? DType::f32 : compute_type(x.dtype),
               name_of(i), axis->width, packs ? value(source.in[0]) : stored);
     return out_.line("{}store{}<{}>({}, {});", guard, packs ? "_quantized" : "", bytes,
                      address_of_vector(i), name_of(i));
   }
   const std::string target = fmt::format("{}[{}]", out_.pointer(x.slot, x.dtype), index(x.expr));
-  const std::string start = (axis ? fmt::format("EACH({}) ", axis->width) : "") + guard;
+  const std::string start = (axis ? fmt::format("EACH(l, {}) ", axis->width) : "") + guard;
   if (x.fn == Fn::none) return out_.line("{}{} = narrow<{}>({});", start, target, x.dtype, stored);
   if (x.fn == Fn::add) return out_.line("{}accumulate(&{}, {});", start, target, stored);
   out_.line("{}update(&{}, {}, {});", start, target, stored, combiner(x.fn));

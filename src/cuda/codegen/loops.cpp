@@ -169,7 +169,7 @@ class LoopWriter {
       } else {
         start = literal(identity_of(fn, dtype), dtype);
       }
-      out_.line("{0} {1}[{2}]; EACH({2}) {1}[l] = {3};", type, accumulator(i), outer_width(),
+      out_.line("{0} {1}[{2}]; EACH(l, {2}) {1}[l] = {3};", type, accumulator(i), outer_width(),
                 start);
     }
     const int width = vectors_.inner(domain).width;
@@ -178,7 +178,7 @@ class LoopWriter {
         std::string term = body.value(code_[i].in[0]);
         if (is_arg_reduction(code_[i].fn))
           term = fmt::format("{{{}, i64({}) * {} + l % {}}}", term, number, width, width);
-        out_.line("{0}EACH({1}) {2}[{3}] = fn::{4}({2}[{3}], {5});",
+        out_.line("{0}EACH(l, {1}) {2}[{3}] = fn::{4}({2}[{3}], {5});",
                   inside.empty() ? "" : fmt::format("if ({}) ", inside), width * outer_width(),
                   accumulator(i), outer_width() > 1 ? "l" : "0", name_of(code_[i].fn), term);
       }
@@ -188,7 +188,7 @@ class LoopWriter {
         out_.line("fold<{}, {}>({}, shared_memory() + {}, {});", stride(), mapping_.team,
                   accumulator(i), folds_++ % 2 * fold_bytes(), combiner(code_[i].fn));
       if (is_arg_reduction(code_[i].fn))
-        out_.line("i64 {0}[{1}]; EACH({1}) {0}[l] = {2}[l].at;", row_.name_of(i), outer_width(),
+        out_.line("i64 {0}[{1}]; EACH(l, {1}) {0}[l] = {2}[l].at;", row_.name_of(i), outer_width(),
                   accumulator(i));
       row_.assume(i);
     }

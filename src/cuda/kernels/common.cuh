@@ -1,11 +1,11 @@
 // What every generated kernel starts from. No CUDA header is included, which keeps NVRTC fast.
 #pragma once
 
-#include "codes.cuh"
+#include "float8.cuh"
 
 #define UNROLL _Pragma("unroll")
-// Runs the next statement for each lane `l` of a vector.
-#define EACH(lanes) UNROLL for (int l = 0; l < (lanes); l++)
+// An unrolled loop in which `i` goes from 0 to `count`, which is known at compile time.
+#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
 // The entry point, with registers for this many blocks on a multiprocessor.
 #define KERNEL(blocks)                                          \
   extern "C" __global__ void __launch_bounds__(THREADS, blocks) \
@@ -133,7 +133,7 @@ struct Pack {
   }
 
   void set(const Wide<T>* x) {
-    EACH(kWords) {
+    EACH(l, kWords) {
       if constexpr (kIsHalf<T>) {
         words[l] = pack(x[2 * l], x[2 * l + 1], T{});
       } else if constexpr (sizeof(T) >= 4) {
@@ -151,7 +151,7 @@ struct Pack {
   // `Bytes` (4, 8 or 16) is the size of each access, and what the address is a multiple of.
   template <int Bytes>
   void load(const void* from, bool guard = true) {
-    EACH(kBytes / Bytes) {
+    EACH(l, kBytes / Bytes) {
       u32* to = words + l * Bytes / 4;
       if constexpr (Bytes == 16) {
         const uint4 x = guard ? static_cast<const uint4*>(from)[l] : uint4{};
@@ -167,7 +167,7 @@ struct Pack {
 
   template <int Bytes>
   void store(void* to) const {
-    EACH(kBytes / Bytes) {
+    EACH(l, kBytes / Bytes) {
       const u32* x = words + l * Bytes / 4;
       if constexpr (Bytes == 16) {
         static_cast<uint4*>(to)[l] = uint4{x[0], x[1], x[2], x[3]};
@@ -189,12 +189,12 @@ void store(T* to, const Wide<T> (&x)[N]) {
 
 template <class T>
 Wide<T> quantize(float x) {
-  return widen(bit_cast<T>(u8(pack_codes(x, 0, 0, 0, T{}))));
+  return widen(bit_cast<T>(u8(pack_quantized(x, 0, 0, 0, T{}))));
 }
 template <int Bytes, class T, int N>
 void store_quantized(T* to, const float (&x)[N]) {
   Pack<T, N> packed;
-  EACH(N / 4) packed.words[l] = pack_codes(x[4 * l], x[4 * l + 1], x[4 * l + 2], x[4 * l + 3], T{});
+  EACH(l, N / 4) packed.words[l] = pack_quantized(x[4 * l], x[4 * l + 1], x[4 * l + 2], x[4 * l + 3], T{});
   packed.template store<Bytes>(to);
 }
 

@@ -29,25 +29,25 @@ void decode(u32 word, u32* pairs) {
   constexpr bool kIsF16 = kSame<Operand, f16>;
   constexpr u32 kPower = kIsF16 ? 0x64006400 : 0x43004300;
   if constexpr (kLeavesBytes) {  // The upper code of each byte stays 16 times too large.
-    EACH(4) {
+    EACH(l, 4) {
       const u32 two = InOrder ? permute(word, 0, l * 0x0101) : word >> l / 2 * 8;
       const u32 ones = InOrder ? 0x00100001 : 0x00010001 << l % 2 * 4;
       pairs[l] = masked_xor(two, 15 * ones, 8 * ones);
     }
   } else if constexpr (kSame<T, u8>) {
-    EACH(4) {
+    EACH(l, 4) {
       const u32 two = InOrder ? permute(word, word >> 4, 0x0400 + l * 0x0101) : word >> 4 * l;
       pairs[l] = plus(masked_xor(two, 0x000f000f, kPower | 0x00080008), kPower | 0x80088008);
     }
   } else if constexpr (kSame<T, i8> && kIsF16) {
-    EACH(2) pairs[l] = plus(permute(word ^ 0x80808080, kPower, l ? 0x5352 : 0x5150), 0xe480e480);
+    EACH(l, 2) pairs[l] = plus(permute(word ^ 0x80808080, kPower, l ? 0x5352 : 0x5150), 0xe480e480);
   } else if constexpr (kSame<T, i8>) {
-    EACH(2) {  // No power of two has room for eight bits.
+    EACH(l, 2) {  // No power of two has room for eight bits.
       const u32 bytes = permute(word ^ 0x80808080, 0, l ? 0x4342 : 0x4140);
       pairs[l] = fma_pairs(bytes, both(0x1p127f), both(-128 / kUnit), Operand{});
     }
   } else if constexpr (kSame<T, e4m3>) {
-    EACH(2) {
+    EACH(l, 2) {
       const Pack<f16, 2> two{{halves_of_e4m3(word >> 16 * l)}};
       pairs[l] = kIsF16 ? two.words[0] : pack(two[0], two[1], Operand{});
     }
@@ -68,11 +68,11 @@ void apply_terms(const Operand* terms, u32* pairs) {
     constexpr float kLower = 0x1p101f, kUpper = kLower / 16, kMiddle = -8 / kUnitOfSums;
     const u32 even = times(kLower, InOrder ? kUpper : kLower), offset = times(kMiddle, kMiddle);
     const u32 odd = InOrder ? even : times(kUpper, kUpper);
-    EACH(Count) pairs[l] = fma_pairs(pairs[l], l % 2 ? odd : even, offset, Operand{});
+    EACH(l, Count) pairs[l] = fma_pairs(pairs[l], l % 2 ? odd : even, offset, Operand{});
   } else {
     if (kUnit != 1) scale = times(kUnit, kUnit);
     const u32 offset = TERMS > 1 ? permute(terms[TERMS - 1].bits, 0, 0x1010) : kNothing;
-    EACH(Count) pairs[l] = fma_pairs(pairs[l], scale, offset, Operand{});
+    EACH(l, Count) pairs[l] = fma_pairs(pairs[l], scale, offset, Operand{});
   }
 }
 

@@ -35,18 +35,18 @@ struct alignas(2 * sizeof(Sum)) Affine {
 template <int N>
 void sum_again_without_gaps(const Args& a, Index batch, Index row, Index column, Sum (&x)[N]) {
   bool any = false;
-  EACH(N) any |= x[l] != x[l];
+  EACH(l, N) any |= x[l] != x[l];
   if (!any || row >= rows(a) || a.control.worst_case) return;
 #pragma unroll 1
   for (int i = 0; i < N && column + i < columns(a); i++) {
     bool is_nan = false;
-    EACH(N) is_nan |= l == i && x[l] != x[l];
+    EACH(l, N) is_nan |= l == i && x[l] != x[l];
     if (!is_nan) continue;
     Sum sum = 0;
 #pragma unroll 1
     for (Index k = 0; k < depth(a); k++) sum += term(a, batch, row, column + i, k);
     sum = Affine::of(a, batch, column + i)(sum);
-    EACH(N) x[l] = l == i ? sum : x[l];
+    EACH(l, N) x[l] = l == i ? sum : x[l];
   }
 }
 
@@ -62,7 +62,7 @@ struct Piece {
   struct Columns {
     Factors factors[kTails];
     Columns(const Args& a, Index batch, Index column) {
-      EACH(kTails) {
+      EACH(l, kTails) {
         if (column + l * TAIL_WIDTH < columns(a))
           factors[l].load(a, first_vector(a, batch, column) + l);
       }
@@ -73,7 +73,7 @@ struct Piece {
   void each_tail(const Args& a, Index batch, Index row, Index column, Visit visit) {
     const Index result_row = CONVOLVES ? row : batch * rows(a) + row;
     const Index first = first_vector(a, batch, column);
-    EACH(kTails) {
+    EACH(l, kTails) {
       if (row < rows(a) && column + l * TAIL_WIDTH < columns(a)) visit(l, result_row, first + l);
     }
   }
@@ -85,7 +85,7 @@ struct Piece {
               const Columns& shared) {
     Sum mended[kColumns];
     if constexpr (GAPS) {
-      EACH(kColumns) mended[l] = x[l];
+      EACH(l, kColumns) mended[l] = x[l];
       sum_again_without_gaps(a, batch, row, column, mended);
       x = mended;
     }

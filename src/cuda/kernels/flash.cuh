@@ -1,147 +1,188 @@
-// Attention in one pass over the keys, on mma.sync.
+// Attention in one pass over the keys (FlashAttention), on mma.sync.
+//
+// A block has some rows of queries, and goes through the keys in steps. In each step a warp scores
+// its rows against its keys, updates their running softmax, and adds the weighted values to its
+// sums. Meanwhile the next step's keys and values are copied into the other of two stages. With few
+// queries, as in decoding, warps and blocks share out the keys too, and flash_join.cuh joins their
+// partial results.
 //
 // Beside what softmax.cuh needs, the generator defines:
 //   ROW_WARPS, SLABS  warps that lie along the rows, and how many slabs of 16 rows each has
 //   KEY_WARPS, KEYS   warps that lie along the keys, and how many keys each takes in a step
-//   SPLIT             blocks of a cluster that take steps in turn. If it exceeds 1, so is CLUSTERS
+//   SPLIT             blocks of a cluster that take steps in turn
+//   CLUSTERS          a macro, defined if SPLIT exceeds 1
 //   RESIDENT          blocks to leave registers for
 #pragma once
 
 #include "flash_join.cuh"
+#include "fragments.cuh"
 
 constexpr int kSharedBytes = kLayout.bytes(2), kPitch = kLayout.pitch();
 constexpr int kStagesStart = kLayout.stages_start();
+constexpr int kStageBytes = kLayout.stage_bytes();
+constexpr int kValuesStart = kStageBytes / 2;  // In a stage, after the keys.
 constexpr int kStepKeys = KEY_WARPS * KEYS;
-constexpr int kStageBytes = kLayout.stage_bytes();  // Keys, then values.
-constexpr int kParts = KEY_WARPS * SPLIT;
+constexpr bool kSplitsKeys = KEY_WARPS * SPLIT > 1;
+// Whether the queries stay in registers. Otherwise each step loads them again.
 constexpr bool kHoldsQueries = kDepth * SLABS <= 128;
 
-// Starts to copy rows into shared memory. Those that `has` denies, and the padding, become zero.
-template <int Count, class Has, class Locate>
-void fetch(char* to, Has has, Locate locate) {
-  constexpr int kPieces = kDepth / 8;
-  EACH(ceil_div(Count * kPieces, THREADS)) {
-    constexpr bool kEven = THREADS % kPieces == 0;
-    const int piece = (kEven ? 0 : l * THREADS) + threadIdx.x;
-    const int row = piece / kPieces + (kEven ? l * THREADS / kPieces : 0),
-              column = piece % kPieces * 8;
-    if (Count * kPieces % THREADS != 0 && row >= Count) break;
-    const bool valid = has(row) && (HEAD == kDepth || column < HEAD);
+// What a warp holds in registers, for each of its slabs.
+using Queries = LeftFragment[SLABS][kDepth / 16];
+using Scores = SumFragment[SLABS][KEYS / 8];
+using Sums = SumFragment[SLABS][kDepth / 8];
+constexpr int kMasks = MASK_BY_KEY ? 1 : SLABS;  // Slabs share a mask that is the same for all rows.
+using Masks = Softmax::Masks<KEYS / 8>[kMasks];
+
+// Has the block start to copy `Count` rows into shared memory, in pieces of 8 elements. A row for
+// which `exists` is false becomes zero, as does the padding after HEAD.
+template <int Count, class Exists, class Locate>
+void fetch_rows(char* to, Exists exists, Locate locate) {
+  constexpr int kPiecesInRow = kDepth / 8, kPieces = Count * kPiecesInRow;
+  // If each round takes whole rows, a thread keeps its column, which saves divisions.
+  constexpr bool kWholeRows = THREADS % kPiecesInRow == 0;
+  EACH(round, ceil_div(kPieces, THREADS)) {
+    const int piece = (kWholeRows ? 0 : round * THREADS) + threadIdx.x;
+    const int row = piece / kPiecesInRow + (kWholeRows ? round * THREADS / kPiecesInRow : 0);
+    const int column = piece % kPiecesInRow * 8;
+    if (kPieces % THREADS != 0 && row >= Count) break;
+    const bool valid = exists(row) && (HEAD == kDepth || column < HEAD);
     copy_async<16>(to + row * kPitch + column * 2, valid ? locate(row) + column : locate(0), valid);
   }
 }
 
+inline void fetch_queries(const Args& a, const Rows& rows, char* to) {
+  auto exists = [&](int i) { return rows.has(i); };
+  auto query = [&](int i) { return q_at(a, rows.batch, rows.head(i), rows.query(i)); };
+  fetch_rows<kRows>(to, exists, query);
+}
+
+// With few queries, most of the time goes to waiting for the first keys. A prefetch changes nothing
+// that a kernel can see, so it may come before the dependency wait.
+inline void prefetch_first_step(const Args& a, const Rows& rows, int rank) {
+  const Index end = smaller<Index>((rank + 1) * kStepKeys, keys(a));
+  for (Index key = rank * kStepKeys + threadIdx.x; key < end; key += THREADS) {
+    EACH(part, ceil_div(HEAD, 32)) {
+      prefetch_to_l2(k_at(a, rows.batch, rows.key_head, key) + part * 32);
+      prefetch_to_l2(v_at(a, rows.batch, rows.key_head, key) + part * 32);
+    }
+  }
+}
+
+// Loads the `d`th 16 elements of each of the warp's queries.
+inline void load_queries(Queries& queries, const LeftTile<kPitch>& tile, int d) {
+  EACH(slab, SLABS) tile.load(queries[slab][d], slab * 16, d * 16);
+}
+
+// Makes a slab's sums relative to the new maximum of each row.
+inline void rescale(SumFragment (&sums)[kDepth / 8], const float (&factors)[2]) {
+  EACH(i, kDepth / 2) sums[i / 4][i % 4] *= factors[half_of(i % 4)];
+}
+
 KERNEL(RESIDENT) {
   a.control.release_if(kAtEntry);
-  char* const queries_here = shared_memory();
-  char* const stages = queries_here + kStagesStart;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, rank = blockIdx.x % SPLIT;
-  const int first_row = warp % ROW_WARPS * SLABS * 16, key_warp = warp / ROW_WARPS;
+  char* const query_rows = shared_memory();
+  char* const stages = query_rows + kStagesStart;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int rank = blockIdx.x % SPLIT;                  // Of the block in its cluster.
+  const int first_row = warp % ROW_WARPS * SLABS * 16;  // Of the warp, among the block's.
+  const int key_warp = warp / ROW_WARPS;                // Which KEYS of each step the warp takes.
   const Rows rows(a, blockIdx.x / SPLIT, kRows);
-  const Joint joint{rows, stages - kInboxBytes, reinterpret_cast<float*>(stages)};
+  const Joiner joiner{rows, stages - kInboxBytes, reinterpret_cast<float*>(stages)};
   Softmax softmax[SLABS];
-  EACH(SLABS) softmax[l].start(rows, first_row + l * 16);
+  EACH(slab, SLABS) softmax[slab].start(rows, first_row + slab * 16);
+  // How many keys the causal mask shows to all of the warp's rows, and to its last row.
   const Index all_visible = CAUSAL ? smaller(keys(a), rows.query(first_row) + 1) : keys(a);
   const Index any_visible = CAUSAL ? rows.query(first_row + SLABS * 16 - 1) + 1 : keys(a);
 
-  if constexpr (kParts > 1) {  // Few queries: the first keys' way from memory is most of the time.
-    const Index end = smaller<Index>((rank + 1) * kStepKeys, keys(a));
-    for (Index key = rank * kStepKeys + threadIdx.x; key < end; key += THREADS) {
-      EACH(ceil_div(HEAD, 32)) {
-        prefetch_to_l2(k_at(a, rows.batch, rows.key_head, key) + l * 32);
-        prefetch_to_l2(v_at(a, rows.batch, rows.key_head, key) + l * 32);
-      }
-    }
-  }
-  joint.start();
+  if constexpr (kSplitsKeys) prefetch_first_step(a, rows, rank);
+  joiner.start();
   a.control.wait();
-  fetch<kRows>(
-      queries_here, [&](int i) { return rows.has(i); },
-      [&](int i) { return q_at(a, rows.batch, rows.head(i), rows.query(i)); });
+  fetch_queries(a, rows, query_rows);
   Index end = rows.visible_keys();
+  // Starts to fill a stage with the keys and values of the step that begins at key `first`.
   auto fetch_step = [&](Index first, int stage) {
-    auto has = [&](int i) { return first + i < end; };
-    char* to = stages + stage * kStageBytes;
+    auto exists = [&](int i) { return first + i < end; };
+    auto key = [&](int i) { return k_at(a, rows.batch, rows.key_head, first + i); };
+    auto value = [&](int i) { return v_at(a, rows.batch, rows.key_head, first + i); };
+    char* const to = stages + stage * kStageBytes;
     if (first < end) {
-      fetch<kStepKeys>(to, has,
-                       [&](int i) { return k_at(a, rows.batch, rows.key_head, first + i); });
-      fetch<kStepKeys>(to + kStageBytes / 2, has,
-                       [&](int i) { return v_at(a, rows.batch, rows.key_head, first + i); });
+      fetch_rows<kStepKeys>(to, exists, key);
+      fetch_rows<kStepKeys>(to + kValuesStart, exists, value);
     }
     commit_copies();
   };
   fetch_step(rank * kStepKeys, 0);
+  // The second stage is still free to serve as scratch memory.
   if constexpr (TRIMS) end = last_wanted(rows, end, stages + kStageBytes);
 
-  const char* const my_queries = queries_here + (first_row + lane % 16) * kPitch + lane / 16 * 16;
-  u32 q[SLABS][kDepth / 16][4];
-  float sums[SLABS][kDepth / 8][4] = {};
+  const LeftTile<kPitch> query_tile(query_rows, first_row, lane);
+  Queries queries;
+  Sums sums = {};
   int stage = 0;
+  constexpr int kStride = SPLIT * kStepKeys;
 #pragma unroll 1
-  for (Index first = rank * kStepKeys; first < end; first += SPLIT * kStepKeys, stage ^= 1) {
+  for (Index first = rank * kStepKeys; first < end; first += kStride, stage ^= 1) {
     const Index first_key = first + key_warp * KEYS;
-    Softmax::Masks<KEYS / 8> masks[MASK_BY_KEY ? 1 : SLABS];
-    EACH(MASK_BY_KEY ? 1 : SLABS) softmax[l].load(a, masks[l], first_key);
+    Masks masks;
+    EACH(slab, kMasks) softmax[slab].load(a, masks[slab], first_key);
+
+    // After this, the step's stage is full, and no warp still reads the other.
     wait_for_copies<0>();
     __syncthreads();
-    if (kParts > 1 && first == rank * kStepKeys) a.control.look_ahead();
-    fetch_step(first + SPLIT * kStepKeys, stage ^ 1);
-    if (kHoldsQueries && first == rank * kStepKeys) {
-      UNROLL for (int d = 0; d < kDepth / 16; d++) EACH(SLABS)
-          load_matrices(q[l][d], my_queries + l * 16 * kPitch + d * 32);
-    }
+    if (kSplitsKeys && first == rank * kStepKeys) a.control.look_ahead();
+    fetch_step(first + kStride, stage ^ 1);
+    if (kHoldsQueries && first == rank * kStepKeys)
+      EACH(d, kDepth / 16) load_queries(queries, query_tile, d);
     if (first_key >= smaller(end, any_visible)) continue;
 
-    const char* const k = stages + stage * kStageBytes + key_warp * KEYS * kPitch;
-    float scores[SLABS][KEYS / 8][4] = {};
-    UNROLL for (int d = 0; d < kDepth / 16; d++) {
-      if (!kHoldsQueries) EACH(SLABS) load_matrices(q[l][d], my_queries + l * 16 * kPitch + d * 32);
+    // scores = queries keys^T
+    const char* const own_keys = stages + stage * kStageBytes + key_warp * KEYS * kPitch;
+    const RightTile<kPitch> key_tile(own_keys, lane);
+    Scores scores = {};
+    EACH(d, kDepth / 16) {
+      if (!kHoldsQueries) load_queries(queries, query_tile, d);
       UNROLL for (int j = 0; j < KEYS / 8; j += 2) {
-        u32 x[4];
-        load_matrices(x,
-                      k + (j * 8 + lane % 8 + lane / 16 * 8) * kPitch + d * 32 + lane / 8 % 2 * 16);
-        EACH(SLABS) {
-          mma(scores[l][j], q[l][d], x[0], x[1], T{});
-          mma(scores[l][j + 1], q[l][d], x[2], x[3], T{});
-        }
+        RightFragments k;
+        key_tile.load(k, j * 8, d * 16);
+        EACH(slab, SLABS) mma_twice<T>(scores[slab][j], scores[slab][j + 1], queries[slab][d], k);
       }
     }
 
-    UNROLL for (int slab = 0; slab < SLABS; slab++) {
-      float shrink[2];
+    // The softmax turns the scores into weights, in place.
+    EACH(slab, SLABS) {
+      float factors[2];
       softmax[slab].hide(a, scores[slab], masks[MASK_BY_KEY ? 0 : slab], first_key, all_visible);
-      softmax[slab].add(scores[slab], shrink);
-      EACH(kDepth / 2) sums[slab][l / 4][l % 4] *= shrink[l % 4 / 2];
+      softmax[slab].add(scores[slab], factors);
+      rescale(sums[slab], factors);
     }
 
-    const char* const v = k + kStageBytes / 2 + lane % 16 * kPitch + lane / 16 * 16;
+    // sums += weights values
+    const TransposedRightTile<kPitch> value_tile(own_keys + kValuesStart + row_to_load(lane) * kPitch + byte_to_load(lane));
     UNROLL for (int j = 0; j < KEYS / 8; j += 2) {
-      u32 weights[SLABS][4];
-      EACH(SLABS) pack_weights(weights[l], scores[l][j], scores[l][j + 1]);
+      LeftFragment weights[SLABS];
+      EACH(slab, SLABS) pack_weights(weights[slab], scores[slab][j], scores[slab][j + 1]);
       UNROLL for (int d = 0; d < kDepth / 8; d += 2) {
-        u32 x[4];
-        load_matrices<true>(x, v + j * 8 * kPitch + d * 16);
-        EACH(SLABS) {
-          mma(sums[l][d], weights[l], x[0], x[1], T{});
-          mma(sums[l][d + 1], weights[l], x[2], x[3], T{});
-        }
+        RightFragments v;
+        value_tile.load(v, j * 8, d * 8);
+        EACH(slab, SLABS) mma_twice<T>(sums[slab][d], sums[slab][d + 1], weights[slab], v);
       }
     }
   }
+
   a.control.release_if(kBeforeEpilogue);
-  EACH(SLABS) softmax[l].gather_totals();
+  EACH(slab, SLABS) softmax[slab].gather_totals();
+  // The results take the place of the queries or of the stages, so all use of those has to end.
   wait_for_copies<0>();
   __syncthreads();
-
-  if constexpr (kParts == 1) {
-    EACH(SLABS) {
-      const int row = first_row + l * 16;
-      store_rows<kPitch>(rows, row, softmax[l], sums[l], queries_here + row * kPitch);
-    }
-  } else {
-    EACH(SLABS) joint.leave(key_warp, first_row + l * 16, softmax[l], sums[l]);
+  if constexpr (kSplitsKeys) {
+    EACH(slab, SLABS) joiner.store_partial(key_warp, first_row + slab * 16, softmax[slab], sums[slab]);
     __syncthreads();
-    joint.finish();
+    joiner.finish();
+  } else {
+    EACH(slab, SLABS) {
+      const int row = first_row + slab * 16;
+      store_rows<kPitch>(rows, row, softmax[slab], sums[slab], query_rows + row * kPitch);
+    }
   }
   a.control.finish();
 }

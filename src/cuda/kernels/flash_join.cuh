@@ -1,4 +1,6 @@
-// Joins what the warps and blocks of flash.cuh have found for the same rows among different keys.
+// Joins the partial results that the warps and blocks of flash.cuh have for the same rows, each
+// from keys of its own (split-KV, as in Flash-Decoding). The warps of a block meet in its shared
+// memory. The blocks of a cluster then share out the result, and send each other their parts of it.
 #pragma once
 
 #include "smem.h"
@@ -7,62 +9,72 @@
 constexpr int kRows = ROW_WARPS * SLABS * 16;
 constexpr kiln::smem::Flash kLayout{HEAD, kRows, KEY_WARPS, KEYS, SPLIT};
 constexpr int kDepth = kLayout.depth(), kPartPitch = kLayout.floats_in_partial_row();
+constexpr int kPartsInRow = HEAD / 4;
 
-// Four columns of a row.
+// A partial result for four columns of a row, with the softmax's maximum and total for its keys.
 struct alignas(16) Part {
   float sums[4], peak, total, unused[2];
 
+  // Joins get(0) to get(Count - 1).
   template <int Count, class Get>
-  static Part of(Get get) {
+  static Part join(Get get) {
     Part parts[Count], all{{}, minus_infinity()};
-    EACH(Count) all.peak = fmaxf(all.peak, (parts[l] = get(l)).peak);
-    UNROLL for (int k = 0; k < Count; k++) {
+    EACH(k, Count) all.peak = fmaxf(all.peak, (parts[k] = get(k)).peak);
+    EACH(k, Count) {
       const float weight = Softmax::rescaling(parts[k].peak, all.peak);
       all.total += weight * parts[k].total;
-      EACH(4) all.sums[l] += weight * parts[k].sums[l];
+      EACH(i, 4) all.sums[i] += weight * parts[k].sums[i];
     }
     return all;
   }
 };
 static_assert(sizeof(Part) == kLayout.kPartBytes);
 
-// Where a block receives its share of the parts from each of the cluster, then a barrier.
+// The inbox receives the block's share of the parts from each block of the cluster. It ends with a
+// barrier that counts their bytes.
 constexpr int kInboxBytes = kLayout.inbox_bytes();
 
-struct Joint {
+// Parts are numbered along the block's rows.
+struct Joiner {
   const Rows& rows;
   char* const inbox;
-  float* const of_warps;
-  const int count = (rows.end - rows.first) * (HEAD / 4);
+  float* const partials;  // As [key warp][row][kDepth sums, then the peak and the total].
+  const int count = (rows.end - rows.first) * kPartsInRow;
 
+  // Stores what a warp has for the 16 rows from `first_row` on.
   template <int N>
-  void leave(int key_warp, int first_row, const Softmax& softmax, const float (&sums)[N][4]) const {
+  void store_partial(int key_warp, int first_row, const Softmax& softmax,
+                     const float (&sums)[N][4]) const {
     const int lane = threadIdx.x % 32;
-    UNROLL for (int half = 0; half < 2; half++) {
-      float* to = of_warps + (key_warp * kRows + first_row + half * 8 + lane / 4) * kPartPitch;
-      EACH(2 * N) to[l / 2 * 8 + lane % 4 * 2 + l % 2] = sums[l / 2][half * 2 + l % 2];
-      if (lane % 4 == 0) to[kDepth] = softmax.peak[half], to[kDepth + 1] = softmax.total[half];
+    EACH(half, 2) {
+      float* row = partials + (key_warp * kRows + first_row + half * 8 + lane / 4) * kPartPitch;
+      EACH(i, 2 * N) row[i / 2 * 8 + lane % 4 * 2 + i % 2] = sums[i / 2][half * 2 + i % 2];
+      if (lane % 4 == 0) {
+        row[kDepth] = softmax.peak[half];
+        row[kDepth + 1] = softmax.total[half];
+      }
     }
   }
 
-  Part of_block(int i) const {
-    return Part::of<KEY_WARPS>([&](int k) {
-      const float* row = of_warps + (k * kRows + i / (HEAD / 4)) * kPartPitch;
+  Part join_warps(int i) const {
+    return Part::join<KEY_WARPS>([&](int key_warp) {
+      const float* row = partials + (key_warp * kRows + i / kPartsInRow) * kPartPitch;
       Pack<f32, 4> x;
-      x.load<16>(row + i % (HEAD / 4) * 4);
+      x.load<16>(row + i % kPartsInRow * 4);
       return Part{{x[0], x[1], x[2], x[3]}, row[kDepth], row[kDepth + 1]};
     });
   }
 
-  void write(int i, Part part) const {
-    const int row = i / (HEAD / 4);
-    EACH(4) part.sums[l] *= Softmax::normalizer(rows.a, part.total);
-    store<8>(result_at(rows.a, rows.batch, rows.head(row), rows.query(row)) + i % (HEAD / 4) * 4,
-             part.sums);
+  void write_result(int i, Part part) const {
+    const int row = i / kPartsInRow;
+    EACH(k, 4) part.sums[k] *= Softmax::normalizer(rows.a, part.total);
+    T* const result_row = result_at(rows.a, rows.batch, rows.head(row), rows.query(row));
+    store<8>(result_row + i % kPartsInRow * 4, part.sums);
   }
 
 #ifdef CLUSTERS
-  // Blocks push parts to their owners, so no barrier of the whole cluster comes after the wait.
+  // Each block owns a run of `share` parts, of which `own` exist. The others push theirs to it, so
+  // the only barrier of the whole cluster is in `start`, before the dependency wait.
   const int rank = blockIdx.x % SPLIT, share = ceil_div(count, SPLIT);
   const int own = larger(smaller(share, count - rank * share), 0);
 
@@ -81,21 +93,22 @@ struct Joint {
 
   void finish() const {
     for (int i = threadIdx.x; i < count; i += THREADS) {
-      const Part part = of_block(i);
-      const u32 owner = i / share, to = in_block(owner, shared_address(slot(rank, i % share)));
+      const Part part = join_warps(i);
+      const u32 owner = i / share;
+      const u32 to = in_block(owner, shared_address(slot(rank, i % share)));
       send(to, in_block(owner, arrived()), part.sums);
       const float rest[4] = {part.peak, part.total};
       send(to + 16, in_block(owner, arrived()), rest);
     }
     for (int i = threadIdx.x; i < own; i += THREADS) {
       barrier_wait_long(arrived(), 0);
-      write(rank * share + i, Part::of<SPLIT>([&](int from) { return *slot(from, i); }));
+      write_result(rank * share + i, Part::join<SPLIT>([&](int from) { return *slot(from, i); }));
     }
   }
 #else
   void start() const {}
   void finish() const {
-    for (int i = threadIdx.x; i < count; i += THREADS) write(i, of_block(i));
+    for (int i = threadIdx.x; i < count; i += THREADS) write_result(i, join_warps(i));
   }
 #endif
 };

@@ -137,7 +137,7 @@ template <class T, class Shuffle>
 T shuffled(T x, Shuffle shuffle) {
   u32 words[(sizeof(T) + 3) / 4] = {};
   memcpy(words, &x, sizeof x);
-  EACH(sizeof words / 4) words[l] = shuffle(words[l]);
+  EACH(l, sizeof words / 4) words[l] = shuffle(words[l]);
   memcpy(&x, words, sizeof x);
   return x;
 }
@@ -150,16 +150,16 @@ void fold(T (&x)[N], char* scratch, Combine combine) {
   constexpr int kSpan = Stride * Count;
   UNROLL for (int step = Stride; step < smaller(kSpan, 32); step *= 2) {
     auto partner = [&](u32 word) { return __shfl_xor_sync(~0u, word, step); };
-    EACH(N) x[l] = combine(x[l], shuffled(x[l], partner));
+    EACH(l, N) x[l] = combine(x[l], shuffled(x[l], partner));
   }
   if constexpr (kSpan > 32 && Count > 1) {
     constexpr int kPart = larger(Stride, 32), kParts = kSpan / kPart;
     const int thread = threadIdx.x, part = thread % kSpan / kPart;
     T* parts =
         reinterpret_cast<T*>(scratch) + thread / kSpan * kParts * N * Stride + thread % Stride;
-    if (thread % kPart < Stride) EACH(N) parts[(part * N + l) * Stride] = x[l];
+    if (thread % kPart < Stride) EACH(l, N) parts[(part * N + l) * Stride] = x[l];
     __syncthreads();
-    EACH(N) {
+    EACH(l, N) {
       x[l] = parts[l * Stride];
       UNROLL for (int k = 1; k < kParts; k++) x[l] = combine(x[l], parts[(k * N + l) * Stride]);
     }

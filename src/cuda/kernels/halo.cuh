@@ -120,7 +120,7 @@ struct Reader {
       const u64 w = describe(shared.w(w_ring.stage));
       barrier_wait(shared.full(w_ring.stage), w_ring.phase);
       mma_begin();
-      EACH(DEPTH) {
+      EACH(l, DEPTH) {
         const u32 line = DEPTH == 1 ? step / TAPS.x : step * (DEPTH / TAPS.x) + l / TAPS.x;
         const u32 pixel = (DEPTH == 1 ? step : l) % TAPS.x;
         tile.multiply<Bytes, kHaloWidth>(

@@ -93,7 +93,7 @@ inline void load_box(u32 to, u32 barrier, const TensorMap& map, int4 at) {
       : "memory");
 }
 // Into both blocks of a cluster of two, each of which counts it on its own barrier.
-inline void load_box_for_twins(u32 to, u32 barrier, const TensorMap& map, int4 at) {
+inline void multicast_box(u32 to, u32 barrier, const TensorMap& map, int4 at) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%2, {%3,%4,%5,%6}], [%1], %7;" ::"r"(to),

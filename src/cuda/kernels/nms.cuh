@@ -10,11 +10,11 @@ constexpr int kSharedBytes = 0;
 
 struct Box {
   T low[2], high[2];
-  Box(const Args& a, Index i) { EACH(2) low[l] = box_at(a, i)[l], high[l] = box_at(a, i)[2 + l]; }
+  Box(const Args& a, Index i) { EACH(l, 2) low[l] = box_at(a, i)[l], high[l] = box_at(a, i)[2 + l]; }
   T area() const { return rounded::mul(high[0] - low[0], high[1] - low[1]); }
   bool overlaps(const Box& other) const {
     T sides[2];
-    EACH(2) sides[l] = ::fmax(::fmin(high[l], other.high[l]) - ::fmax(low[l], other.low[l]), T(0));
+    EACH(l, 2) sides[l] = ::fmax(::fmin(high[l], other.high[l]) - ::fmax(low[l], other.low[l]), T(0));
     const T both = rounded::mul(sides[0], sides[1]);
     return both / (area() + other.area() - both) > THRESHOLD;
   }
@@ -57,7 +57,7 @@ inline void walk_boxes(const Args& a) {
     next = diagonal(word + 1);
     // Every warp settles these 32 for itself, which saves a barrier.
     u32 gone = suppressed[word];
-    EACH(32) {
+    EACH(l, 32) {
       const u32 bits = __shfl_sync(~0u, own, l);
       if (!(gone >> l & 1)) gone |= bits;
     }
@@ -65,7 +65,7 @@ inline void walk_boxes(const Args& a) {
       *result_at(a, i) = !(gone >> lane & 1);
     for (Index later = word + 1 + threadIdx.x; later < words; later += THREADS) {
       u32 bits = suppressed[later];
-      EACH(32) bits |= gone >> l & 1 ? 0 : row_of(a, word * 32 + l)[later];
+      EACH(l, 32) bits |= gone >> l & 1 ? 0 : row_of(a, word * 32 + l)[later];
       suppressed[later] = bits;
     }
     __syncthreads();

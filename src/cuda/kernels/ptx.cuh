@@ -98,7 +98,7 @@ inline u32 pack(float low, float high, bf16) {
 }
 
 // Four floats, quantized to the type of the last argument.
-#define KILN_PACK_CODES(type)                                                \
+#define KILN_PACK_QUANTIZED(type)                                                \
   u32 word;                                                                  \
   asm("{.reg .s32 a, b, c, d; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;" \
       "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; cvt.pack.sat." type     \
@@ -107,10 +107,10 @@ inline u32 pack(float low, float high, bf16) {
       : "=r"(word)                                                           \
       : "f"(a), "f"(b), "f"(c), "f"(d));                                     \
   return word
-inline u32 pack_codes(float a, float b, float c, float d, i8) { KILN_PACK_CODES("s8"); }
-inline u32 pack_codes(float a, float b, float c, float d, u8) { KILN_PACK_CODES("u8"); }
+inline u32 pack_quantized(float a, float b, float c, float d, i8) { KILN_PACK_QUANTIZED("s8"); }
+inline u32 pack_quantized(float a, float b, float c, float d, u8) { KILN_PACK_QUANTIZED("u8"); }
 #if __CUDA_ARCH__ >= 890
-inline u32 pack_codes(float a, float b, float c, float d, e4m3) {
+inline u32 pack_quantized(float a, float b, float c, float d, e4m3) {
   u32 word;
   asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
       "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high};}"

@@ -20,8 +20,8 @@ KERNEL(1) {
   for (Index first = 0; first < length; first += TEAM * kRun) {
     const Index j = first + member * kRun;
     Wide<T> x[kRun], before = carry;
-    EACH(kRun) x[l] = j + l < length ? widen(*x_at(a, i, j + l, k)) : identity();
-    EACH(kRun - 1) x[l + 1] = combine(x[l], x[l + 1]);
+    EACH(l, kRun) x[l] = j + l < length ? widen(*x_at(a, i, j + l, k)) : identity();
+    EACH(l, kRun - 1) x[l + 1] = combine(x[l], x[l + 1]);
     Wide<T> total = x[kRun - 1];
     if constexpr (TEAM > 1) {
       auto from_lane = [&](int source) {
@@ -46,7 +46,7 @@ KERNEL(1) {
       if (lane > 0) before = combine(before, in_warp);
     }
     carry = combine(carry, total);
-    EACH(kRun) {
+    EACH(l, kRun) {
       if (j + l < length) *result_at(a, i, j + l, k) = narrow<T>(combine(before, x[l]));
     }
   }

@@ -73,7 +73,7 @@ struct Softmax {
   const Mask* mask[2];
 
   void start(const Rows& rows, int first_row) {
-    EACH(2) {
+    EACH(l, 2) {
       const int row = first_row + threadIdx.x % 32 / 4 + l * 8;
       query[l] = rows.query(row);
       if constexpr (MASK) mask[l] = mask_at(rows.a, rows.batch, rows.head(row), query[l]);
@@ -93,13 +93,13 @@ struct Softmax {
   template <int N>
   void load(const Args& a, Masks<N>& masks, Index first_key) const {
     if constexpr (kVotesOnMask) {
-      EACH(ceil_div(N, 4)) {
+      EACH(l, ceil_div(N, 4)) {
         const int i = l * 32 + threadIdx.x % 32;
         masks.values[0][l] =
             i >= N * 8 || first_key + i >= keys(a) || widen(mask[0][first_key + i]);
       }
     } else if constexpr (MASK) {
-      UNROLL for (int half = 0; half < (MASK_BY_KEY ? 1 : 2); half++) EACH(N * 2) {
+      UNROLL for (int half = 0; half < (MASK_BY_KEY ? 1 : 2); half++) EACH(l, N * 2) {
         const Index key = first_key + l / 2 * 8 + threadIdx.x % 4 * 2 + l % 2;
         masks.values[half][l] = key < keys(a) ? widen(mask[half][key]) : 0;
       }
@@ -110,7 +110,7 @@ struct Softmax {
   template <int N>
   void hide(const Args& a, float (&scores)[N][4], const Masks<N>& masks, Index first_key,
             Index all_visible) const {
-    UNROLL for (int i = 0; i < N; i++) EACH(4) {
+    UNROLL for (int i = 0; i < N; i++) EACH(l, 4) {
       if (kScalesFirst) scores[i][l] *= SCALE;
       if constexpr (MASK && !kVotesOnMask) {
         const auto x = masks.values[MASK_BY_KEY ? 0 : l / 2][i * 2 + l % 2];
@@ -122,7 +122,7 @@ struct Softmax {
         const u32 shown = __ballot_sync(~0u, masks.values[0][word]);
         if (shown == ~0u) continue;
         const u32 mine = shown >> threadIdx.x % 4 * 2;
-        EACH(smaller(N - word * 4, 4) * 4) {
+        EACH(l, smaller(N - word * 4, 4) * 4) {
           float& score = scores[word * 4 + l / 4][l % 4];
           score = masked(score, b8(mine >> (l / 4 * 8 + l % 2) & 1));
         }
@@ -132,7 +132,7 @@ struct Softmax {
     UNROLL for (int half = 0; half < 2; half++) {
       const Index end = CAUSAL ? smaller(keys(a), query[half] + 1) : keys(a);
       const int room = smaller<Index>(end - first_key, N * 8) - int(threadIdx.x % 4 * 2);
-      EACH(N * 2) {
+      EACH(l, N * 2) {
         if (l / 2 * 8 + l % 2 >= room) scores[l / 2][half * 2 + l % 2] = minus_infinity();
       }
     }
@@ -143,15 +143,15 @@ struct Softmax {
   void add(float (&scores)[N][4], float (&shrink)[2]) {
     UNROLL for (int half = 0; half < 2; half++) {
       float top = peak[half];
-      EACH(N) top = fmaxf(top, fmaxf(scores[l][half * 2], scores[l][half * 2 + 1]));
-      EACH(2) top = fmaxf(top, __shfl_xor_sync(~0u, top, 1 << l));
+      EACH(l, N) top = fmaxf(top, fmaxf(scores[l][half * 2], scores[l][half * 2 + 1]));
+      EACH(l, 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, 1 << l));
       shrink[half] = rescaling(peak[half], top);
       peak[half] = top;
       if (top == minus_infinity()) top = 0;
       float sum = total[half] * shrink[half];
       // An added mask can be so large that a fused multiply-add would not cancel it.
       const float offset = -top * kToBase2;
-      EACH(N * 2) {
+      EACH(l, N * 2) {
         float& x = scores[l / 2][half * 2 + l % 2];
         x = quick_exp2(kScalesFirst ? (x - top) * kToBase2 : fmaf(x, kToBase2, offset));
         sum += x;
@@ -160,7 +160,7 @@ struct Softmax {
     }
   }
 
-  void gather_totals() { EACH(4) total[l % 2] += __shfl_xor_sync(~0u, total[l % 2], 1 << l / 2); }
+  void gather_totals() { EACH(l, 4) total[l % 2] += __shfl_xor_sync(~0u, total[l % 2], 1 << l / 2); }
   static float normalizer(const Args& a, float total) {
     return total == 0 && (!SPELLED || keys(a) == 0) ? 0 : 1 / total;
   }
@@ -168,7 +168,7 @@ struct Softmax {
 
 // Two fragments of weights, as the left operand of the product with the values.
 inline void pack_weights(u32 (&to)[4], const float (&first)[4], const float (&second)[4]) {
-  EACH(2) {
+  EACH(l, 2) {
     to[l] = pack(first[2 * l], first[2 * l + 1], T{});
     to[l + 2] = pack(second[2 * l], second[2 * l + 1], T{});
   }
@@ -183,10 +183,10 @@ void store_rows(const Rows& rows, int first_row, const Softmax& softmax, const f
   UNROLL for (int half = 0; half < 2; half++) {
     const float scale = Softmax::normalizer(rows.a, softmax.total[half]);
     u32* to = reinterpret_cast<u32*>(staged + (lane / 4 + half * 8) * Pitch) + lane % 4;
-    EACH(HEAD / 8) to[l * 4] = pack(sums[l][half * 2] * scale, sums[l][half * 2 + 1] * scale, T{});
+    EACH(l, HEAD / 8) to[l * 4] = pack(sums[l][half * 2] * scale, sums[l][half * 2 + 1] * scale, T{});
   }
   __syncwarp();
-  EACH(ceil_div(HEAD * 2, 32)) {
+  EACH(l, ceil_div(HEAD * 2, 32)) {
     const int piece = l * 32 + lane, i = piece / (HEAD / 8), column = piece % (HEAD / 8) * 8;
     const int row = first_row + i;
     if (i < 16 && rows.has(row))

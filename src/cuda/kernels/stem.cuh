@@ -54,7 +54,7 @@ struct Incoming {
 
   template <class Visit>
   void each_pixel(Visit visit) {
-    EACH(kDown * kAlong) {
+    EACH(l, kDown * kAlong) {
       const int y = l / kAlong * kAtOnce + threadIdx.x / kLanes;
       const int x = l % kAlong * kLanes + threadIdx.x % kLanes;
       visit(values[l], y, x, threadIdx.x < kAtOnce * kLanes && y < kPatchHeight && x < kPatchWidth);
@@ -64,13 +64,13 @@ struct Incoming {
     each_pixel([&](u32* to, int dy, int dx, bool is_mine) {
       const Index y = place.y * STRIDE.y - PADDING.y + dy, x = place.x * STRIDE.x - PADDING.x + dx;
       const bool inside = is_mine && y >= 0 && y < x_height(a) && x >= 0 && x < x_width(a);
-      EACH(CHANNELS) to[l] = inside ? bit_cast<Element>(*x_at(a, place.image, y, x, l)) : 0;
+      EACH(l, CHANNELS) to[l] = inside ? bit_cast<Element>(*x_at(a, place.image, y, x, l)) : 0;
     });
   }
   void store(Element* patch) {
     each_pixel([&](const u32* from, int y, int x, bool is_mine) {
       if (!is_mine) return;
-      EACH(CHANNELS) {
+      EACH(l, CHANNELS) {
         u32 value = from[l];
         if constexpr (kPerWord == 1) value = round_to_tf32(value);
         patch[(y * kPatchWidth + x) * CHANNELS + l] = value;
@@ -113,7 +113,7 @@ struct Warp {
       const int word = i / kPerWord, k = (step * 8 + word * 4 + lane % 4) * kPerWord + i % kPerWord;
       const Element* tap = shared.patch + shared.offsets[k] + lane / 4 * STRIDE.x * CHANNELS;
       if (k < kDepth) inside[word] |= u32(Element(~0u)) << i % kPerWord * 16;
-      EACH(2 * SLABS) {
+      EACH(l, 2 * SLABS) {
         const int down = line(l / 2) * STRIDE.y, along = (pixel(l / 2) + l % 2 * 8) * STRIDE.x;
         const u32 value = tap[(down * kPatchWidth + along) * CHANNELS];
         if (!IsLast || k < kDepth) x[l / 2][word * 2 + l % 2] += value << i % kPerWord * 16;
@@ -123,9 +123,9 @@ struct Warp {
     UNROLL for (int j = 0; j < TILE_N / 8; j += 2) {
       u32 ws[4];
       load_matrices(ws, w + j * 8 * kWeightPitch + step * 32);
-      if (IsLast) EACH(4) ws[l] &= inside[l % 2];
-      if constexpr (kPerWord == 1) EACH(4) ws[l] = round_to_tf32(ws[l]);
-      EACH(SLABS) {
+      if (IsLast) EACH(l, 4) ws[l] &= inside[l % 2];
+      if constexpr (kPerWord == 1) EACH(l, 4) ws[l] = round_to_tf32(ws[l]);
+      EACH(l, SLABS) {
         mma(sums[l][j], x[l], ws[0], ws[1], Operand{});
         mma(sums[l][j + 1], x[l], ws[2], ws[3], Operand{});
       }
@@ -139,7 +139,7 @@ struct Warp {
     UNROLL for (int i = 0; i < 2 * kPieces; i++) {
       const int j = i / 2, half = i % 2, at = j * 8 + lane % 4 * 2;
       float pair[2];
-      EACH(2) pair[l] = shared.affine[at + l](sums[slab][j][half * 2 + l]);
+      EACH(l, 2) pair[l] = shared.affine[at + l](sums[slab][j][half * 2 + l]);
       auto* to = reinterpret_cast<Result*>(staged + (lane / 4 + half * 8) * kStagedPitch) + at;
       store<2 * sizeof(Result)>(to, pair);
     }
@@ -155,7 +155,7 @@ struct Warp {
       Pack<Result, 8> packed;
       packed.load<16>(staged + i * kStagedPitch + at * sizeof(Result));
       float values[8];
-      EACH(8) values[l] = packed[l];
+      EACH(l, 8) values[l] = packed[l];
       piece.finish(a, 0, row, column + at, values);
     }
   }
@@ -185,7 +185,7 @@ KERNEL(RESIDENT) {
 #pragma unroll 3
     for (int step = 0; step < kSteps - 1; step++) warp.multiply<false>(step);
     warp.multiply<true>(kSteps - 1);
-    EACH(SLABS) warp.finish(a, Place(a, tile), column, l);
+    EACH(l, SLABS) warp.finish(a, Place(a, tile), column, l);
   }
   a.control.finish();
 }

@@ -27,7 +27,7 @@ struct HeldRows {
 template <int Bytes>
 void store(HeldRows to, const float (&x)[8]) {
   float ordered[8];
-  EACH(8) ordered[l] = x[kSame<Code, u8> ? l / 2 + l % 2 * 4 : l];
+  EACH(l, 8) ordered[l] = x[kSame<Code, u8> ? l / 2 + l % 2 * 4 : l];
   const u32 row = ROWS > 1 ? to.position / DEPTH : 0;
   char* const place = shared_memory() + HeldRows::offset(row, to.position - row * DEPTH);
   store<16>(reinterpret_cast<Operand*>(place), ordered);

@@ -22,7 +22,7 @@ void fetch(const Args& a, char* to, Index first_row, Index all_rows, Index first
   static_assert(THREADS % kRuns == 0);
   const int run = threadIdx.x % kRuns;
   const Index k = first_k + run * Vector;
-  EACH(ceil_div(Rows * kRuns, THREADS)) {
+  EACH(l, ceil_div(Rows * kRuns, THREADS)) {
     const int row = l * (THREADS / kRuns) + threadIdx.x / kRuns;
     if (Rows * kRuns % THREADS != 0 && row >= Rows) break;
     const Operand* from = locate(first_row + row, k);
@@ -47,17 +47,17 @@ struct Multiplier {
 
   static void load(u32 (&x)[4], const char* from) {
     load_matrices(x, from);
-    if constexpr (kSame<T, f32>) EACH(4) x[l] = round_to_tf32(x[l]);
+    if constexpr (kSame<T, f32>) EACH(l, 4) x[l] = round_to_tf32(x[l]);
   }
   void add(const char* x, const char* w) {
     x += (row + lane % 16) * kPitch + lane / 16 * 16;
     w += (column + lane % 8 + lane / 16 * 8) * kPitch + lane / 8 % 2 * 16;
     UNROLL for (int k = 0; k < SLICE; k += 32) {
       u32 xs[kRows / 16][4], ws[4];
-      EACH(kRows / 16) load(xs[l], x + l * 16 * kPitch + k);
+      EACH(l, kRows / 16) load(xs[l], x + l * 16 * kPitch + k);
       UNROLL for (int j = 0; j < kColumns / 8; j += 2) {
         load(ws, w + j * 8 * kPitch + k);
-        EACH(kRows / 16) {
+        EACH(l, kRows / 16) {
           mma(sums[l][j], xs[l], ws[0], ws[1], T{});
           mma(sums[l][j + 1], xs[l], ws[2], ws[3], T{});
         }
@@ -68,7 +68,7 @@ struct Multiplier {
     to += (row + lane / 4) * kSumPitch + column + lane % 4 * 2;
     UNROLL for (int i = 0; i < kRows / 16; i++) {
       UNROLL for (int j = 0; j < kColumns / 8; j++) {
-        EACH(4) to[(i * 16 + l / 2 * 8) * kSumPitch + j * 8 + l % 2] = sums[i][j][l];
+        EACH(l, 4) to[(i * 16 + l / 2 * 8) * kSumPitch + j * 8 + l % 2] = sums[i][j][l];
       }
     }
   }
@@ -86,18 +86,18 @@ struct Multiplier<T, 0> {
 #pragma unroll 2
     for (int k = 0; k < SLICE; k += 16) {
       Pack<T, kRun> xs, ws[kColumns];
-      EACH(kColumns) ws[l].template load<16>(w + (column + l * 16) * kPitch + k);
+      EACH(l, kColumns) ws[l].template load<16>(w + (column + l * 16) * kPitch + k);
       UNROLL for (int i = 0; i < kRows; i++) {
         xs.template load<16>(x + (row + i * kDown) * kPitch + k);
         UNROLL for (int j = 0; j < kRun; j++) {
-          EACH(kColumns) sums[i][l] = fn::add(sums[i][l], fn::mul(xs[j], ws[l][j]));
+          EACH(l, kColumns) sums[i][l] = fn::add(sums[i][l], fn::mul(xs[j], ws[l][j]));
         }
       }
     }
   }
   void write(Sum* to) const {
     UNROLL for (int i = 0; i < kRows; i++) {
-      EACH(kColumns) to[(row + i * kDown) * kSumPitch + column + l * 16] = sums[i][l];
+      EACH(l, kColumns) to[(row + i * kDown) * kSumPitch + column + l * 16] = sums[i][l];
     }
   }
 };
@@ -125,7 +125,7 @@ KERNEL(1) {
   const int piece_column = threadIdx.x % kAcross * Piece::kColumns;
   Affine affine[Piece::kColumns];
   auto load_affine = [&] {
-    EACH(Piece::kColumns) affine[l] = Affine::of(a, batch, column + piece_column + l);
+    EACH(l, Piece::kColumns) affine[l] = Affine::of(a, batch, column + piece_column + l);
   };
   constexpr bool kHasSpareRegisters = TILE_M * TILE_N <= 32 * THREADS;
   if (kHasSpareRegisters) load_affine();
@@ -150,11 +150,11 @@ KERNEL(1) {
 #pragma unroll 1
   for (int first = threadIdx.x / kAcross; first < TILE_M; first += kAtOnce * kDown) {
     Piece pieces[kAtOnce];
-    EACH(kAtOnce) pieces[l].load(a, batch, row + first + l * kDown, column + piece_column);
+    EACH(l, kAtOnce) pieces[l].load(a, batch, row + first + l * kDown, column + piece_column);
     UNROLL for (int k = 0; k < kAtOnce; k++) {
       const int i = first + k * kDown;
       Wide<Result> x[Piece::kColumns];
-      EACH(Piece::kColumns) x[l] = cast<Result>(affine[l](sums[i * kSumPitch + piece_column + l]));
+      EACH(l, Piece::kColumns) x[l] = cast<Result>(affine[l](sums[i * kSumPitch + piece_column + l]));
       pieces[k].finish(a, batch, row + i, column + piece_column, x);
     }
   }

@@ -15,13 +15,13 @@ void add_promoted(T& tile, u32 x, u32 w) {
             right = describe(SWAP ? x : w);
   mma_begin();
   UNROLL for (int slice = 0; slice < DEPTH; slice++) {
-    UNROLL for (int k = 0; k < SLICE_BYTES / 16; k += 2) EACH(kSlabs)
+    UNROLL for (int k = 0; k < SLICE_BYTES / 16; k += 2) EACH(l, kSlabs)
         wgmma(part[l], left + (slice * kMmaRows + l * 64) * 8 + k,
               right + slice * kMmaColumns * 8 + k, slice + k > 0);
   }
   mma_commit();
   mma_wait<0>();
-  EACH(kAccumulators) {
+  EACH(l, kAccumulators) {
     Accumulator& sum = part[l / (kFragments * 4)][l % (kFragments * 4)];
     pin(sum);
     tile.sums[l / (kFragments * 4)][l % (kFragments * 4)] += sum;
@@ -32,14 +32,14 @@ void add_promoted(T& tile, u32 x, u32 w) {
 template <class T>
 void add_sparse(T& tile, Shared shared, u32 x, u32 w) {
   Pack<u32, 2> positions[kSlabs][larger(DEPTH / 2, 1)];
-  UNROLL for (int pair = 0; pair < DEPTH / 2; pair++) EACH(kSlabs) {
+  UNROLL for (int pair = 0; pair < DEPTH / 2; pair++) EACH(l, kSlabs) {
     const int line = tile.mma_row(l) / 16 * DEPTH + 2 * pair + tile.lane / 16;
     positions[l][pair].template load<8>(shared_memory() + (w - shared.base) + kValueBytes +
                                         line * 128 + (tile.lane % 16 * 8 ^ line % 8 * 16));
   }
   const u64 left = describe(w) + tile.first_mma_row(0) * 8, right = describe(x);
   mma_begin();
-  UNROLL for (int q = 0; q < 2 * DEPTH; q++) EACH(kSlabs) {
+  UNROLL for (int q = 0; q < 2 * DEPTH; q++) EACH(l, kSlabs) {
     sparse_wgmma(tile.sums[l], left + (q / 4 * TILE_N + l * 64) * 8 + q % 4 * 2,
                  right + q / 2 * TILE_M * 8 + q % 2 * 4, positions[l][q / 4].words[q / 2 % 2],
                  q % 2);
@@ -63,7 +63,7 @@ void multiply_overlapped(const Args& a, Shared shared, T& tile, u32 nth, int tea
     constexpr int kEach = SLICE_BYTES / 32, kAll = DEPTH * kEach;
     // The stage before is freed once this many instructions are queued behind it.
     constexpr int kFirst = kIsLarge ? larger(kAll / 2, 1) : kAll;
-    EACH(kAll) {
+    EACH(l, kAll) {
       const int slice = l / kEach, k = l % kEach * 2;
       tile.template multiply<32>(x + slice * TILE_M * 8 + k, w + slice * TILE_N * 8 + k);
       if (l + 1 == kFirst || l + 1 == kAll) mma_commit();

@@ -62,7 +62,7 @@ class ByWarps {
       UNROLL for (int half = 0; half < 2; half++) {
         Pack<u8, kBytesOfSlice / 4> run;
         run.load<sizeof run>(codes_.weights(w, slice, column_ + 8 * half, part_ * sizeof run));
-        EACH(run.kWords) decode<true>(run.words[l], pairs[half] + l * kPairsInWord);
+        EACH(l, run.kWords) decode<true>(run.words[l], pairs[half] + l * kPairsInWord);
         codes_.scale<8>(column_ + 8 * half, (step * DEPTH + slice) * kSlice + part_ * 16,
                         pairs[half]);
       }
@@ -70,7 +70,7 @@ class ByWarps {
         Pack<u32, 4> eight;
         eight.load<16>(
             codes_.at(x + (slice * TILE_M + i / 2 * 8) * 128, row_, part_ * 32 + i % 2 * 16));
-        EACH(2) {
+        EACH(l, 2) {
           const int k = i % 2 * 4 + l * 2;
           const u32 left[4] = {pairs[0][k], pairs[1][k], pairs[0][k + 1], pairs[1][k + 1]};
           mma(sums_[i / 2][l], left, eight.words[2 * l], eight.words[2 * l + 1], Operand{});
@@ -80,7 +80,7 @@ class ByWarps {
   }
 
   void finish() {
-    EACH(4 * kFragments) {
+    EACH(l, 4 * kFragments) {
       const float sum = sums_[l / 4][0][l % 4] + sums_[l / 4][1][l % 4];
       tile_.sums[0][l] = __shfl_sync(~0u, sum * kUnitOfSums, column_ * 4 + part_);
     }
@@ -108,14 +108,14 @@ class ByWarpgroups {
       UNROLL for (int half = 0; half < 2; half++) {
         const int column = tile_.lane / 4 + 8 * half;
         u32 pairs[8];
-        EACH(kBytesOfSlice / 16)
+        EACH(l, kBytesOfSlice / 16)
         decode<true>(own_word(codes_.weights(w, slice, column, l * 16)), pairs + l * kPairsInWord);
-        EACH(2) codes_.scale<4>(column, (step * DEPTH + slice) * kSlice + l * 32, pairs + 4 * l);
-        EACH(8) pin(left[slice % 2][l / 2][l % 2 * 2 + half] = pairs[l]);
+        EACH(l, 2) codes_.scale<4>(column, (step * DEPTH + slice) * kSlice + l * 32, pairs + 4 * l);
+        EACH(l, 8) pin(left[slice % 2][l / 2][l % 2 * 2 + half] = pairs[l]);
       }
       if (slice > 0) wait_for(left[(slice + 1) % 2]);
       mma_begin();
-      EACH(4)
+      EACH(l, 4)
       wgmma_of_registers(tile_.sums[0], left[slice % 2][l],
                          describe(x) + slice * TILE_M * 8 + l * 2);
       mma_commit();
@@ -123,7 +123,7 @@ class ByWarpgroups {
     wait_for(left[(DEPTH + 1) % 2]);
   }
 
-  void finish() { EACH(4 * kFragments) tile_.sums[0][l] *= kUnitOfSums; }
+  void finish() { EACH(l, 4 * kFragments) tile_.sums[0][l] *= kUnitOfSums; }
 
  private:
   // The lane has pair lane % 4 of each four.
@@ -137,7 +137,7 @@ class ByWarpgroups {
   void wait_for(u32 (&in_use)[4][4]) {
     mma_wait<0>();
     tile_.pin_all();
-    EACH(16) pin(in_use[l / 4][l % 4]);
+    EACH(l, 16) pin(in_use[l / 4][l % 4]);
   }
 
   Tile& tile_;

@@ -28,7 +28,7 @@ class Pipeline {
 
   void start(int steps) {
     steps_ = steps;
-    if (threadIdx.x < 32 && elect_one()) EACH(STAGES) load(l, l);
+    if (threadIdx.x < 32 && elect_one()) EACH(l, STAGES) load(l, l);
   }
   void wait_for_first() const { barrier_wait(full(0), 0); }
   void wait_for_next() const {
@@ -57,7 +57,7 @@ class Pipeline {
     barrier_expect(full(stage), ((step < steps_) + (step > 0)) * kHalfBytes);
     UNROLL for (int k = 0; k < 2; k++) {
       if (k == 0 ? step == steps_ : step == 0) continue;
-      EACH(kSlices) {
+      EACH(l, kSlices) {
         load_box(address(stage) + k * kHalfBytes + l * kSliceBytes, full(stage), rows_.a.maps[k],
                  {l * 64, (step - k) * KEYS, int(rows_.key_head), int(rows_.batch)});
       }
@@ -71,7 +71,7 @@ class Pipeline {
 
 template <class V, int N>
 void pin_all(V (&x)[N][4]) {
-  EACH(N * 4) pin(x[l / 4][l % 4]);
+  EACH(l, N * 4) pin(x[l / 4][l % 4]);
 }
 
 KERNEL(RESIDENT) {
@@ -89,7 +89,7 @@ KERNEL(RESIDENT) {
     const int row = first_row + lane / 4 + half * 8;
     const auto* from =
         reinterpret_cast<const u32*>(q_at(a, rows.batch, rows.head(row), rows.query(row)));
-    EACH(2 * kDepthSteps) q[l / 2][l % 2 * 2 + half] = l * 8 < HEAD ? from[l * 4 + lane % 4] : 0;
+    EACH(l, 2 * kDepthSteps) q[l / 2][l % 2 * 2 + half] = l * 8 < HEAD ? from[l * 4 + lane % 4] : 0;
   }
   Index end = rows.visible_keys();
   if constexpr (TRIMS) {
@@ -104,12 +104,12 @@ KERNEL(RESIDENT) {
   u32 weights[KEYS / 16][4];
   Softmax::Masks<KEYS / 8> masks;
   auto start_scores = [&] {
-    EACH(kDepthSteps)
+    EACH(l, kDepthSteps)
     score(scores[0], q[l], pipeline.keys() + l / 4 * (kSliceBytes / 16) + l % 4 * 2, l > 0);
     mma_commit();
   };
   auto start_sums = [&] {
-    EACH(KEYS / 16) weigh(sums[0], weights[l], pipeline.values() + l * 128);
+    EACH(l, KEYS / 16) weigh(sums[0], weights[l], pipeline.values() + l * 128);
     mma_commit();
   };
   auto exponentiate = [&](int step) {
@@ -121,7 +121,7 @@ KERNEL(RESIDENT) {
     pipeline.wait_for_next();
   };
   auto pack_all = [&] {
-    EACH(KEYS / 16) pack_weights(weights[l], scores[2 * l], scores[2 * l + 1]);
+    EACH(l, KEYS / 16) pack_weights(weights[l], scores[2 * l], scores[2 * l + 1]);
     pin_all(weights);
     pin_all(sums);
   };
@@ -148,7 +148,7 @@ KERNEL(RESIDENT) {
       pin_all(sums);
       pin_all(weights);
       pipeline.advance(step);
-      EACH(HEAD / 2) sums[l / 4][l % 4] *= shrink[l % 4 / 2];
+      EACH(l, HEAD / 2) sums[l / 4][l % 4] *= shrink[l % 4 / 2];
       pack_all();
     }
     mma_begin();

@@ -97,10 +97,10 @@ struct Cursor {
     constexpr int kElements = Spread > 1 ? 128 : kSlice;
     const u32 slice = u32(first_slice + step * DEPTH) / Spread;
     if constexpr (!RAGGED) {
-      EACH(Twins > 1 ? DEPTH : 1) copy(l, int4{0, row, int(slice + l), batch});
+      EACH(l, Twins > 1 ? DEPTH : 1) copy(l, int4{0, row, int(slice + l), batch});
       return;
     }
-    EACH(DEPTH / Spread) {
+    EACH(l, DEPTH / Spread) {
       const u32 tap = CONVOLVES ? (slice + l) / kSlicesPerTap : 0;
       copy(l, int4{int(slice + l - tap * kSlicesPerTap) * kElements, row, int(tap), batch});
     }
@@ -126,13 +126,13 @@ struct Cursor {
     const int column = place.column + first_fetched();
     each_box<SPREAD, TWINS>(step, column, W_BATCHED ? place.batch : 0, [&](int i, int4 at) {
       const u32 own = to + (i * TILE_N + first_fetched()) * 128;
-      TWINS > 1 ? load_box_for_twins(own, barrier, a.maps[1], at)
+      TWINS > 1 ? multicast_box(own, barrier, a.maps[1], at)
                 : load_box(own, barrier, a.maps[1], at);
     });
   }
   void load_x(int step, u32 to, u32 barrier) {
     if constexpr (CONVOLVES) {
-      EACH(DEPTH) {
+      EACH(l, DEPTH) {
         const u32 slice = first_slice + step * DEPTH + l, tap = slice / kSlicesPerTap;
         window.x = place.batch * CHANNELS + slice % kSlicesPerTap * kSlice;
         load_pixels(to + l * TILE_M * 128, barrier, a.maps[0], window, tap % TAPS.x * DILATION.x,

@@ -70,7 +70,7 @@ struct Tile {
   // Comes a tile ahead of the `take_affine` that uses it.
   template <class Place>
   void fetch_affine(const Place& place) {
-    if constexpr (kHasAffine) EACH(kAffines) {
+    if constexpr (kHasAffine) EACH(l, kAffines) {
         const int column =
             SWAP ? mma_row(l / 2) + l % 2 * 8 + lane / 4 : l * 128 + threadIdx.x % 128;
         next_affine[l] = Affine::of(a, place.batch, place.column + column);
@@ -80,22 +80,22 @@ struct Tile {
   void take_affine() {
     if constexpr (kSharesAffine) {
       parity ^= 1;
-      EACH(kAffines) {
+      EACH(l, kAffines) {
         const int column = l * 128 + threadIdx.x % 128;
         if (column < TILE_N) shared_affine()[column] = next_affine[l];
       }
       sync_warpgroup(warp / 4);
     } else if constexpr (kHasAffine) {
-      EACH(kAffines) affine[l] = next_affine[l];
+      EACH(l, kAffines) affine[l] = next_affine[l];
     }
   }
 
   void start() {
-    EACH(kAccumulators) sums[l / (kFragments * 4)][l % (kFragments * 4)] = 0;
+    EACH(l, kAccumulators) sums[l / (kFragments * 4)][l % (kFragments * 4)] = 0;
     pin_all();
   }
 
-  void pin_all() { EACH(kAccumulators) pin(sums[l / (kFragments * 4)][l % (kFragments * 4)]); }
+  void pin_all() { EACH(l, kAccumulators) pin(sums[l / (kFragments * 4)][l % (kFragments * 4)]); }
 
   // Adds `Bytes` of depth, given the descriptors of the first rows of both operands. The groups of
   // 8 rows of x lie `Pitch` rows apart.
@@ -103,7 +103,7 @@ struct Tile {
   void multiply(u64 x, u64 w) {
     constexpr int kRow = SWAP ? 8 : Pitch;
     const u64 left = (SWAP ? w : x) + first_mma_row(0) * kRow, right = SWAP ? x : w;
-    UNROLL for (int k = 0; k < Bytes / 16; k += 2) EACH(kSlabs)
+    UNROLL for (int k = 0; k < Bytes / 16; k += 2) EACH(l, kSlabs)
         wgmma(sums[l], left + l * 64 * kRow + k, right + k);
   }
 
@@ -116,19 +116,19 @@ struct Tile {
     UNROLL for (int owner = 0; owner < OWNERS; owner++) {
       if (owner == rank) continue;
       const u32 to = in_block(owner, shared_address(slot(rank - (rank > owner), 0)));
-      EACH(kOwned)
+      EACH(l, kOwned)
       send(to + l * GROUPS * 2048, in_block(owner, arrived), &sums[0][(owner * kOwned + l) * 4]);
     }
     if (rank >= OWNERS) return;
     UNROLL for (int owner = 1; owner < OWNERS; owner++) {
-      EACH(kOwned * 4) sums[0][l] = owner == rank ? sums[0][owner * kOwned * 4 + l] : sums[0][l];
+      EACH(l, kOwned * 4) sums[0][l] = owner == rank ? sums[0][owner * kOwned * 4 + l] : sums[0][l];
     }
     barrier_wait_long(arrived, 0);
     UNROLL for (int i = 0; i < kOwned; i++) {
       UNROLL for (int from = 0; from < SPLIT - 1; from++) {
         Pack<Accumulator, 4> partial;
         partial.load<16>(slot(from, i));
-        EACH(4) sums[0][i * 4 + l] += partial[l];
+        EACH(l, 4) sums[0][i * 4 + l] += partial[l];
       }
     }
   }
@@ -140,7 +140,7 @@ struct Tile {
   template <class Place, class Visit>
   void each_piece(const Place& place, int chunk, Visit visit) {
     const int down = mma_row(slab_of(chunk)), across = mma_column(chunk);
-    EACH(kRounds) {
+    EACH(l, kRounds) {
       const int i = l * 32 + lane, row = i / kPiecesAcross,
                 column = i % kPiecesAcross * Piece::kColumns;
       if (kPieces % 32 == 0 || i < kPieces)
@@ -159,7 +159,7 @@ struct Tile {
 
   template <class Place>
   void load_ahead(const Place& place) {
-    if (rank < OWNERS) EACH(kChunksAhead) load(place, l);
+    if (rank < OWNERS) EACH(l, kChunksAhead) load(place, l);
   }
 
   // Rounds a chunk to the result's type, and lays it out by rows.
@@ -169,18 +169,18 @@ struct Tile {
     u32 packed[CHUNK][2];  // Stored last, since no load of factors can pass a store.
     UNROLL for (int i = 0; i < CHUNK; i++) {
       Sum v[4];
-      EACH(4) v[l] = sums[slab][(chunk * CHUNK % kOwned + i) * 4 + l];
+      EACH(l, 4) v[l] = sums[slab][(chunk * CHUNK % kOwned + i) * 4 + l];
       if constexpr (kSharesAffine) {
         Pack<Sum, 4> two;
         two.load<16>(shared_affine() + mma_column(chunk) + i * 8 + lane % 4 * 2);
-        EACH(4) v[l] = Affine{two[l % 2 * 2], two[l % 2 * 2 + 1]}(v[l]);
+        EACH(l, 4) v[l] = Affine{two[l % 2 * 2], two[l % 2 * 2 + 1]}(v[l]);
       } else if constexpr (kHasAffine) {
-        EACH(4) v[l] = affine[slab * 2 + l / 2](v[l]);
+        EACH(l, 4) v[l] = affine[slab * 2 + l / 2](v[l]);
       }
       if constexpr (kIsHalf<T>) {
-        EACH(2) packed[i][l] = pack(v[2 * l], v[2 * l + 1], T{});
+        EACH(l, 2) packed[i][l] = pack(v[2 * l], v[2 * l + 1], T{});
       } else {
-        EACH(4) {
+        EACH(l, 4) {
           const int down = lane / 4 + l / 2 * 8, across = i * 8 + lane % 4 * 2 + l % 2;
           reinterpret_cast<Sum*>(to + (SWAP ? across : down) * kPitch)[SWAP ? down : across] = v[l];
         }
@@ -189,7 +189,7 @@ struct Tile {
     if constexpr (kIsHalf<T>) {
       const u32 first =
           shared_address(to) + (SWAP ? lane % 8 * kPitch + lane / 8 % 2 * 16 : lane % 16 * kPitch);
-      EACH(CHUNK)
+      EACH(l, CHUNK)
       store_matrices<SWAP>(first + l * (SWAP ? 8 * kPitch : 16), packed[l][0], packed[l][1]);
     }
   }
@@ -213,7 +213,7 @@ struct Tile {
       });
       each_piece(place, chunk, [&](int round, Index row, Index column, int) {
         Sum x[Piece::kColumns];
-        EACH(Piece::kColumns) x[l] = packs[round][l];
+        EACH(l, Piece::kColumns) x[l] = packs[round][l];
         pieces[chunk][round].finish(
             a, place.batch, row, column, x,
             32 % kPiecesAcross ? Piece::Columns(a, place.batch, column) : own);

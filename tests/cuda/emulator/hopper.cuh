@@ -31,8 +31,8 @@ inline void prefetch_box(const TensorMap&, int4) {}
 inline void load_box(u32 to, u32 barrier, const TensorMap& map, int4 at) {
   emulator::load_box(to, barrier, &map, &at.x);
 }
-inline void load_box_for_twins(u32 to, u32 barrier, const TensorMap& map, int4 at) {
-  EACH(2) load_box(in_block(l, to), in_block(l, barrier), map, at);
+inline void multicast_box(u32 to, u32 barrier, const TensorMap& map, int4 at) {
+  EACH(l, 2) load_box(in_block(l, to), in_block(l, barrier), map, at);
 }
 inline void load_pixels(u32 to, u32 barrier, const TensorMap& map, int4 at, u16 dx, u16 dy) {
   emulator::load_box(to, barrier, &map, &at.x, dx, dy);

@@ -54,7 +54,7 @@ inline u32 pack(float low, float high, bf16) {
 }
 
 template <class T>
-u32 pack_codes(float a, float b, float c, float d, T) {
+u32 pack_quantized(float a, float b, float c, float d, T) {
   const float low = T(-1) < 0 ? -128 : 0;
   auto one = [&](float x) {
     return u32(x != x ? 0 : int(rintf(fminf(fmaxf(x, low), low + 255)))) & 255;
@@ -123,7 +123,7 @@ inline void mma(i32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, i8) {
 inline void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, e4m3) {
   emulator::mma(d, a, b0, b1, emulator::Element::e4m3);
 }
-inline u32 pack_codes(float a, float b, float c, float d, e4m3) {
+inline u32 pack_quantized(float a, float b, float c, float d, e4m3) {
   using emulator::to_e4m3;
   return to_e4m3(a) | to_e4m3(b) << 8 | to_e4m3(c) << 16 | u32(to_e4m3(d)) << 24;
 }

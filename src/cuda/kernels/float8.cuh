@@ -36,7 +36,7 @@ u8 float8_bits(float x) {
 }
 
 #if __CUDA_ARCH__ < 890
-inline u32 pack_codes(float a, float b, float c, float d, e4m3) {
+inline u32 pack_quantized(float a, float b, float c, float d, e4m3) {
   auto one = [](float x) -> u32 { return float8_bits<3>(min_or_nan(max_or_nan(x, -448), 448)); };
   return one(a) | one(b) << 8 | one(c) << 16 | one(d) << 24;
 }
