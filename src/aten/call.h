@@ -97,7 +97,9 @@ struct Options {
   Rounding for_matmul(Expr depth) const {
     return {tf32_matmul, wide || depth.hint() > max_depth, sparse};
   }
-  Rounding for_conv(Expr depth) const { return {tf32_conv, for_matmul(depth).wide, sparse}; }
+  Rounding for_conv(Expr depth) const {
+    return {tf32_conv, for_matmul(depth).full_precision, sparse};
+  }
 };
 
 // What all calls of one graph share.

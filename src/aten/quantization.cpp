@@ -95,13 +95,14 @@ Val model_optimizer(const Call& c) {
 }
 
 // a[M, K] times b[K, N].
-Val product_of_codes(const Call& c, Val a, Val b, DType result, bool wide) {
+Val product_of_codes(const Call& c, Val a, Val b, DType result, bool full_precision) {
   c.builder().require_equal(a.size(1), b.size(0), "the matrices' depths are equal");
   Node node;
   node.op = Op::matmul;
   node.dtype = result;
   node.shape = {1, a.size(0), b.size(1)};
-  node.wide = wide;
+  node.full_precision = full_precision;
+  node.roles = {Role::x, Role::w};
   node.in = {a.unsqueeze(0).node(),
              transposed(b).broadcast({b.size(1), a.size(1)}).unsqueeze(0).node()};
   return Val(c.builder(), c.builder().add_node(std::move(node))).squeeze({0});

@@ -21,8 +21,8 @@ class TorchGroup : public ProcessGroup {
       return nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(flat.data),
                                                flat.elements * byte_size(dtype), PyBUF_WRITE));
     };
-    collectives().attr("on_host")(name_, c.kind, c.reduction, long_name(dtype), bytes(x),
-                                  bytes(result));
+    collectives().attr("on_host")(name_, name_of(c.kind), name_of(c.reduction), long_name(dtype),
+                                  bytes(x), bytes(result));
   }
 
   void* communicator() const override {

@@ -1,7 +1,5 @@
 #include "cuda/launcher.h"
 
-#include "ir/collective.h"
-
 namespace kiln::cuda {
 namespace {
 

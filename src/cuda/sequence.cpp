@@ -4,8 +4,6 @@
 
 #include "cuda/codegen/source.h"
 #include "cuda/look_ahead.h"
-#include "ir/collective.h"
-#include "ir/user_kernel.h"
 
 namespace kiln::cuda {
 

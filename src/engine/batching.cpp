@@ -1,6 +1,5 @@
 #include "engine/batching.h"
 
-#include "ir/collective.h"
 #include "passes/passes.h"
 
 namespace kiln {
@@ -162,13 +161,18 @@ class Analysis {
       case Op::sort:
         return contains(x->axes, axis) ? -1 : axis;
       case Op::matmul:
-        return operand > 1 || axis == 2 ? -1 : axis == 0 ? 0 : 1 + static_cast<int64_t>(operand);
+        if (axis == 2) return -1;
+        if (x->roles[operand] == Role::x) return axis;
+        return x->roles[operand] != Role::w ? -1 : axis == 0 ? 0 : 2;
       case Op::conv:
-        return operand == 0 && axis == 0 ? 0 : -1;
+        return x->roles[operand] == Role::x && axis == 0 ? 0 : -1;
       case Op::attention:
-        return axis == 0 || (axis == 1 && x->in[0]->shape[1] == x->in[1]->shape[1]) ? axis : -1;
+        return axis == 0 || (axis == 1 &&
+                             x->operand(Role::query)->shape[1] == x->operand(Role::key)->shape[1])
+                   ? axis
+                   : -1;
       case Op::call:
-        return x->name == kFft && axis == 0 ? 0 : -1;
+        return x->calls<Fft>() && axis == 0 ? 0 : -1;
       default:
         return -1;
     }
@@ -178,7 +182,7 @@ class Analysis {
   Rows moved(Value x, const std::vector<Rows>& in) const {
     const bool writes = x->op == Op::scatter;
     const Value table = x->in[0];
-    const Shape& domain = writes ? x->in[1]->shape : x->shape;
+    const Shape& domain = writes ? x->updates()->shape : x->shape;
     const int64_t table_axis = axis_in(table->shape);
     if (in[0].mixed_at) return in[0];
 
@@ -261,8 +265,8 @@ Graph with_equal(const Graph& graph, const Substitution& symbols) {
     x.in = mapped(x.in, same);
     for (Expr& size : x.shape) size = substitute(size, symbols);
     const bool writes = x.op == Op::scatter;
-    const Index before = axes_of(writes ? old->in[1]->shape : old->shape);
-    const Index after = axes_of(writes ? x.in[1]->shape : x.shape);
+    const Index before = axes_of(writes ? old->updates()->shape : old->shape);
+    const Index after = axes_of(writes ? x.updates()->shape : x.shape);
     Substitution leaves = symbols;
     for (size_t k = 0; k < before.size(); k++)
       if (before[k] != after[k]) leaves.emplace_back(before[k], after[k]);

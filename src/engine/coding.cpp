@@ -18,9 +18,9 @@ void Coding::validate() const {
   };
   require(shape.size() >= 2 && shape.size() <= kMostAxes && std::ranges::min(shape) > 0);
   require(source == DType::f32 || is_half(source));
-  require(shape.size() == 2 ? means.empty() : !is_transposed && is_code(dtype));
-  require(is_code(dtype) || (dtype == DType::u8 && group > 0 && group <= kLongestAxis &&
-                             group % 2 == 0 && channels() % group == 0));
+  require(shape.size() == 2 ? means.empty() : !is_transposed && is_quantized(dtype));
+  require(is_quantized(dtype) || (dtype == DType::u8 && group > 0 && group <= kLongestAxis &&
+                                  group % 2 == 0 && channels() % group == 0));
   const int64_t groups = std::ssize(means) / channels();
   require(means.empty() || (std::ssize(means) % channels() == 0 && shape[0] % groups == 0));
 }

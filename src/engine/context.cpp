@@ -150,7 +150,7 @@ void Context::launch(Binding& b, Stage stage, Address base, const Call& call, Ou
 }
 
 int64_t Context::scalar(const Binding& b, const Step& step, Stream stream) const {
-  const Operand& x = step.operands[0];
+  const Operand& x = step.operand(Role::x);
   const int bytes = byte_size(x.dtype), unused_bits = 64 - 8 * bytes;
   int64_t value = 0;
   engine_.backend_->copy_to_host(

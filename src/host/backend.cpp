@@ -4,8 +4,6 @@
 #include <deque>
 
 #include "host/tensor.h"
-#include "ir/collective.h"
-#include "ir/user_kernel.h"
 #include "plan/process_group.h"
 
 namespace kiln::host {
@@ -69,11 +67,10 @@ class HostLauncher : public Launcher {
       run_scan(job);
     } else if (step.op == Op::sort) {
       run_sort(job);
-    } else if (is_collective(step)) {
-      const Tensor x(job, 0), result(job, 1);
-      const Collective collective = *Collective::of(step.name);
-      process_group(collective.group)
-          ->on_host(collective, x.dtype, {x.data, x.shape[0]}, {result.data, result.shape[0]});
+    } else if (const auto* collective = step.calls<Collective>()) {
+      const Tensor x(job, Role::x), result(job, Role::result);
+      process_group(collective->group)
+          ->on_host(*collective, x.dtype, {x.data, x.shape[0]}, {result.data, result.shape[0]});
     } else if (step.op == Op::call) {
       run_call(job);
     } else if (step.op != Op::read) {

@@ -67,7 +67,7 @@ void suppress(const Tensor& x, const Tensor& y, double threshold) {
 }  // namespace
 
 void run_scan(const Job& job) {
-  const Tensor x(job, 0), y(job, 1);
+  const Tensor x(job, Role::x), y(job, Role::result);
   for (int64_t line = 0; line < x.shape[0] * x.shape[2]; line++) {
     Partial partial = start_reduction(job.step.fn, x.dtype);
     for (int64_t i = 0; i < x.shape[1]; i++) {
@@ -81,7 +81,7 @@ void run_scan(const Job& job) {
 }
 
 void run_sort(const Job& job) {
-  const Tensor x(job, 0), y(job, 1);
+  const Tensor x(job, Role::x), y(job, Role::result);
   parallel_for(x.shape[0] * x.shape[2], x.shape[1] > 4096 ? job.threads : 1, [&](int64_t line) {
     with_register_type(x.dtype,
                        [&]<class T>(T) { sort_line<T>(x, y, line, job.step.fn == Fn::max); });
@@ -89,9 +89,9 @@ void run_sort(const Job& job) {
 }
 
 void run_call(const Job& job) {
-  const Tensor x(job, 0), y(job, 1);
+  const Tensor x(job, Role::x), y(job, Role::result);
   const bool is_double = x.dtype == DType::f64;
-  if (job.step.name == kFft) return (is_double ? transform<double> : transform<float>)(x, y);
+  if (job.step.calls<Fft>()) return (is_double ? transform<double> : transform<float>)(x, y);
   (is_double ? suppress<double> : suppress<float>)(x, y, job.step.value.real());
 }
 

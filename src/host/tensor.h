@@ -7,8 +7,8 @@
 namespace kiln::host {
 
 struct Tensor {
-  Tensor(const Job& job, size_t k) {
-    const Operand& x = job.step.operands[k];
+  Tensor(const Job& job, Role role) {
+    const Operand& x = job.step.operand(role);
     if (!x) return;
     data = job.slots[x.slot] + job.sizes(x.offset) * byte_size(x.dtype);
     dtype = x.dtype;

@@ -1,6 +1,5 @@
 #include "ir/builder.h"
 
-#include "ir/collective.h"
 #include "ir/verify.h"
 
 namespace kiln {
@@ -18,7 +17,7 @@ Node make(Op op, DType dtype, Shape shape, Values in = {}, Attributes attributes
 
 Attributes with(Rounding rounding, DType operand, Attributes attributes) {
   attributes.tf32 = rounding.tf32 && operand == DType::f32;
-  attributes.wide = rounding.wide && operand == DType::f32;
+  attributes.full_precision = rounding.full_precision && operand == DType::f32;
   attributes.sparse = rounding.sparse;
   return attributes;
 }
@@ -49,8 +48,8 @@ struct Builder::Table {
   };
   struct Equal {
     bool operator()(Value a, Value b) const {
-      return a->op == b->op && a->dtype == b->dtype && a->in == b->in && a->shape == b->shape &&
-             static_cast<const Attributes&>(*a) == *b;
+      return a->op == b->op && a->dtype == b->dtype && a->in == b->in && a->roles == b->roles &&
+             a->shape == b->shape && static_cast<const Attributes&>(*a) == *b;
     }
   };
   std::unordered_set<Value, Hash, Equal> nodes;
@@ -140,7 +139,7 @@ Value Builder::canonicalize(Node& node) {
     case Op::scatter:
       for (int64_t axis : node.axes) node.index[axis] = 0;
       if (node.op == Op::gather && node.axes.empty()) return view(x, node.shape, node.index);
-      if (node.op == Op::scatter && is_empty(node.in[1]->shape)) return x;
+      if (node.op == Op::scatter && is_empty(node.updates()->shape)) return x;
       break;
     case Op::reduce:
     case Op::scan:
@@ -346,24 +345,25 @@ Value Builder::fft(Value x) {
   check_axis(x, 1);
   const auto along = x->shape.end() - 2;
   const Shape lines{numel({x->shape.begin(), along}), along[0], along[1]};
-  Node node = make(Op::call, x->dtype, lines, {reshape(x, lines)}, {.name = std::string(kFft)});
+  Node node = make(Op::call, x->dtype, lines, {reshape(x, lines)}, {.callee = Fft()});
   return reshape(add_node(std::move(node)), x->shape);
 }
 
 Value Builder::nms(Value boxes, double threshold) {
   check_axis(boxes, 0);
-  return add_node(make(Op::call, DType::b8, {boxes->shape[0]}, {boxes},
-                       {.value = threshold, .name = std::string(kNms)}));
+  return add_node(
+      make(Op::call, DType::b8, {boxes->shape[0]}, {boxes}, {.value = threshold, .callee = Nms()}));
 }
 
 Value Builder::matmul(Value a, Value b, Value bias, Rounding rounding) {
   ensure(a->rank() == 3 && b->rank() == 3, "a matmul takes operands of rank 3");
   Shape shared = broadcast_shapes({a->shape[0], a->shape[2]}, {b->shape[0], b->shape[2]});
   Shape shape{shared[0], a->shape[1], b->shape[1]};
-  Values in{broadcast(a, {shape[0], shape[1], shared[1]}),
-            broadcast(b, {shape[0], shape[2], shared[1]})};
-  if (bias) in.push_back(broadcast(widen(bias), {shape[2]}));
-  return add_node(make(Op::matmul, a->dtype, shape, in, with(rounding, a->dtype, {})));
+  Node node = make(Op::matmul, a->dtype, shape, {}, with(rounding, a->dtype, {}));
+  node.set_operand(Role::x, broadcast(a, {shape[0], shape[1], shared[1]}));
+  node.set_operand(Role::w, broadcast(b, {shape[0], shape[2], shared[1]}));
+  if (bias) node.set_operand(Role::bias, broadcast(widen(bias), {shape[2]}));
+  return add_node(std::move(node));
 }
 
 Value Builder::conv(Value x, Value w, Value bias, const Window& window, const Shape& result_spatial,
@@ -371,11 +371,12 @@ Value Builder::conv(Value x, Value w, Value bias, const Window& window, const Sh
   ensure(x->rank() >= 3 && w->rank() >= 3, "a conv takes operands of rank 3 or more");
   Shape source = x->shape;
   source.back() = w->shape.back() * window.groups;
-  Values in{broadcast(x, source), w};
-  if (bias) in.push_back(broadcast(widen(bias), {w->shape[0]}));
   Shape shape = joined(joined({source[0]}, result_spatial), {w->shape[0]});
-  return add_node(
-      make(Op::conv, x->dtype, shape, in, with(rounding, x->dtype, {.window = window})));
+  Node node = make(Op::conv, x->dtype, shape, {}, with(rounding, x->dtype, {.window = window}));
+  node.set_operand(Role::x, broadcast(x, source));
+  node.set_operand(Role::w, w);
+  if (bias) node.set_operand(Role::bias, broadcast(widen(bias), {w->shape[0]}));
+  return add_node(std::move(node));
 }
 
 Value Builder::pad_with_gaps(Value w, const Shape& shape, const Index& index) {
@@ -389,10 +390,13 @@ Value Builder::attention(Value q, Value k, Value v, Value mask, double scale, bo
   ensure(q->rank() == 4 && k->rank() == 4 && v->rank() == 4, "attention takes operands of rank 4");
   const Shape& s = q->shape;
   Expr heads = k->shape[1], keys = k->shape[2], width = v->shape[3];
-  Values in{q, broadcast(k, {s[0], heads, keys, s[3]}), broadcast(v, {s[0], heads, keys, width})};
-  if (mask) in.push_back(broadcast(mask, {s[0], s[1], s[2], keys}));
-  return add_node(make(Op::attention, q->dtype, {s[0], s[1], s[2], width}, in,
-                       with(rounding, q->dtype, {.value = scale, .causal = causal})));
+  Node node = make(Op::attention, q->dtype, {s[0], s[1], s[2], width}, {},
+                   with(rounding, q->dtype, {.value = scale, .causal = causal}));
+  node.set_operand(Role::query, q);
+  node.set_operand(Role::key, broadcast(k, {s[0], heads, keys, s[3]}));
+  node.set_operand(Role::value, broadcast(v, {s[0], heads, keys, width}));
+  if (mask) node.set_operand(Role::mask, broadcast(mask, {s[0], s[1], s[2], keys}));
+  return add_node(std::move(node));
 }
 
 }  // namespace kiln

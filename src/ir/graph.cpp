@@ -120,6 +120,22 @@ Scalar identity_of(Fn fn, DType dtype) {
   return highest ? largest : -largest - 1;
 }
 
+Scalar value_in_text(const Attributes& x) {
+  const auto* kernel = x.calls<UserKernel>();
+  return kernel ? Scalar(kernel->starts_from_last) : x.value;
+}
+
+void Node::set_operand(Role role, Value x) {
+  if (!x) return;
+  const auto place = in.begin() + roles.position_of(role);
+  if (roles.has(role)) {
+    *place = x;
+  } else {
+    in.insert(place, x);
+    roles.add(role);
+  }
+}
+
 std::vector<Expr> symbols_of(const Node& node) {
   std::vector<Expr> symbols;
   auto add = [&](Expr e, const std::vector<Expr>& except = {}) {

@@ -1,80 +1,103 @@
-// The IR: a list of pure nodes in dependency order, each with one tensor as its result.
-// A node has a dtype and a shape, but no layout: that is chosen when the graph is planned.
+// The IR. A graph is a list of nodes, each after the nodes that it reads. A node is a pure function
+// of its operands and gives one tensor, so a pointer to a node (a Value) also stands for that
+// tensor. It has a dtype and a shape, but no strides: the planner chooses layouts later.
+//
+// Sizes are expressions (ir/expr.h) over symbols, such as a dynamic batch size. An Index is a list
+// of expressions over a node's own axes i0, i1, ..., and says which element of an operand each
+// element of the result reads: a transpose is a view with the index [i1, i0].
 #pragma once
 
+#include "ir/callee.h"
+#include "ir/roles.h"
 #include "ir/shape.h"
 
 namespace kiln {
 
+// Below, names in backquotes are fields of Attributes, a list in parentheses gives the operands,
+// and "?" marks an optional one. The "compute type" of a 16-bit or 8-bit float is float32.
 enum class Op : uint8_t {
-  // Given by each call. `name` names it, and `axes`, if set, orders its axes in memory, outermost
-  // first. With `index` set it is a size that is passed as an int, and must equal index[0].
+  // A tensor that each call passes under `name`. `axes`, if set, is the order of its axes in
+  // memory, outermost first. If `index` is set, the call passes a Python int equal to index[0].
   input,
-  // Given under `name`, and with `axes` like an input. Passes cannot read it.
+  // A tensor that is given under `name` when the engine is loaded or refitted. `axes` is as for an
+  // input. Passes never see its elements, so new weights need no new compilation.
   weight,
-  constant,  // `value` everywhere.
-  index,     // The value of index[0], which is written over the node's axes. Always i64.
-  map,       // `fn` of operands that all have the node's shape. Never computes in 16-bit floats.
-  // Converts as PyTorch does. Without `exact` it is a rounding to 16 bits that eager does between
-  // ops, and may be dropped. If `fn` is round it quantizes float32: to the nearest i8, u8 or e4m3,
-  // and to the end of the range from beyond it. NaN gives an integer 0. That is never dropped, and
-  // `exact` asks that its operand be computed just as eager does.
+  // A tensor whose every element is `value`.
+  constant,
+  // An i64 tensor whose elements are index[0], an expression of their position: arange, or a size.
+  index,
+  // Applies `fn` pointwise. All operands have the node's shape, since broadcasts are views. 16-bit
+  // floats are cast to float32 first.
+  map,
+  // Converts to the node's dtype. There are three kinds:
+  //  - With `exact`, a conversion as in PyTorch.
+  //  - Without it, the rounding to 16 bits that eager PyTorch does when it stores an op's result.
+  //    A fused kernel may skip that, and keep float32.
+  //  - With `fn` = round, a quantization of float32 to the nearest i8, u8 or e4m3. It saturates,
+  //    turns NaN into 0 for integers, and is never skipped. Here `exact` asks that the operand be
+  //    computed with eager's roundings.
   cast,
-  view,    // result[i] = x[index(i)]
-  pad,     // The same, but `value` where index(i) lies outside x.
-  concat,  // Along axes[0].
-  // (x, positions...): a view, except that along axes[k] of x the index is positions[k][i]. A
-  // position out of range is a fault, reads nothing, and gives NaN or 0.
+  // (x): result[i] = x[index(i)]. Reshapes, permutes, slices and broadcasts are all views.
+  view,
+  // (x): like a view, but gives `value` where index(i) lies outside x.
+  pad,
+  // (parts...), joined along the axis axes[0].
+  concat,
+  // (x, positions...): like a view, but along the axis axes[k] of x it reads at positions[k][i]. A
+  // position out of range reads nothing, gives NaN or 0, and is reported (plan/faults.h).
   gather,
-  // (base, updates, positions...): base, with each updates[i] written where a gather would read it.
-  // `fn` is none, or combines it with what is there: add, mul, min or max.
+  // (base, updates, positions...): a copy of base, with each updates[i] written where a gather
+  // would read it. `fn`, if set, combines it with what is there: add, mul, min or max.
   scatter,
-  reduce,  // `fn` over `axes`, which stay with size 1.
-  scan,    // The running `fn` along axes[0]: add, mul, min or max.
-  // (a[B, M, K], b[B, N, K], bias[N]?, scale[N]?) -> [B, M, N] = (a b^T) * scale + bias. The sum,
-  // bias and scale have the compute type; the result has that or the operands' type.
-  // Two i8 or e4m3 operands may also give any float up to float32, and i8 are then summed as i32.
-  // ir/packed_weights.h has the forms in which b is narrower than a, or sparse.
+  // (x), reduced by `fn` over `axes`. Those axes stay, with size 1.
+  reduce,
+  // (x): the running `fn` along the axis axes[0], which is add, mul, min or max.
+  scan,
+  // (x[B, M, K], w[B, N, K], bias[N]?, scale[N]?) -> (x w^T) * scale + bias, as [B, M, N].
+  // The sum, the bias and the scale have the compute type. The result has that or the type of x.
+  // If x and w are both i8 or both e4m3, the result may also be any float up to float32, and i8
+  // are summed as i32. ir/packed_weights.h describes quantized and sparse forms of w.
   matmul,
-  // (x[N, spatial..., C], w[O, window..., C / groups], bias[O]?, scale[O]?) -> [N, spatial..., O],
-  // typed like matmul. What lies outside x is zero.
+  // (x[N, spatial..., C], w[O, window..., C / groups], bias[O]?, scale[O]?) -> [N, spatial..., O].
+  // The dtypes are as for a matmul. `window` has the strides and the padding, which is zeros.
   conv,
-  // (q[B, H, Q, D], k[B, Hk, K, D], v[B, Hk, K, Dv], mask[B, H, Q, K]?) -> [B, H, Q, Dv], with
-  // scores scaled by `value`. A mask of floats is added to the scores, and one of b8 adds -inf
-  // where
-  // it is false. One of i32 holds the bits of float32 numbers, whose lowest bit is a flag: if it is
-  // set, the number replaces the score instead. `causal` hides the keys after the query's own
-  // position. A row that sees nothing gives zeros.
+  // (query[B, H, Q, D], key[B, Hk, K, D], value[B, Hk, K, Dv], mask[B, H, Q, K]?) -> [B, H, Q, Dv].
+  // Scores are multiplied by the attribute `value`, and then the mask applies, by its dtype:
+  //  - A float is added to the score.
+  //  - A b8 adds -inf where it is false.
+  //  - An i32 holds the bits of a float32. If its lowest bit is set, that number replaces the
+  //    score, as masked_fill does. Otherwise it is added.
+  // `causal` hides the keys after the query's own position. A query that sees no key gives zeros.
   attention,
-  // Gives the symbol index[0] the value of its 0-d integer operand. Nodes after it may use that.
+  // (x), a 0-d integer: the host waits for it, and makes it the value of the symbol index[0]. Later
+  // nodes may use that symbol. This is .item(), and how a size can depend on data.
   read,
-  seed,  // A 0-d i64 of random bits, which each call draws anew.
-  // The positions, as i64, of the first elements along axes[0] in a stable order: rising if `fn` is
-  // min, falling if it is max. The result's shape says how many. NaN is the largest.
+  // A 0-d i64 of random bits, different in each call.
+  seed,
+  // (x): a stable argsort along the axis axes[0], as i64. It is ascending if `fn` is min, and
+  // descending if it is max. NaN counts as the largest. A shorter axis in the result makes it
+  // top-k.
   sort,
-  call,  // The function `name`, which is one of those below.
-  // (carried..., other inputs..., weights...) of bodies[0], which updates each carried input. It
-  // runs at most index[0] times, if that is set, and while the b8 carried axes[0] holds, if that
-  // is.
+  // Calls the function `callee`. See ir/callee.h.
+  call,
+  // Runs bodies[0] repeatedly. The operands are the body's inputs and then its weights. The first
+  // inputs are "carried": the body updates them for the next trip. The loop ends after index[0]
+  // trips, or when the carried b8 at position axes[0] is false. It has one or both of these limits.
   loop,
-  // (inputs..., weights...) of bodies[0] and then of bodies[1]. Runs the first if index[0] is not
-  // 0,
-  // and else the second. Their outputs are tensors, and then a size for each later symbol of
-  // `index`.
+  // Runs bodies[0] if index[0] is not 0, and otherwise bodies[1]. The operands are the inputs and
+  // weights of the first body, and then those of the second. Each body outputs tensors and then
+  // sizes. The sizes become the values of the symbols index[1], index[2], ...
   branch,
-  result,  // Of a loop, the carried value axes[0] at its end; of a branch, that output.
-  // Its operand, in memory of its own. Only planning makes these. With `exact` it may share memory
-  // only if it is dense from a buffer's start.
+  // (a loop or a branch): its result at position axes[0], which is a carried value of the loop or
+  // an output of the branch. The loop or branch node is no tensor itself.
+  result,
+  // (x), stored in memory. Only the planner makes these, and it leaves the copy out if x is already
+  // stored in a suitable layout. With `exact`, suitable means dense from the start of a buffer.
   copy,
 };
 
-// x[B, N, 2], complex as pairs -> its forward transform along N, unscaled.
-constexpr std::string_view kFft = "fft";
-// boxes[N, 4], best first -> b8[N]: no earlier box that is kept overlaps it by an IoU above
-// `value`.
-constexpr std::string_view kNms = "nms";
-
-// Integer arithmetic wraps. The order groups functions by their number of operands.
+// The functions of maps and reductions. Integer arithmetic wraps. They are listed by their number
+// of operands, and code tests for ranges of them, so the order matters.
 enum class Fn : uint8_t {
   none,
   // clang-format off
@@ -98,6 +121,13 @@ enum class Fn : uint8_t {
 
 const char* name_of(Op op);
 const char* name_of(Fn fn);
+// The enumerator, up to `last`, that has this name.
+template <class Enum>
+std::optional<Enum> enum_named(std::string_view name, Enum last) {
+  for (int k = 0; k <= static_cast<int>(last); ++k)
+    if (name == name_of(static_cast<Enum>(k))) return static_cast<Enum>(k);
+  return std::nullopt;
+}
 int arity(Fn fn);
 constexpr bool is_comparison(Fn fn) { return fn >= Fn::eq && fn <= Fn::le; }
 constexpr bool is_arg_reduction(Fn fn) { return fn == Fn::argmin || fn == Fn::argmax; }
@@ -121,21 +151,22 @@ class Scalar {
   std::variant<int64_t, double> value_;
 };
 
-// What Fn::bitcast gives.
+// The dtype that Fn::bitcast gives for an operand of this dtype.
 DType same_bits(DType dtype);
 
-// What an empty reduction gives.
+// The result of reducing no elements.
 Scalar identity_of(Fn fn, DType dtype);
 
 // Where a node came from, for errors and profiles.
 struct Origin {
   std::string op, module, source;
 };
-// The op of a gather that faults if the weights break an assumption, which `source` then states.
+// A pass can check an assumption about the weights with a gather whose position is out of range
+// where the assumption fails. Its origin has this `op`, and states the assumption in `source`.
 constexpr std::string_view kAssumption = "kiln.assuming";
 
-// One entry for each spatial axis. `padding` comes before the data; the result's shape implies
-// how much comes after.
+// The geometry of a convolution, with one entry for each spatial axis. `padding` is what comes
+// before the data. The result's shape implies how much comes after.
 struct Window {
   Ints stride, padding, dilation;
   int64_t groups = 1;
@@ -144,6 +175,7 @@ struct Window {
 
 struct Graph;
 
+// The parameters of all ops. Each op uses a few, as Op describes, and leaves the rest as they are.
 struct Attributes {
   Fn fn = Fn::none;
   Index index;
@@ -151,27 +183,41 @@ struct Attributes {
   Scalar value;
   Window window;
   std::string name;
-  std::vector<std::shared_ptr<const Graph>> bodies;  // They may use the symbols around them.
-  bool exact = false;  // Round just as eager does: no dropped cast, no fused multiply-add.
+  Callee callee;
+  std::vector<std::shared_ptr<const Graph>> bodies;  // They may use the symbols of the outer graph.
+  bool exact = false;  // Round just as eager does: no skipped cast, no fused multiply-add.
   bool causal = false;
-  // Attention that the model spelled out, with masked_fill and softmax: a b8 mask replaces scores
-  // by -inf, even NaN, and a row that sees nothing gives NaN.
+  // The model spelled this attention out with masked_fill and softmax, and it keeps their special
+  // cases: a b8 mask replaces even a NaN score by -inf, and a query that sees no key gives NaN.
   bool spelled = false;
-  // In this conv's filters, -0.0 is a gap and no weight: it gives 0 even with NaN or infinity.
+  // A pass has padded this conv's filters with -0.0. Such a gap is no weight: its product is 0 even
+  // with NaN or infinity.
   bool gaps = false;
   bool tf32 = false;  // A float32 matmul or conv may round its operands to TF32.
-  // It keeps float32 operands where others are lowered to 16 bits. One of e4m3 operands keeps
-  // float32 sums, where tensor cores would keep about 14 bits.
-  bool wide = false;
-  bool sparse = false;  // At most two of each four weights along the depth are not 0.
+  // With float32 operands: they are not lowered to 16 bits. With e4m3 operands: the sums are true
+  // float32, where tensor cores would keep about 14 bits. The text form calls this `wide`.
+  bool full_precision = false;
+  bool sparse = false;  // 2:4 sparsity: at most two of each four weights along K are not 0.
+
+  // The callee if it is a T, or null.
+  template <class T>
+  const T* calls() const {
+    return std::get_if<T>(&callee);
+  }
   bool operator==(const Attributes&) const = default;
 };
 
-// Those of a contraction's attributes that say what it may do to save time.
+// For a node or a step.
+inline bool is_collective(const Attributes& x) { return x.calls<Collective>(); }
+inline bool is_user_kernel(const Attributes& x) { return x.calls<UserKernel>(); }
+// `value` as the text form has it, where it also stands for a user kernel's `starts_from_last`.
+Scalar value_in_text(const Attributes& x);
+
+// The attributes that say which shortcuts a contraction (a matmul or conv) or attention may take.
 struct Rounding {
-  bool tf32 = false, wide = false, sparse = false;
+  bool tf32 = false, full_precision = false, sparse = false;
 };
-inline Rounding rounding_of(const Attributes& x) { return {x.tf32, x.wide, x.sparse}; }
+inline Rounding rounding_of(const Attributes& x) { return {x.tf32, x.full_precision, x.sparse}; }
 
 struct Node;
 using Value = const Node*;
@@ -181,18 +227,28 @@ struct Node : Attributes {
   Op op = Op::constant;
   DType dtype = DType::f32;
   Shape shape;
-  Values in;
+  Values in;    // The operands.
+  Roles roles;  // Of the operands of a matmul, conv or attention. Empty for other ops.
   std::shared_ptr<const Origin> origin;
   int id = 0;  // Its position in the graph.
 
   int rank() const { return static_cast<int>(shape.size()); }
   bool is(Fn f) const { return op == Op::map && fn == f; }
   bool quantizes() const { return op == Op::cast && fn == Fn::round; }
+
+  // Null if the node has no such operand.
+  Value operand(Role role) const { return roles.has(role) ? in[roles.position_of(role)] : nullptr; }
+  // Adds or replaces an operand. Does nothing if x is null.
+  void set_operand(Role role, Value x);
+  // Of a scatter.
+  Value updates() const { return in[1]; }
+  // Of a gather or scatter: one tensor for each of `axes`.
+  std::span<const Value> positions() const { return std::span(in).last(axes.size()); }
 };
 
 // The symbols in a node's shape and index, and those that its bodies take from outside, each once.
 std::vector<Expr> symbols_of(const Node& node);
-// Those that get their values from a read or a branch.
+// The symbols that get their values from this node, which only a read or a branch can give them.
 std::span<const Expr> symbols_defined_by(const Node& node);
 std::vector<Expr> symbols_defined_in(const Graph& graph);
 
@@ -220,7 +276,8 @@ struct Graph {
   std::vector<Output> outputs;
   std::vector<Update> updates;
   std::vector<Requirement> requirements;
-  // Inputs whose strides decided what a write reaches. A call may not rearrange these to fit.
+  // The model writes through a view of these inputs, and their strides decided which elements that
+  // reaches. A call with other strides is refused, where any other input would be copied to fit.
   Values stride_sensitive;
   Values complex;  // Inputs and weights whose last axis holds the real and the imaginary part.
 };

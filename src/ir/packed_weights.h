@@ -1,24 +1,24 @@
-// The forms of a contraction whose weights take less memory than its first operand's dtype would.
+// The forms of a matmul or conv whose weights take less memory than the dtype of x would.
 //
-// Codes. The b of a matmul of floats, with a batch of 1, may be i8, e4m3, or u8[1, N, K / 2] in
-// which each byte holds two signed 4-bit codes, the earlier in its low half. Operand kGroups, if
-// there is one, is [N, K / size, 1 or 2] in a's dtype: a scale, and perhaps an offset, for each run
-// of `size` codes. A weight is code * scale + offset, rounded once to a's dtype.
+// Quantized weights. In a matmul of floats with a batch of 1, w may be i8, e4m3, or u8[1, N, K / 2]
+// in which each byte holds two signed 4-bit values, the earlier in its low half. The optional
+// operand `group_scales` is [N, K / size, 1 or 2] in the dtype of x: a scale, and perhaps an
+// offset, for each run of `size` values. A weight is value * scale + offset, rounded once to that
+// dtype.
 //
-// Sparse. A `sparse` matmul or conv of 16-bit floats may hold its N x K weights once more:
-// kSparseValues is [N, K / 2], two of each four. kSparsePositions says which two, in 2 bits each,
-// in the order in which tensor cores take them: see `sparse_position`.
+// Sparse weights. A `sparse` matmul or conv of 16-bit floats may hold its N x K weights a second
+// time. `sparse_values` is [N, K / 2], two of each four. `sparse_positions` says which two, in 2
+// bits each, in the order in which tensor cores take them: see `sparse_position`.
 #pragma once
 
 #include "ir/graph.h"
 
 namespace kiln {
 
-constexpr size_t kGroups = 4, kSparseValues = 4, kSparsePositions = 5;
-
-// Whether tensor cores multiply 8-bit operands of this type.
-constexpr bool is_code(DType t) { return t == DType::i8 || t == DType::e4m3; }
-constexpr int codes_per_element(DType a, DType b) { return a != b && b == DType::u8 ? 2 : 1; }
+// Whether this is one of the 8-bit types that tensor cores multiply.
+constexpr bool is_quantized(DType t) { return t == DType::i8 || t == DType::e4m3; }
+// How many weights one element of w holds.
+constexpr int weights_per_element(DType x, DType w) { return x != w && w == DType::u8 ? 2 : 1; }
 
 // How many of `weights` go into each result of a matmul or conv.
 inline Expr depth_of(Op op, const Shape& weights) {
@@ -29,7 +29,7 @@ inline bool has_sparse_form(Expr columns, Expr depth) {
   return (columns * depth).constant().value_or(0) > 0 && columns % 16 == 0 && depth % 128 == 0;
 }
 
-// The word of kSparsePositions, and the bit in it, of kept value k of a column, which keeps `kept`.
+// The word of `sparse_positions` and the bit in it for value k of the `kept` that a column keeps.
 // A lane of a warp has two words for each 16 columns and 64 kept values.
 template <class T>
 std::pair<T, T> sparse_position(T column, T k, T kept) {

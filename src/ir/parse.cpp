@@ -105,11 +105,41 @@ class Scanner {
   std::string_view rest_;
 };
 
-template <class Enum>
-std::optional<Enum> named(const std::string& name, Enum last) {
-  for (int k = 0; k <= static_cast<int>(last); ++k)
-    if (name == name_of(static_cast<Enum>(k))) return static_cast<Enum>(k);
-  return std::nullopt;
+// Removes the text up to the next space from `rest`, with that space, and returns it.
+std::string_view next_word(std::string_view& rest) {
+  const size_t space = rest.find(' ');
+  if (space == rest.npos) return {};
+  return std::exchange(rest, rest.substr(space + 1)).substr(0, space);
+}
+
+// The inverse of text_of.
+Callee callee_named(const std::string& name) {
+  if (name == "fft") return Fft();
+  if (name == "nms") return Nms();
+  std::string_view rest = name;
+  const std::string_view family = next_word(rest);
+  if (family == "kernel") return UserKernel::from_code(rest);
+  if (family != "collective") fail<InputError>("the function is unknown: '{}'", name);
+  const auto kind = enum_named(next_word(rest), Collective::Kind::reduce_scatter);
+  const auto reduction = enum_named(next_word(rest), Collective::Reduction::avg);
+  if (!kind || !reduction) fail<InputError>("the collective is unknown: '{}'", name);
+  return Collective{*kind, *reduction, std::string(rest)};
+}
+
+// The text form describes a callee by the call's `name` and `value`.
+void resolve_callee(Node& call) {
+  call.callee = callee_named(std::exchange(call.name, {}));
+  if (auto* kernel = std::get_if<UserKernel>(&call.callee)) {
+    if (call.value != 0 && call.value != 1) fail<InputError>("a kernel's value is 0 or 1");
+    kernel->starts_from_last = std::exchange(call.value, {}) == 1;
+  }
+}
+
+// The text form implies the roles by the number of operands. `verify` refuses any other number.
+Roles roles_of(const Node& node) {
+  for (Roles form : forms_of(node.op))
+    if (form.size() == node.in.size()) return form;
+  return {};
 }
 
 class Parser {
@@ -212,18 +242,20 @@ class Parser {
     in_.expect('=');
     Node node;
     std::string op = in_.word();
-    if (auto known = named(op, Op::copy)) {
+    if (auto known = enum_named(op, Op::copy)) {
       node.op = *known;
     } else {
       node.op = Op::map;
       node.fn = function(op);
     }
     node.in = in_.list([&] { return value(); }, '(', ')');
+    node.roles = roles_of(node);
     node.dtype = dtype();
     node.shape = expressions();
     variables_ =
-        axes_of(node.op == Op::scatter && node.in.size() > 1 ? node.in[1]->shape : node.shape);
+        axes_of(node.op == Op::scatter && node.in.size() > 1 ? node.updates()->shape : node.shape);
     attributes([&](const std::string& key) { return attribute(node, key); });
+    if (node.op == Op::call) resolve_callee(node);
     node.bodies = std::exchange(scope().bodies, {});
     if (!scope().values.try_emplace(label, scope().builder.add_node(std::move(node))).second)
       fail<InputError>("%{} is defined twice", label);
@@ -245,7 +277,7 @@ class Parser {
     else if (key == "spelled") node.spelled = true;
     else if (key == "gaps") node.gaps = true;
     else if (key == "tf32") node.tf32 = true;
-    else if (key == "wide") node.wide = true;
+    else if (key == "wide") node.full_precision = true;
     else if (key == "sparse") node.sparse = true;
     else if (key == "origin") node.origin = origin();
     else return false;
@@ -260,7 +292,7 @@ class Parser {
   }
 
   static Fn function(const std::string& name) {
-    if (auto fn = named(name, Fn::argmax)) return *fn;
+    if (auto fn = enum_named(name, Fn::argmax)) return *fn;
     fail<InputError>("'{}' is no op or function", name);
   }
 

@@ -80,11 +80,13 @@ std::string print(const Node& node, bool with_origin) {
   std::string out =
       fmt::format("%{} = {}({}) {}{}", node.id, is_map ? name_of(node.fn) : name_of(node.op),
                   fmt::join(operands, ", "), node.dtype, list(node.shape));
-  if (!node.name.empty()) out += " name=" + quote(node.name);
+  const std::string name = node.op == Op::call ? text_of(node.callee) : node.name;
+  if (!name.empty()) out += " name=" + quote(name);
   if (!is_map && node.fn != Fn::none) out += fmt::format(" fn={}", name_of(node.fn));
   if (!node.index.empty()) out += " index=" + list(node.index);
   if (!node.axes.empty()) out += " axes=" + list(node.axes);
-  if (node.op == Op::constant || node.value != Scalar()) out += " value=" + node.value.text();
+  if (const Scalar value = value_in_text(node); node.op == Op::constant || value != Scalar())
+    out += " value=" + value.text();
   if (const Window& window = node.window; window != Window())
     out += fmt::format(" stride={} padding={} dilation={} groups={}", list(window.stride),
                        list(window.padding), list(window.dilation), window.groups);
@@ -93,7 +95,7 @@ std::string print(const Node& node, bool with_origin) {
   if (node.spelled) out += " spelled";
   if (node.gaps) out += " gaps";
   if (node.tf32) out += " tf32";
-  if (node.wide) out += " wide";
+  if (node.full_precision) out += " wide";
   if (node.sparse) out += " sparse";
   return out + origin_text(node, with_origin ? Origins::whole : Origins::none);
 }

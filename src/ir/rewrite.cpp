@@ -1,6 +1,5 @@
 #include "ir/rewrite.h"
 
-#include "ir/collective.h"
 #include "ir/text.h"
 
 namespace kiln {

@@ -19,6 +19,10 @@ class Rewriter : public Builder {
   // The new graph's value for a node of the old one. A later node is rewritten on demand.
   Value operator[](Value old);
   Values operator[](const Values& old);
+  // The new graph's value for an operand of `old`, or null if it has none in that role.
+  Value operand_of(Value old, Role role) {
+    return old->roles.has(role) ? (*this)[old->operand(role)] : nullptr;
+  }
   // `old` as it is, on the new graph's operands.
   Value keep(Value old) { return rebuild(*old, (*this)[old->in]); }
 

@@ -1,9 +1,7 @@
 #include "ir/verify.h"
 
-#include "ir/collective.h"
 #include "ir/packed_weights.h"
 #include "ir/text.h"
-#include "ir/user_kernel.h"
 
 namespace kiln {
 namespace {
@@ -38,6 +36,11 @@ class NodeChecker {
                                 : n_.op == Op::branch ? 2
                                                       : 0),
            "the number of bodies is wrong");
+    const std::span<const Roles> forms = forms_of(n_.op);
+    expect(forms.empty() ? n_.roles.size() == 0
+                         : contains(forms, n_.roles) && n_.roles.size() == in_.size(),
+           "the number of operands is wrong");
+    expect((n_.op == Op::call) != bool(n_.calls<std::monostate>()), "only a call has a callee");
     switch (n_.op) {
       case Op::input:
         operands(0, 0);
@@ -70,9 +73,9 @@ class NodeChecker {
         return check_positions(1, n_.shape);
       case Op::scatter:
         operands(2, SIZE_MAX);
-        check_positions(2, in_[1]->shape);
+        check_positions(2, n_.updates()->shape);
         expect(n_.fn == Fn::none || is_combiner(n_.fn), "the function does not combine");
-        return expect(n_.shape == in_[0]->shape && in_[1]->dtype == n_.dtype,
+        return expect(n_.shape == in_[0]->shape && n_.updates()->dtype == n_.dtype,
                       "base, updates and result disagree");
       case Op::reduce:
       case Op::scan:
@@ -136,7 +139,7 @@ class NodeChecker {
     if (n_.fn == Fn::none)
       return expect(n_.exact || is_half(n_.dtype), "only a rounding to 16 bits may be dropped");
     expect(n_.quantizes() && in_[0]->dtype == DType::f32 &&
-               (is_code(n_.dtype) || n_.dtype == DType::u8),
+               (is_quantized(n_.dtype) || n_.dtype == DType::u8),
            "it quantizes float32 to i8, u8 or e4m3");
   }
 
@@ -198,57 +201,59 @@ class NodeChecker {
   }
 
   void check_contraction(int rank) const {
-    operands(2, n_.sparse ? kSparsePositions + 1 : kGroups + 1);
-    expect(!n_.gaps || (n_.op == Op::conv && is_float(in_[1]->dtype)),
+    Value x = n_.operand(Role::x), w = n_.operand(Role::w);
+    expect(!n_.gaps || (n_.op == Op::conv && is_float(w->dtype)),
            "only the float filters of a conv have gaps");
-    expect(rank >= 3 && n_.rank() == rank && in_[0]->rank() == rank && in_[1]->rank() == rank,
+    expect(rank >= 3 && n_.rank() == rank && x->rank() == rank && w->rank() == rank,
            "the ranks are wrong");
-    DType type = in_[0]->dtype;
-    const DType sum = compute_type(n_.dtype);
-    expect(is_code(type)
+    const DType type = x->dtype, sum = compute_type(n_.dtype);
+    expect(is_quantized(type)
                ? !is_float8(n_.dtype) && (sum == DType::f32 ||
                                           (type == DType::i8 && (sum == type || sum == DType::i32)))
                : !is_float8(type) && (n_.dtype == type || n_.dtype == compute_type(type)),
            "the result's dtype is wrong");
-    for (size_t k = 2; k < std::min<size_t>(in_.size(), 4); ++k)
-      expect(in_[k]->dtype == sum && in_[k]->shape == Shape{n_.shape.back()},
+    for (Value by_column : {n_.operand(Role::bias), n_.operand(Role::scale)})
+      expect(!by_column || (by_column->dtype == sum && by_column->shape == Shape{n_.shape.back()}),
              "the bias or scale is ill-typed");
-    if (in_[1]->dtype != type) return check_codes();
-    if (in_.size() > 4) check_sparse_form();
+    if (w->dtype != type) check_quantized_weights(x, w);
+    if (n_.operand(Role::group_scales)) check_group_scales(x, w);
+    if (n_.operand(Role::sparse_values)) check_sparse_form(x, w);
   }
 
-  void check_codes() const {
-    const DType type = in_[0]->dtype;
-    expect(n_.op == Op::matmul && (is_half(type) || type == DType::f32) && !n_.sparse &&
-               (is_code(in_[1]->dtype) || in_[1]->dtype == DType::u8),
+  void check_quantized_weights(Value x, Value w) const {
+    expect(n_.op == Op::matmul && (is_half(x->dtype) || x->dtype == DType::f32) && !n_.sparse &&
+               (is_quantized(w->dtype) || w->dtype == DType::u8),
            "the dtypes differ");
-    expect(n_.shape[0] == 1 && numel(in_[1]->shape).constant().value_or(0) > 0,
-           "codes are one matrix of a fixed size");
-    if (in_.size() <= kGroups) return;
-    const Shape& groups = in_[kGroups]->shape;
-    expect(in_[kGroups]->dtype == type && groups.size() == 3 && groups[0] == n_.shape[2] &&
-               groups[1].constant().value_or(0) > 0 && in_[0]->shape[2] % groups[1] == 0 &&
-               (groups[2] == 1 || groups[2] == 2),
+    expect(n_.shape[0] == 1 && numel(w->shape).constant().value_or(0) > 0,
+           "quantized weights are one matrix of a fixed size");
+  }
+
+  void check_group_scales(Value x, Value w) const {
+    Value scales = n_.operand(Role::group_scales);
+    const Shape& shape = scales->shape;
+    expect(w->dtype != x->dtype, "only quantized weights have group scales");
+    expect(scales->dtype == x->dtype && shape.size() == 3 && shape[0] == n_.shape[2] &&
+               shape[1].constant().value_or(0) > 0 && x->shape[2] % shape[1] == 0 &&
+               (shape[2] == 1 || shape[2] == 2),
            "the groups are ill-typed");
   }
 
-  void check_sparse_form() const {
-    const Expr columns = n_.shape.back(), depth = depth_of(n_.op, in_[1]->shape);
-    expect(in_.size() == kSparsePositions + 1 && is_half(in_[0]->dtype) &&
-               has_sparse_form(columns, depth) && n_.window.groups == 1 &&
-               (n_.op == Op::conv || n_.shape[0] == 1) &&
-               in_[kSparseValues]->dtype == in_[0]->dtype &&
-               in_[kSparseValues]->shape == Shape{columns, depth / 2} &&
-               in_[kSparsePositions]->dtype == DType::i32 &&
-               in_[kSparsePositions]->shape == Shape{columns * depth / 32},
+  void check_sparse_form(Value x, Value w) const {
+    Value values = n_.operand(Role::sparse_values), positions = n_.operand(Role::sparse_positions);
+    const Expr columns = n_.shape.back(), depth = depth_of(n_.op, w->shape);
+    expect(n_.sparse && is_half(x->dtype) && has_sparse_form(columns, depth) &&
+               n_.window.groups == 1 && (n_.op == Op::conv || n_.shape[0] == 1) &&
+               values->dtype == x->dtype && values->shape == Shape{columns, depth / 2} &&
+               positions->dtype == DType::i32 && positions->shape == Shape{columns * depth / 32},
            "the sparse form is ill-typed");
   }
 
   void check_matmul() const {
     check_contraction(3);
-    const Shape &a = in_[0]->shape, &b = in_[1]->shape;
-    expect(a[0] == b[0] && a[2] == b[2] * codes_per_element(in_[0]->dtype, in_[1]->dtype) &&
-               n_.shape == Shape{a[0], a[1], b[1]},
+    Value x = n_.operand(Role::x), w = n_.operand(Role::w);
+    expect(x->shape[0] == w->shape[0] &&
+               x->shape[2] == w->shape[2] * weights_per_element(x->dtype, w->dtype) &&
+               n_.shape == Shape{x->shape[0], x->shape[1], w->shape[1]},
            "the shapes differ");
   }
 
@@ -262,26 +267,26 @@ class NodeChecker {
     expect(window.padding.size() == spatial && window.dilation.size() == spatial &&
                positive(window.stride) && positive(window.dilation) && window.groups > 0,
            "the window is invalid");
-    const Shape &x = in_[0]->shape, &w = in_[1]->shape;
+    const Shape &x = n_.operand(Role::x)->shape, &w = n_.operand(Role::w)->shape;
     expect(x.back() == w.back() * window.groups && n_.shape[0] == x[0] && n_.shape.back() == w[0],
            "the shapes differ");
   }
 
   void check_attention() const {
-    operands(3, 4);
     for (Value x : in_) expect(x->rank() == 4, "the ranks are wrong");
-    const Shape &q = in_[0]->shape, &k = in_[1]->shape, &v = in_[2]->shape;
-    expect(is_float(n_.dtype) && !is_float8(n_.dtype) && n_.dtype == in_[0]->dtype &&
-               n_.dtype == in_[1]->dtype && n_.dtype == in_[2]->dtype,
-           "the dtypes differ");
+    for (Role role : {Role::query, Role::key, Role::value})
+      expect(is_float(n_.dtype) && !is_float8(n_.dtype) && n_.operand(role)->dtype == n_.dtype,
+             "the dtypes differ");
+    const Shape &q = n_.operand(Role::query)->shape, &k = n_.operand(Role::key)->shape,
+                &v = n_.operand(Role::value)->shape;
     expect(k == Shape{q[0], v[1], v[2], q[3]} && v[0] == q[0] &&
                n_.shape == Shape{q[0], q[1], q[2], v[3]},
            "the shapes differ");
     if (q[1].constant() && k[1].constant())
       expect(q[1] % k[1] == 0, "the key heads do not divide the query heads");
-    if (in_.size() == 4)
-      expect(in_[3]->shape == Shape{q[0], q[1], q[2], k[2]} &&
-                 (!is_integer(in_[3]->dtype) || in_[3]->dtype == DType::i32),
+    if (Value mask = n_.operand(Role::mask))
+      expect(mask->shape == Shape{q[0], q[1], q[2], k[2]} &&
+                 (!is_integer(mask->dtype) || mask->dtype == DType::i32),
              "the mask is ill-typed");
   }
 
@@ -300,14 +305,15 @@ class NodeChecker {
 
   void check_user_kernel() const {
     index_over({}, n_.index.size());
-    expect(n_.index.size() >= kFirstParameter && n_.index.size() % 2 == kFirstParameter % 2,
-           "the launch is incomplete");
-    for (size_t k = kFirstParameter; k < n_.index.size(); k += 2)
-      expect(provably_le(n_.index[k], std::ssize(in_)), "a parameter is of no operand");
+    expect(UserLaunch<Expr>::is_complete(n_.index), "the launch is incomplete");
+    const UserLaunch launch(n_.index);
+    for (const auto& parameter : launch.parameters)
+      expect(provably_le(parameter.tensor, std::ssize(in_)), "a parameter is of no operand");
     expect(n_.rank() == 1 && std::ranges::all_of(in_, [](Value x) { return x->rank() == 1; }),
            "the tensors are not flat");
-    expect(n_.value == 0 || (n_.value == 1 && !in_.empty() && has_type_of(in_.back(), &n_)),
-           "the initial value is not like the result");
+    expect(
+        !n_.calls<UserKernel>()->starts_from_last || (!in_.empty() && has_type_of(in_.back(), &n_)),
+        "the initial value is not like the result");
   }
 
   void check_call() const {
@@ -315,12 +321,10 @@ class NodeChecker {
     operands(1, 1);
     Value x = in_[0];
     if (is_collective(n_))
-      return expect(x->rank() == 1 && n_.rank() == 1 && x->dtype == n_.dtype &&
-                        Collective::of(n_.name).has_value(),
-                    "the collective is unknown, or its tensors are not flat");
-    if (n_.name == kFft)
+      return expect(x->rank() == 1 && n_.rank() == 1 && x->dtype == n_.dtype,
+                    "the tensors are not flat");
+    if (n_.calls<Fft>())
       return expect(x->rank() == 3 && holds_pairs(x) && has_type_of(x, &n_), "the types are wrong");
-    expect(n_.name == kNms, "the function is unknown");
     expect(n_.rank() == 1 && n_.dtype == DType::b8 && x->shape == Shape{n_.shape[0], 4} &&
                is_real(x->dtype),
            "the types are wrong");

@@ -7,7 +7,7 @@ namespace kiln::passes {
 namespace {
 
 Value decomposed(Builder& b, Value x) {
-  Value q = x->in[0], k = x->in[1], v = x->in[2];
+  Value q = x->operand(Role::query), k = x->operand(Role::key), v = x->operand(Role::value);
   const DType wide = compute_type(x->dtype);
   const Shape shape{x->shape[0], x->shape[1], x->shape[2], k->shape[2]};
   auto number = [&](double value) { return b.constant(value, wide); };
@@ -20,7 +20,7 @@ Value decomposed(Builder& b, Value x) {
   product.dtype = wide;
   Value scores = b.mul(b.reshape(b.add_node(product), shape), number(x->value.real()));
 
-  if (x->in.size() > 3) scores = masked(b, scores, x->in[3], x->spelled);
+  if (Value mask = x->operand(Role::mask)) scores = masked(b, scores, mask, x->spelled);
   if (x->causal) {
     const Index i = axes_of(shape);
     scores = b.select(b.map(Fn::le, {b.index(i[3], shape), b.index(i[2], shape)}), scores,
@@ -50,11 +50,12 @@ int64_t common_head(Expr head, Expr value_head) {
 // Zeros at the ends of the heads change no score, and only add columns to the result.
 Value with_common_head(Builder& b, Value x) {
   Node node = *x;
-  node.shape[3] = common_head(x->in[0]->shape[3], x->shape[3]);
-  for (Value& operand : std::span(node.in).first(3)) {
+  node.shape[3] = common_head(x->operand(Role::query)->shape[3], x->shape[3]);
+  for (Role role : {Role::query, Role::key, Role::value}) {
+    Value operand = x->operand(role);
     Shape shape = operand->shape;
     shape[3] = node.shape[3];
-    operand = b.pad(operand, shape, axes_of(shape), 0);
+    node.set_operand(role, b.pad(operand, shape, axes_of(shape), 0));
   }
   return b.slice(b.add_node(std::move(node)), 3, 0, x->shape[3]);
 }
@@ -70,8 +71,9 @@ bool is_fused(const PassOptions& options, DType dtype, Expr head, Expr value_hea
 Graph decompose_attention(const Graph& graph, const PassOptions& options) {
   return rewrite(graph, [&](Rewriter& r, Value old) -> Value {
     if (old->op != Op::attention || numel(old->shape) == 0) return nullptr;
-    if (old->in[1]->shape[2] == 0) return r.constant(0, old->dtype, old->shape);
-    const bool fused = is_fused(options, old->dtype, old->in[0]->shape[3], old->shape[3]);
+    if (old->operand(Role::key)->shape[2] == 0) return r.constant(0, old->dtype, old->shape);
+    const bool fused =
+        is_fused(options, old->dtype, old->operand(Role::query)->shape[3], old->shape[3]);
     return fused ? with_common_head(r, r.keep(old)) : decomposed(r, r.keep(old));
   });
 }

@@ -31,8 +31,9 @@ class Folder {
     // Eager's roundings to 16 bits between the links would show in a sine.
     const std::vector<bool> angles = feeding(graph, takes_angle);
     for (const auto& node : graph.nodes)
-      if (is_contraction(node.get()) && is_float(node->dtype) && from_weights(node->in[1]) &&
-          node->shape.back().constant() && !(is_half(node->dtype) && angles[node->id]))
+      if (is_contraction(node.get()) && is_float(node->dtype) &&
+          from_weights(node->operand(Role::w)) && node->shape.back().constant() &&
+          !(is_half(node->dtype) && angles[node->id]))
         follow(node.get());
   }
 
@@ -42,8 +43,8 @@ class Folder {
     const Chain& chain = found->second;
     Value c = chain.contraction;
     r.set_origin(c->origin);
-    Value bias = bias_of(c) ? r[bias_of(c)] : nullptr;
-    Value scale = scale_of(c) ? r[scale_of(c)] : nullptr;
+    Value bias = r.operand_of(c, Role::bias);
+    Value scale = r.operand_of(c, Role::scale);
     const Shape channels{c->shape.back()};
     Value ones = r.constant(1, compute_type(c->dtype), channels);
     auto apply = [&](Fn fn, Value a, Value b) { return simplified(r, r.map(fn, {a, b})); };
@@ -62,7 +63,7 @@ class Folder {
         if (bias) bias = apply(fn, bias, other);
       }
     }
-    Value w = r[c->in[1]];
+    Value w = r[c->operand(Role::w)];
     // A scaled 16-bit weight would be rounded again, and could leave the range. Other factors may
     // be infinite or give a zero its sign, so they have to meet the sum rather than its terms.
     const bool is_positive = scale && constant_of(scale) && constant_of(scale)->real() > 0;
@@ -72,8 +73,9 @@ class Folder {
     }
     Node model = *c;
     model.dtype = old->dtype;
-    const Values more = groups_of(c) ? Values{r[groups_of(c)]} : Values{};
-    Value result = contraction_like(r, model, c->shape, r[c->in[0]], w, bias, scale, more);
+    Value group_scales = r.operand_of(c, Role::group_scales);
+    Value result = contraction_like(r, model, c->shape,
+                                    {r[c->operand(Role::x)], w, bias, scale, group_scales});
     return r.view(result, old->shape, chain.index);
   }
 
@@ -83,7 +85,7 @@ class Folder {
   }
 
   void follow(Value contraction) {
-    Chain chain{contraction, {}, axes_of(contraction->shape), !bias_of(contraction)};
+    Chain chain{contraction, {}, axes_of(contraction->shape), !contraction->operand(Role::bias)};
     std::optional<std::pair<Value, Chain>> longest;
     for (Value x = contraction; only_user(users_, x); x = only_user(users_, x)) {
       Value next = only_user(users_, x);
@@ -96,7 +98,8 @@ class Folder {
         break;
       }
       // The chain has to end in the result's dtype, unless that can be any.
-      const bool narrows = is_code(contraction->in[0]->dtype) && is_half(next->dtype);
+      const bool narrows =
+          is_quantized(contraction->operand(Role::x)->dtype) && is_half(next->dtype);
       if (next->dtype == contraction->dtype ? !chain.links.empty() : narrows)
         longest.emplace(next, chain);
     }
@@ -107,7 +110,8 @@ class Folder {
   // A factor that does not fold runs in the epilogue all the same.
   static bool can_scale(const Chain& chain, Value map, Value factor) {
     const auto value = constant_of(factor);
-    if (is_code(chain.contraction->in[0]->dtype)) return !value || std::isnormal(value->real());
+    if (is_quantized(chain.contraction->operand(Role::x)->dtype))
+      return !value || std::isnormal(value->real());
     if (!value) return chain.is_bare && map->is(Fn::mul);
     const double size = chain.is_bare ? std::abs(value->real()) : value->real();
     return size >= 1 / kModerate && size <= kModerate;

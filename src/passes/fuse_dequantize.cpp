@@ -16,11 +16,13 @@ class Fuser {
 
   // The contraction c on codes, or null. `w_is_fixed` says that its weights are known at load.
   Value fused(Value c, bool w_is_fixed) {
-    if (is_code(c->in[0]->dtype))
-      return is_float(c->dtype) ? product(*c, {c->in[0], c->in[1]}, bias_of(c), scale_of(c))
+    if (is_quantized(c->operand(Role::x)->dtype))
+      return is_float(c->dtype) ? product(*c, {c->operand(Role::x), c->operand(Role::w)},
+                                          c->operand(Role::bias), c->operand(Role::scale))
                                 : nullptr;
-    if (compute_type(c->dtype) != DType::f32 || c->in.size() > 3 || decodes(c)) return nullptr;
-    const auto x = coded(c->in[0]), w = coded(c->in[1]);
+    if (compute_type(c->dtype) != DType::f32 || c->operand(Role::scale) || dequantizes(c))
+      return nullptr;
+    const auto x = coded(c->operand(Role::x)), w = coded(c->operand(Role::w));
     if (!w) return nullptr;
     if (Value both = x ? of_codes(c, *x, *w) : nullptr) return both;
     return w_is_fixed && c->op == Op::matmul && c->shape[0] == 1 ? decoding(c, *w) : nullptr;
@@ -103,12 +105,12 @@ class Fuser {
     const bool is_stem =
         model.op == Op::conv && model.window.groups == 1 && provably_le(codes[0]->shape.back(), 4);
     model.tf32 = false;
-    if (type != codes[1]->dtype || !is_code(type) || is_stem ||
+    if (type != codes[1]->dtype || !is_quantized(type) || is_stem ||
         (type == DType::e4m3 && !options_.multiplies_fp8)) {
       const DType half = is_half(model.dtype) ? model.dtype : DType::f16;
       for (Value& x : codes) x = below_views(x, [&](Value v) { return b_.cast(v, half); });
     }
-    return contraction_like(b_, model, model.shape, codes[0], codes[1], bias, scale);
+    return contraction_like(b_, model, model.shape, {codes[0], codes[1], bias, scale});
   }
 
   // A border of zeros is one of zero points among the codes.
@@ -117,7 +119,7 @@ class Fuser {
     Window& window = conv.window;
     for (size_t k = 0; k < window.stride.size(); k++)
       shape[k + 1] = (conv.shape[k + 1] - 1) * window.stride[k] +
-                     (conv.in[1]->shape[k + 1] - 1) * window.dilation[k] + 1;
+                     (conv.operand(Role::w)->shape[k + 1] - 1) * window.dilation[k] + 1;
     Index index = axes_of(shape);
     for (size_t k = 0; k < window.stride.size(); k++)
       index[k + 1] = index[k + 1] - std::exchange(window.padding[k], 0);
@@ -134,14 +136,14 @@ class Fuser {
     Node model = *c;
     // The codes of another tool come with eager's answers, which have float32 sums.
     Value maker = look_through(whole(x.codes)).source;
-    model.wide = x.codes->dtype == DType::e4m3 && !(maker->quantizes() && !maker->exact);
+    model.full_precision = x.codes->dtype == DType::e4m3 && !(maker->quantizes() && !maker->exact);
     model.sparse = false;
     const bool is_uniform = varies_only_along(x.scale, {}) &&
                             (!x.scale || x.scale->op == Op::constant ||
                              provably_le(1, numel(look_through(whole(x.scale)).source->shape)));
     Value scale =
         times(by_column(c, w.scale, column), is_uniform ? by_column(c, x.scale) : nullptr);
-    Value bias = is_uniform ? bias_of(c) : nullptr;
+    Value bias = is_uniform ? c->operand(Role::bias) : nullptr;
     if (x.zero) {
       const auto zero = constant_of(x.zero);
       if (!zero || zero->to(x.codes->dtype).real() != zero->real() ||
@@ -161,7 +163,7 @@ class Fuser {
     for (int64_t axis : rows) row[axis] = axes_of(c->shape)[axis];
     Value y =
         b_.mul(product(model, {x.codes, w.codes}, bias, scale), b_.view(x.scale, c->shape, row));
-    return b_.narrow(bias_of(c) ? b_.add(y, bias_of(c)) : y, c->dtype);
+    return b_.narrow(c->operand(Role::bias) ? b_.add(y, c->operand(Role::bias)) : y, c->dtype);
   }
 
   // The bytes that hold `codes`, if each is the sign-extended half of one.
@@ -218,24 +220,24 @@ class Fuser {
   }
 
   Value decoding(Value c, const Coded& w) {
-    const DType dtype = c->in[0]->dtype;
-    if (!is_code(w.codes->dtype) || numel(w.codes->shape) == 0) return nullptr;
-    Value scale = nullptr;
-    Values more;
+    const DType dtype = c->operand(Role::x)->dtype;
+    if (!is_quantized(w.codes->dtype) || numel(w.codes->shape) == 0) return nullptr;
+    Value scale = nullptr, group_scales = nullptr;
     if (!w.zero && !w.offset && varies_only_along(w.scale, {1})) {
       scale = by_column(c, w.scale, 1);
     } else {
       // A small float32 scale would lose its digits in float16.
       if (dtype == DType::f16 && w.scale && look_through(whole(w.scale)).source->dtype != dtype)
         return nullptr;
-      more = {groups(w, dtype)};
-      if (!more[0]) return nullptr;
+      group_scales = groups(w, dtype);
+      if (!group_scales) return nullptr;
     }
     Value nibbles = packed_nibbles(w.codes);
     Node model = *c;
     model.sparse = false;
-    return contraction_like(b_, model, c->shape, c->in[0], nibbles ? nibbles : w.codes, bias_of(c),
-                            scale, more);
+    return contraction_like(b_, model, c->shape,
+                            {c->operand(Role::x), nibbles ? nibbles : w.codes,
+                             c->operand(Role::bias), scale, group_scales});
   }
 
   Builder& b_;
@@ -248,8 +250,8 @@ Graph fuse_dequantize(const Graph& graph, const PassOptions& options) {
   const std::vector<bool> from_weights = depends_only_on_weights(graph);
   return rewrite(graph, [&](Rewriter& r, Value old) -> Value {
     Value kept = is_contraction(old) ? r.keep(old) : nullptr;
-    return kept && is_contraction(kept) && kept->in.size() <= 4
-               ? Fuser(r, options).fused(kept, from_weights[old->in[1]->id])
+    return kept && is_contraction(kept) && !has_packing(kept)
+               ? Fuser(r, options).fused(kept, from_weights[old->operand(Role::w)->id])
                : nullptr;
   });
 }

@@ -11,10 +11,16 @@ constexpr int64_t kMinDepth = 8;  // Below this a matmul transforms coordinates,
 bool only_moves(Value x) { return x->op == Op::view || x->op == Op::pad || x->op == Op::concat; }
 bool is_heavy(Value x) { return is_contraction(x) || x->op == Op::attention; }
 
+// The operands that a contraction or attention multiplies.
+Values factors_of(Value x) {
+  if (is_contraction(x)) return {x->operand(Role::x), x->operand(Role::w)};
+  return {x->operand(Role::query), x->operand(Role::key), x->operand(Role::value)};
+}
+
 // Needs its operand to a fixed number of places, however large that is.
 bool needs_all_digits(Value x) {
   if (x->op == Op::cast) return is_integer(x->dtype) && !x->quantizes();
-  if (x->op == Op::call) return x->name == kNms;
+  if (x->op == Op::call) return x->calls<Nms>();
   return takes_angle(x) || x->is(Fn::rem) ||
          (x->op == Op::map && x->fn >= Fn::floor && x->fn <= Fn::round);
 }
@@ -51,13 +57,13 @@ std::vector<bool> find_spectra(const Graph& graph, const std::vector<bool>& from
   auto passes_on = [&](Value x) {
     if (x->is(Fn::mul)) return std::ranges::none_of(x->in, normalizes);
     if (x->is(Fn::div) || x->is(Fn::pow)) return !is_spectrum(x->in[1]);
-    if (is_contraction(x)) return !bias_of(x);  // A bank of filters.
+    if (is_contraction(x)) return !x->operand(Role::bias);  // A bank of filters.
     return keeps_magnitude(x) || x->is(Fn::sqrt);
   };
   for (const auto& node : graph.nodes) {
     Value x = node.get();
     if (!is_float(x->dtype) || from_weights[x->id]) continue;
-    spectra[x->id] = (x->op == Op::call && x->name == kFft) || is_energy(x) ||
+    spectra[x->id] = x->calls<Fft>() || is_energy(x) ||
                      (std::ranges::any_of(x->in, is_spectrum) && passes_on(x));
   }
   return spectra;
@@ -96,15 +102,16 @@ class Lowerer {
     for (size_t id = graph.nodes.size(); id-- > 0;) {
       Value x = graph.nodes[id].get();
       if (is_heavy(x)) {
-        const auto operands = std::span(x->in).first(x->op == Op::attention ? 3 : 2);
-        lowered_[id] = x->dtype == DType::f32 && !is_half(x->in[0]->dtype) && !x->wide &&
-                       !from_weights[id] && !precise[id] && !levels[id] &&
-                       (x->op != Op::matmul || !provably_lt(x->in[0]->shape[2], kMinDepth)) &&
-                       std::ranges::none_of(operands, needs_range);
+        const Values operands = factors_of(x);
+        lowered_[id] =
+            x->dtype == DType::f32 && !is_half(operands[0]->dtype) && !x->full_precision &&
+            !from_weights[id] && !precise[id] && !levels[id] &&
+            (x->op != Op::matmul || !provably_lt(x->operand(Role::x)->shape[2], kMinDepth)) &&
+            std::ranges::none_of(operands, needs_range);
         for (Value v : operands)
           if (lowered_[id] && v->dtype == DType::f32) stored_narrow_[v->id] = true;
         for (Value v : operands)
-          if (x->wide) leaves_[v->id] = true;
+          if (x->full_precision) leaves_[v->id] = true;
         continue;
       }
       const bool picks = only_moves(x) || (x->op == Op::reduce && x->fn == Fn::max);
@@ -123,9 +130,10 @@ class Lowerer {
       Node node = *old;
       node.tf32 = false;
       node.in = r[old->in];
-      for (size_t k = 0; k < node.in.size(); k++) {
-        const bool is_factor = k < (old->op == Op::attention ? 3 : 2) || k == kGroups;
-        if (is_factor && node.in[k]->dtype == DType::f32) node.in[k] = narrowed(r, node.in[k]);
+      for (Role role :
+           {Role::x, Role::w, Role::group_scales, Role::query, Role::key, Role::value}) {
+        Value factor = node.operand(role);
+        if (factor && factor->dtype == DType::f32) node.set_operand(role, narrowed(r, factor));
       }
       // A product of two activations has no bound that training would have kept it under.
       const bool scores = old->op == Op::matmul && old->shape[0] != 1 && !stored_narrow_[old->id];

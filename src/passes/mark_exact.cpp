@@ -9,7 +9,7 @@ namespace {
 bool is_step_function(Value x) {
   if (x->in.empty() || !is_float(x->in[0]->dtype)) return false;
   if (x->op == Op::cast) return x->exact && (!is_float(x->dtype) || is_float8(x->dtype));
-  if (x->op == Op::sort || x->name == kNms) return true;
+  if (x->op == Op::sort || x->calls<Nms>()) return true;
   if (x->op == Op::reduce) return is_arg_reduction(x->fn);
   return x->op == Op::map && (is_comparison(x->fn) || (x->fn >= Fn::floor && x->fn <= Fn::round) ||
                               x->fn == Fn::rem || x->fn == Fn::nextafter || x->fn == Fn::bitcast);

@@ -36,12 +36,13 @@ bool depends_on(const Index& index, Expr variable);
 bool varies_along(Value x, int64_t axis);
 
 inline bool is_contraction(Value x) { return x->op == Op::matmul || x->op == Op::conv; }
-// Of a matmul or conv. Null where it has none.
-inline Value bias_of(Value x) { return x->in.size() > 2 ? x->in[2] : nullptr; }
-inline Value scale_of(Value x) { return x->in.size() > 3 ? x->in[3] : nullptr; }
-inline bool decodes(Value x) { return x->in[0]->dtype != x->in[1]->dtype; }
-inline Value groups_of(Value x) {
-  return decodes(x) && x->in.size() > kGroups ? x->in[kGroups] : nullptr;
+// Whether a matmul has quantized weights, which it converts to the dtype of x as it reads them.
+inline bool dequantizes(Value c) {
+  return c->operand(Role::x)->dtype != c->operand(Role::w)->dtype;
+}
+// Whether a matmul or conv has the operands of ir/packed_weights.h.
+inline bool has_packing(Value c) {
+  return c->operand(Role::group_scales) || c->operand(Role::sparse_values);
 }
 
 inline bool takes_angle(Value x) {

@@ -36,9 +36,9 @@ Value words_of(Builder& b, Value positions) {
 Graph pack_sparse(const Graph& graph, const PassOptions& options) {
   const std::vector<bool> from_weights = depends_only_on_weights(graph);
   return rewrite(graph, [&](Rewriter& r, Value old) -> Value {
-    if (!is_contraction(old) || !old->sparse || !options.multiplies_sparse || old->in.size() > 4)
+    if (!is_contraction(old) || !old->sparse || !options.multiplies_sparse || has_packing(old))
       return nullptr;
-    Value w = old->in[1];
+    Value w = old->operand(Role::w);
     const Expr columns = old->shape.back(), depth = depth_of(old->op, w->shape);
     const bool has_form = old->op == Op::conv ? old->rank() <= 4 && old->window.groups == 1 &&
                                                     w->shape.back() % 64 == 0
@@ -54,8 +54,13 @@ Graph pack_sparse(const Graph& graph, const PassOptions& options) {
     Value values = r.gather(fours, positions->shape, {i[0], i[1], 0}, {2}, {positions});
     r.set_origin(old->origin);
     const Shape kept{columns, depth / 2};
-    return contraction_like(r, *c, c->shape, c->in[0], c->in[1], bias_of(c), scale_of(c),
-                            {r.reshape(values, kept), words_of(r, r.reshape(positions, kept))});
+    return contraction_like(r, *c, c->shape,
+                            {.x = c->operand(Role::x),
+                             .w = c->operand(Role::w),
+                             .bias = c->operand(Role::bias),
+                             .scale = c->operand(Role::scale),
+                             .sparse_values = r.reshape(values, kept),
+                             .sparse_positions = words_of(r, r.reshape(positions, kept))});
   });
 }
 

@@ -31,9 +31,12 @@ Value simplified(Builder& b, Value x);
 // Whether attention on operands of this dtype will run as one kernel.
 bool is_fused(const PassOptions& options, DType dtype, Expr head, Expr value_head);
 
-// A matmul or conv like `model` on these operands. The bias and the scale may be null. `more` are
-// the operands of packed weights.
-Value contraction_like(Builder& b, const Node& model, Shape shape, Value x, Value w, Value bias,
-                       Value scale, const Values& more = {});
+// The operands of a matmul or conv. All but the first two may be null.
+struct ContractionOperands {
+  Value x = nullptr, w = nullptr, bias = nullptr, scale = nullptr;
+  Value group_scales = nullptr, sparse_values = nullptr, sparse_positions = nullptr;
+};
+// A matmul or conv with the op, dtype and attributes of `model`.
+Value contraction_like(Builder& b, const Node& model, Shape shape, ContractionOperands operands);
 
 }  // namespace kiln::passes

@@ -44,14 +44,14 @@ class Recognizer {
       : options_(options), users_(users(graph)) {}
 
   Value operator()(Rewriter& r, Value old) {
-    if (old->op != Op::matmul || old->in.size() > 2 || !is_float(old->dtype)) return nullptr;
+    if (old->op != Op::matmul || old->operand(Role::bias) || !is_float(old->dtype)) return nullptr;
     std::optional<Match> found = match(old, old->shape[0]);
     if (!found) return nullptr;
     Value product = found->product.source;
-    const DType dtype = old->in[0]->dtype;
+    const DType dtype = old->operand(Role::x)->dtype;
     const DType runs_in = dtype == DType::f32 ? options_.lower_precision.value_or(dtype) : dtype;
-    if (product->in[0]->dtype != dtype || old->dtype != dtype ||
-        !is_fused(options_, runs_in, product->in[0]->shape[2], old->shape[2]))
+    if (product->operand(Role::x)->dtype != dtype || old->dtype != dtype ||
+        !is_fused(options_, runs_in, product->operand(Role::x)->shape[2], old->shape[2]))
       return nullptr;
     if (auto split = match(old, count_heads(*found))) found = std::move(split);
     return is_private(old, product) ? build(r, old, *found) : nullptr;
@@ -96,7 +96,7 @@ class Recognizer {
     if (x->op == Op::matmul) {
       const Index i = axes_of(m.shape);
       m.product = e;
-      return x->in.size() == 2 && e.index[2] == i[3] && !depends_on({e.index[0]}, i[2]) &&
+      return !x->operand(Role::bias) && e.index[2] == i[3] && !depends_on({e.index[0]}, i[2]) &&
              !depends_on({e.index[0], e.index[1]}, i[3]);
     }
     if (x->op != Op::map || m.links.size() == kMaxLinks || --budget < 0) return false;
@@ -123,7 +123,7 @@ class Recognizer {
   }
 
   static std::optional<Match> match(Value result, Expr heads) {
-    Value weights = result->in[0];
+    Value weights = result->operand(Role::x);
     Match m{{result->shape[0] / max(heads, 1), heads, weights->shape[1], weights->shape[2]}};
     if (m.shape[0] * heads != result->shape[0]) return std::nullopt;
     const Index i = axes_of(m.shape);
@@ -137,7 +137,7 @@ class Recognizer {
 
   // The matmuls see batch and heads as one axis. Their operands show where it was joined.
   static Expr count_heads(const Match& m) {
-    Value q = m.product.source->in[0];
+    Value q = m.product.source->operand(Role::x);
     Index seen = look_through({q, {m.product.index[0], m.product.index[1], 0}}).index;
     for (const Link& link : m.links) seen = joined(seen, link.map.index);
     int next_id = 4;
@@ -152,7 +152,7 @@ class Recognizer {
       Value x = open.back();
       open.pop_back();
       for (Value user : users_[x->id]) {
-        if (user == result && x == result->in[0]) continue;
+        if (user == result && x == result->operand(Role::x)) continue;
         if (!user || user->id >= result->id) return false;
         if (seen.insert(user).second) open.push_back(user);
       }
@@ -258,26 +258,28 @@ class Recognizer {
     if (!effect) return nullptr;
     Value product = m.product.source;
     // The factors go into the queries, where they must not overflow.
-    if (!effect->factors.empty() && m.rounds_to_half && !is_normalized(product->in[0]))
+    if (!effect->factors.empty() && m.rounds_to_half && !is_normalized(product->operand(Role::x)))
       return nullptr;
 
     const Shape& s = m.shape;
-    // Operand k of the first matmul, with its rows along `axis` of the scores.
-    auto factor = [&](size_t k, int axis) {
-      const Shape shape{s[0], s[1], s[axis], product->in[0]->shape[2]};
+    // An operand of the first matmul, with its rows along `axis` of the scores.
+    auto factor = [&](Role role, int axis) {
+      const Shape shape{s[0], s[1], s[axis], product->operand(Role::x)->shape[2]};
       const Index i = axes_of(shape), element = at(m.product.index, s, {i[0], i[1], i[2], i[2]});
-      return r.view(r[product->in[k]], shape, {element[0], element[1 + k], i[3]});
+      const Expr row = element[role == Role::x ? 1 : 2];
+      return r.view(r.operand_of(product, role), shape, {element[0], row, i[3]});
     };
-    Value v =
-        r.reshape(r.permute(r[result->in[1]], {0, 2, 1}), {s[0], s[1], s[3], result->shape[2]});
-    Value q = factor(0, 2);
+    Value v = r.reshape(r.permute(r[result->operand(Role::w)], {0, 2, 1}),
+                        {s[0], s[1], s[3], result->shape[2]});
+    Value q = factor(Role::x, 2);
     for (Value each : effect->factors) {
       if (!provably_le(1, s[3])) return nullptr;
       q = r.narrow(r.mul(r.widen(q), r.widen(r.slice(each, 3, 0, 1))), q->dtype);
     }
-    const Rounding rounding{result->tf32, result->wide || product->wide};
+    const Rounding rounding{result->tf32, result->full_precision || product->full_precision};
     Value mask = mask_for(r, *effect);
-    Value fused = r.attention(q, factor(1, 3), v, mask, effect->scale, effect->causal, rounding);
+    Value fused =
+        r.attention(q, factor(Role::w, 3), v, mask, effect->scale, effect->causal, rounding);
     return r.reshape(as_spelled(r, fused), result->shape);
   }
 

@@ -12,8 +12,8 @@ constexpr int64_t kManyResults = 1 << 15;
 
 // Finishes `sum`, which has the shape of the contraction c.
 Value scaled_and_biased(Builder& b, Value c, Value sum) {
-  if (scale_of(c)) sum = b.mul(sum, scale_of(c));
-  if (bias_of(c)) sum = b.add(sum, bias_of(c));
+  if (Value scale = c->operand(Role::scale)) sum = b.mul(sum, scale);
+  if (Value bias = c->operand(Role::bias)) sum = b.add(sum, bias);
   return b.narrow(sum, c->dtype);
 }
 
@@ -22,14 +22,15 @@ Value as_matmul(Builder& b, Value c, Value rows, Value columns) {
   model.op = Op::matmul;
   model.window = {};
   const Shape shape{1, rows->shape[1], columns->shape[1]};
-  return contraction_like(b, model, shape, rows, columns, bias_of(c), scale_of(c));
+  return contraction_like(b, model, shape,
+                          {rows, columns, c->operand(Role::bias), c->operand(Role::scale)});
 }
 
 Value matmul(Builder& b, Value c) {
-  Value x = c->in[0], w = c->in[1];
+  Value x = c->operand(Role::x), w = c->operand(Role::w);
   const Shape& shape = c->shape;
   const Expr depth = x->shape[2];
-  if (decodes(c)) return c;
+  if (dequantizes(c)) return c;
   if (depth.constant() && *depth.constant() <= kMaxUnrolledDepth && c->dtype != DType::b8) {
     const Index i = axes_of(shape);
     Value sum = b.constant(0, compute_type(c->dtype), shape);
@@ -53,7 +54,7 @@ Value is_gap(Builder& b, Value weights) {
 
 // Each result is a short sum over a window of one channel.
 Value depthwise(Builder& b, Value c) {
-  Value x = c->in[0], w = c->in[1];
+  Value x = c->operand(Role::x), w = c->operand(Role::w);
   const Window& window = c->window;
   const int rank = c->rank();
   const Shape shape = joined(c->shape, Shape(w->shape.begin() + 1, w->shape.end() - 1));
@@ -78,10 +79,10 @@ Value depthwise(Builder& b, Value c) {
 bool tiles_image(Value c) {
   const Window& window = c->window;
   for (size_t k = 0; k < window.stride.size(); k++) {
-    const Expr taps = c->in[1]->shape[k + 1], count = c->shape[k + 1];
+    const Expr taps = c->operand(Role::w)->shape[k + 1], count = c->shape[k + 1];
     if (window.padding[k] != 0 || (taps != 1 && window.dilation[k] != 1) ||
         (taps != window.stride[k] && count != 1) ||
-        !provably_le(count * taps, c->in[0]->shape[k + 1]))
+        !provably_le(count * taps, c->operand(Role::x)->shape[k + 1]))
       return false;
   }
   return window.groups == 1;
@@ -89,7 +90,7 @@ bool tiles_image(Value c) {
 
 // Each patch becomes a row. Channels come first in it, as they do in an image and in the weights.
 Value patches(Builder& b, Value c) {
-  Value x = c->in[0], w = c->in[1];
+  Value x = c->operand(Role::x), w = c->operand(Role::w);
   const int rank = c->rank();
   const Shape pixels(c->shape.begin(), c->shape.end() - 1);
   w = b.permute(w, joined({0, rank - 1}, sequence(1, rank - 1)));
@@ -105,7 +106,7 @@ Value patches(Builder& b, Value c) {
 
 // conv(x with a border of zeros)  ->  conv(x) with more padding
 Value absorb_padding(Builder& b, Value c) {
-  Value pad = c->in[0];
+  Value pad = c->operand(Role::x);
   if (pad->op != Op::pad || pad->value != Scalar(0).to(pad->dtype)) return c;
   Value x = pad->in[0];
   Node node = *c;
@@ -128,14 +129,14 @@ Value absorb_padding(Builder& b, Value c) {
   }
   Index index = pad->index;
   for (auto [j, k] : bordered) index[j] = axes_of(shape)[k];
-  node.in[0] = b.view(x, shape, index);
+  node.set_operand(Role::x, b.view(x, shape, index));
   return b.add_node(std::move(node));
 }
 
 // How many groups to join so that tensor cores get whole rows of 128 bytes, or at least of 32.
 int64_t groups_to_join(Value c) {
-  const int64_t groups = c->window.groups, size = byte_size(c->in[0]->dtype);
-  const int64_t row = c->in[1]->shape.back().hint() * size;
+  const int64_t groups = c->window.groups, size = byte_size(c->operand(Role::x)->dtype);
+  const int64_t row = c->operand(Role::w)->shape.back().hint() * size;
   if (groups * row <= 256) return groups;
   for (int64_t count = 128 / row; count > 1; count--)
     if (groups % count == 0 && count * row % 32 == 0) return count;
@@ -144,8 +145,8 @@ int64_t groups_to_join(Value c) {
 
 // Narrow groups become fewer and wider ones, with gaps between them in the filters.
 Value join_groups(Builder& b, Value c) {
-  Value w = c->in[1];
-  if (c->window.groups == 1 || !(is_half(w->dtype) || is_code(w->dtype) || c->tf32) ||
+  Value w = c->operand(Role::w);
+  if (c->window.groups == 1 || !(is_half(w->dtype) || is_quantized(w->dtype) || c->tf32) ||
       !symbols_of(*w).empty() || numel(c->shape).hint() < kManyResults)
     return c;
   const int64_t count = groups_to_join(c);
@@ -158,13 +159,14 @@ Value join_groups(Builder& b, Value c) {
   node.window.groups /= count;
   // Integers are never NaN, so they need no gaps.
   node.gaps = is_float(w->dtype);
-  node.in[1] = node.gaps && !c->gaps ? b.pad_with_gaps(w, shape, i) : b.pad(w, shape, i, -0.0);
+  node.set_operand(Role::w,
+                   node.gaps && !c->gaps ? b.pad_with_gaps(w, shape, i) : b.pad(w, shape, i, -0.0));
   return b.add_node(std::move(node));
 }
 
 Value conv(Builder& b, Value c) {
-  const Shape& filter = c->in[1]->shape;
-  if (numel(c->in[0]->shape) == 0 || numel(filter) == 0)
+  const Shape& filter = c->operand(Role::w)->shape;
+  if (numel(c->operand(Role::x)->shape) == 0 || numel(filter) == 0)
     return scaled_and_biased(b, c, b.constant(0, compute_type(c->dtype), c->shape));
   if (c->window.groups > 1 && filter.back() == 1) return depthwise(b, c);
   const bool pointwise = numel({filter.begin() + 1, filter.end() - 1}) == 1;
@@ -175,16 +177,24 @@ Value conv(Builder& b, Value c) {
 
 }  // namespace
 
-Value contraction_like(Builder& b, const Node& model, Shape shape, Value x, Value w, Value bias,
-                       Value scale, const Values& more) {
+Value contraction_like(Builder& b, const Node& model, Shape shape, ContractionOperands operands) {
+  auto& [x, w, bias, scale, group_scales, sparse_values, sparse_positions] = operands;
+  // Packed weights come only with a scale, and a scale only with a bias. These change no result.
+  if ((group_scales || sparse_values) && !scale)
+    scale = b.constant(1, compute_type(model.dtype), {shape.back()});
+  if (scale && !bias) bias = b.constant(-0.0, scale->dtype, scale->shape);
+
   Node node = model;
   node.shape = std::move(shape);
-  node.in = {x, w};
-  if (!more.empty() && !scale) scale = b.constant(1, compute_type(node.dtype), {node.shape.back()});
-  if (scale && !bias) bias = b.constant(-0.0, scale->dtype, scale->shape);
-  for (Value v : {bias, scale})
-    if (v) node.in.push_back(v);
-  node.in = joined(node.in, more);
+  node.in = {};
+  node.roles = {};
+  node.set_operand(Role::x, x);
+  node.set_operand(Role::w, w);
+  node.set_operand(Role::bias, bias);
+  node.set_operand(Role::scale, scale);
+  node.set_operand(Role::group_scales, group_scales);
+  node.set_operand(Role::sparse_values, sparse_values);
+  node.set_operand(Role::sparse_positions, sparse_positions);
   return b.add_node(std::move(node));
 }
 

@@ -28,7 +28,7 @@ double bound_of(Value x, int depth = 4) {
 }
 
 bool is_pointwise(Value conv) {
-  const Shape &x = conv->in[0]->shape, &w = conv->in[1]->shape;
+  const Shape &x = conv->operand(Role::x)->shape, &w = conv->operand(Role::w)->shape;
   auto all_are = [](const Ints& numbers, int64_t n) {
     return std::ranges::count(numbers, n) == std::ssize(numbers);
   };
@@ -43,13 +43,14 @@ Graph scale_filters(const Graph& graph, const PassOptions&) {
   const std::vector<Values> users_of = users(graph);
   const std::vector<bool> from_weights = depends_only_on_weights(graph);
   return rewrite(graph, [&](Rewriter& r, Value old) -> Value {
-    if (old->op != Op::conv || !is_pointwise(old) || is_code(old->in[0]->dtype)) return nullptr;
-    const Shape& image = old->in[0]->shape;
+    if (old->op != Op::conv || !is_pointwise(old) || is_quantized(old->operand(Role::x)->dtype))
+      return nullptr;
+    const Shape& image = old->operand(Role::x)->shape;
     const Expr pixels = numel({image.begin() + 1, image.end() - 1}), columns = old->shape.back();
     if (numel(image).hint() < kManyElements || pixels.hint() < 4 * columns.hint() ||
         !provably_le(1, pixels))
       return nullptr;
-    const Element product = look_through(whole(old->in[0]));
+    const Element product = look_through(whole(old->operand(Role::x)));
     if (!product.source->is(Fn::mul)) return nullptr;
     for (Value x = product.source; x != old; x = only_user(users_of, x))
       if (!only_user(users_of, x)) return nullptr;
@@ -61,17 +62,18 @@ Graph scale_filters(const Graph& graph, const PassOptions&) {
           !(bound_of(product.source->in[k]) <= kLargestFactor) ||
           std::ranges::any_of(sequence(1, old->rank() - 1), varies))
         continue;
-      const DType dtype = old->in[0]->dtype;
+      const DType dtype = old->operand(Role::x)->dtype;
       const Shape rows{image[0], pixels, image.back()};
       Value scales = r.slice(r.reshape(factor(k), rows), 1, 0, 1);
-      Value w = r.mul(r.widen(r.reshape(r[old->in[1]], {1, columns, image.back()})), scales);
+      Value w =
+          r.mul(r.widen(r.reshape(r[old->operand(Role::w)], {1, columns, image.back()})), scales);
       Node node = *old;
       node.op = Op::matmul;
       node.window = {};
       node.shape = {image[0], pixels, columns};
       node.in = r[old->in];
-      node.in[0] = r.reshape(simplified(r, r.narrow(factor(1 - k), dtype)), rows);
-      node.in[1] = r.narrow(w, dtype);
+      node.set_operand(Role::x, r.reshape(simplified(r, r.narrow(factor(1 - k), dtype)), rows));
+      node.set_operand(Role::w, r.narrow(w, dtype));
       return r.reshape(r.add_node(std::move(node)), old->shape);
     }
     return nullptr;

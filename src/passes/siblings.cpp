@@ -9,16 +9,17 @@ int column_axis(Value contraction) { return contraction->op == Op::matmul ? 1 : 
 
 bool are_siblings(Value a, Value b) {
   auto without_columns = [](Value c) {
-    Shape filter = c->in[1]->shape;
+    Shape filter = c->operand(Role::w)->shape;
     filter[column_axis(c)] = 0;
     return joined(filter, Shape(c->shape.begin(), c->shape.end() - 1));
   };
   auto grouping = [](Value c) {
-    return groups_of(c) ? Shape{groups_of(c)->shape[1], groups_of(c)->shape[2]} : Shape{};
+    Value scales = c->operand(Role::group_scales);
+    return scales ? Shape{scales->shape[1], scales->shape[2]} : Shape{};
   };
-  return a->op == b->op && a->in[1]->dtype == b->in[1]->dtype && grouping(a) == grouping(b) &&
-         a->dtype == b->dtype && static_cast<const Attributes&>(*a) == *b &&
-         without_columns(a) == without_columns(b);
+  return a->op == b->op && a->operand(Role::w)->dtype == b->operand(Role::w)->dtype &&
+         grouping(a) == grouping(b) && a->dtype == b->dtype &&
+         static_cast<const Attributes&>(*a) == *b && without_columns(a) == without_columns(b);
 }
 
 }  // namespace
@@ -32,7 +33,7 @@ std::vector<Values> sibling_families(const Graph& graph) {
     if (!is_contraction(x) || x->window.groups != 1 || from_weights[x->id] ||
         !std::all_of(x->in.begin() + 1, x->in.end(), [&](Value v) { return from_weights[v->id]; }))
       continue;
-    std::vector<size_t>& known = by_input[x->in[0]];
+    std::vector<size_t>& known = by_input[x->operand(Role::x)];
     auto own =
         std::ranges::find_if(known, [&](size_t k) { return are_siblings(families[k][0], x); });
     if (own == known.end()) {
@@ -52,21 +53,22 @@ Value side_by_side(Rewriter& r, const Values& siblings, const std::function<Expr
     if (order) index[axis] = order(index[axis]);
     return r.view(all, all->shape, index);
   };
-  auto per_column = [&](Value (*get)(Value), double neutral) -> Value {
-    if (std::ranges::none_of(siblings, get)) return nullptr;
+  auto per_column = [&](Role role, double neutral) -> Value {
+    if (std::ranges::none_of(siblings, [&](Value c) { return c->operand(role); })) return nullptr;
     auto part = [&](Value c) {
-      return get(c) ? r[get(c)] : r.constant(neutral, compute_type(c->dtype), {c->shape.back()});
+      Value own = r.operand_of(c, role);
+      return own ? own : r.constant(neutral, compute_type(c->dtype), {c->shape.back()});
     };
     return join(mapped(siblings, part), 0);
   };
-  Value w = join(mapped(siblings, [&](Value c) { return r[c->in[1]]; }), column_axis(first));
+  Value w =
+      join(mapped(siblings, [&](Value c) { return r[c->operand(Role::w)]; }), column_axis(first));
   Shape shape = first->shape;
   shape.back() = w->shape[column_axis(first)];
-  Values more;
-  if (groups_of(first))
-    more = {join(mapped(siblings, [&](Value c) { return r[groups_of(c)]; }), 0)};
-  return contraction_like(r, *first, shape, r[first->in[0]], w, per_column(bias_of, -0.0),
-                          per_column(scale_of, 1), more);
+  Value group_scales = per_column(Role::group_scales, 1);  // All siblings have them, or none.
+  Value scale = per_column(Role::scale, 1), bias = per_column(Role::bias, -0.0);
+  return contraction_like(r, *first, shape,
+                          {r[first->operand(Role::x)], w, bias, scale, group_scales});
 }
 
 }  // namespace kiln::passes

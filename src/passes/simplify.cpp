@@ -350,24 +350,24 @@ class Simplifier {
     Ints axes;
     Values positions;
     for (size_t k = 0; k < x->axes.size(); k++) {
-      const auto known = expression_of(x->in[k + 1]);
+      const auto known = expression_of(x->positions()[k]);
       if (known && provably_within(*known, table->shape[x->axes[k]])) {
         index[x->axes[k]] = *known;
       } else {
         axes.push_back(x->axes[k]);
-        positions.push_back(x->in[k + 1]);
+        positions.push_back(x->positions()[k]);
       }
     }
     return axes == x->axes ? shrink(x) : simple(b_.gather(table, x->shape, index, axes, positions));
   }
 
   Value scatter(Value x) {
-    Value base = x->in[0], updates = x->in[1];
+    Value base = x->in[0], updates = x->updates();
     if (!x->axes.empty() || x->fn != Fn::none) return nullptr;
     // Writing back what is there, as `x[1:] += y` ends by doing.
     if (updates == b_.view(base, updates->shape, x->index)) return base;
     if (base->op == Op::scatter && base->axes.empty() && base->fn == Fn::none &&
-        base->index == x->index && base->in[1]->shape == updates->shape)
+        base->index == x->index && base->updates()->shape == updates->shape)
       return simple(b_.rebuild(*x, {base->in[0], updates}));
     return replace_box(x);
   }
@@ -376,7 +376,7 @@ class Simplifier {
   // scatter, since that is written in place.
   Value replace_box(Value x) {
     constexpr int64_t kFewElements = 4096;
-    Value base = x->in[0], updates = x->in[1];
+    Value base = x->in[0], updates = x->updates();
     const int64_t count = numel(x->shape).hint();
     if (base->op == Op::input || base->op == Op::view || base->op == Op::scatter ||
         base->op == Op::result ||

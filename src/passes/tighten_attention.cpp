@@ -55,10 +55,11 @@ Graph tighten_attention(const Graph& graph, const PassOptions&) {
   return rewrite(graph, [](Rewriter& r, Value old) -> Value {
     if (old->op != Op::attention) return nullptr;
     double scale = old->value.real();
-    Value q = unscaled(r, r[old->in[0]], scale), k = unscaled(r, r[old->in[1]], scale);
-    Value v = r[old->in[2]];
+    Value q = unscaled(r, r[old->operand(Role::query)], scale),
+          k = unscaled(r, r[old->operand(Role::key)], scale);
+    Value v = r[old->operand(Role::value)];
     group_heads(r, k, v);
-    Value given = old->in.size() > 3 ? r[old->in[3]] : nullptr;
+    Value given = r.operand_of(old, Role::mask);
     const Expr heads = count_heads(q, k);
     for (Value* x : {&q, &k, &v, &given}) {
       if (*x && heads != old->shape[1])

@@ -56,10 +56,10 @@ class Emitter {
     step_.shape = x->shape;
     step_.origin = x->origin;
     if (!x->bodies.empty()) return describe_control(x);
-    for (Value operand : x->in) step_.operands.push_back(strided(operand, false));
-    if ((has_epilogue(x->op) || x->op == Op::attention) && x->in.size() < 4)
-      step_.operands.resize(4);
-    if (writes_result(x->op)) step_.operands.push_back(strided(x, true));
+    const bool has_roles = x->roles.size() > 0;
+    for (size_t k = 0; k < x->in.size(); k++)
+      step_.operands.push_back(strided(x->in[k], has_roles ? x->roles[k] : Role::x));
+    if (writes_result(x->op)) step_.operands.push_back(strided(x, Role::result));
   }
 
   void describe_control(Value x) {
@@ -73,13 +73,17 @@ class Emitter {
     }
   }
 
-  Operand strided(Value x, bool writes) {
-    if (!x) return {};
+  Operand strided(Value x, Role role) {
     const Index axes = axes_of(x->shape);
     const Place place = layouts_.locate(x, axes).value();
     const auto affine = as_affine(place.address, axes);
     ensure(affine.has_value(), "an operand at {} is not strided", place.address);
-    return {slot(place.buffer, writes), x->dtype, x->shape, affine->strides, affine->offset};
+    return {slot(place.buffer, role == Role::result),
+            x->dtype,
+            x->shape,
+            affine->strides,
+            affine->offset,
+            role};
   }
 
   int slot(int buffer, bool writes) {
@@ -150,11 +154,11 @@ class Emitter {
   }
 
   // Puts the positions that x takes from its operands into `index`. Returns whether all are valid.
-  int read_positions(Value x, size_t first, const Index& element, int guard, Index& index) {
+  int read_positions(Value x, const Index& element, int guard, Index& index) {
     int valid = guard;
     for (size_t k = 0; k < x->axes.size(); k++) {
       const Expr extent = x->in[0]->shape[x->axes[k]];
-      const int value = evaluate(x->in[first + k], element, guard);
+      const int value = evaluate(x->positions()[k], element, guard);
       const auto [known, is_new] =
           sites_.try_emplace({value, guard, extent.hash()}, static_cast<int>(sites_.size()));
       if (is_new) step_.indexing.push_back(x->origin);
@@ -173,10 +177,10 @@ class Emitter {
   }
 
   void scatter(Value x, const Index& element, int guard) {
-    Index index = at(x->index, x->in[1]->shape, element);
-    const int valid = read_positions(x, 2, element, kNone, index);
+    Index index = at(x->index, x->updates()->shape, element);
+    const int valid = read_positions(x, element, kNone, index);
     slot(layouts_.place(x).buffer, false);
-    store(x, index, evaluate(x->in[1], element, kNone), both(guard, valid), x->fn);
+    store(x, index, evaluate(x->updates(), element, kNone), both(guard, valid), x->fn);
   }
 
   int evaluate(Value x, const Index& index, int guard) {
@@ -299,7 +303,7 @@ class Emitter {
 
   int gather(Value x, const Index& index, int guard) {
     Index source = at(x->index, x->shape, index);
-    const int valid = read_positions(x, 1, index, guard, source);
+    const int valid = read_positions(x, index, guard, source);
     const Scalar missing = is_float(x->dtype) ? Scalar(std::nan("")) : Scalar(0);
     return select(valid, evaluate(x->in[0], source, valid), constant(missing, x->dtype));
   }

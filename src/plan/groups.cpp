@@ -1,7 +1,6 @@
 // Walks the graph backwards, knowing for each node who uses it and at which elements.
 #include <ranges>
 
-#include "ir/collective.h"
 #include "ir/rewrite.h"
 #include "plan/planner.h"
 
@@ -159,7 +158,7 @@ class Grouper {
       }
     } else if (x->op == Op::scatter) {
       add_use(x->in[0], new_group({x->in[0], x, axes}));
-      const Use use = new_group({x->in[1], x, {}, true});
+      const Use use = new_group({x->updates(), x, {}, true});
       for (size_t k = 1; k < x->in.size(); k++) add_use(x->in[k], use);
     } else {
       const Use use = new_group({x, x, axes});

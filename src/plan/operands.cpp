@@ -115,33 +115,34 @@ class Copier {
     return r_->pad(x, shape, axes_of(shape), 0);
   }
 
-  static int64_t unit(const Node& x) { return kAlignment / byte_size(x.in[0]->dtype); }
+  static int64_t unit(const Node& x) { return kAlignment / byte_size(x.operand(Role::x)->dtype); }
 
   static bool wants_padding(const Node& x) {
-    const DType dtype = x.in[0]->dtype;
-    const Shape& b = x.in[1]->shape;
-    return (is_half(dtype) || dtype == DType::f32 || is_code(dtype)) && dtype == x.in[1]->dtype &&
-           x.window.groups == 1 && b.back() % unit(x) != 0 &&
+    const DType dtype = x.operand(Role::x)->dtype;
+    const Shape& b = x.operand(Role::w)->shape;
+    return (is_half(dtype) || dtype == DType::f32 || is_quantized(dtype)) &&
+           dtype == x.operand(Role::w)->dtype && x.window.groups == 1 && b.back() % unit(x) != 0 &&
            (numel(x.shape) * depth_of(x.op, b)).hint() > kWorthPadding;
   }
 
   void align_depth(Node& x) {
     if (!wants_padding(x)) return;
-    const Expr depth = ceil_div(x.in[0]->shape.back(), Expr(unit(x))) * unit(x);
-    for (int k : {0, 1}) x.in[k] = widened(x.in[k], depth);
+    const Expr depth = ceil_div(x.operand(Role::x)->shape.back(), Expr(unit(x))) * unit(x);
+    for (Role role : {Role::x, Role::w}) x.set_operand(role, widened(x.operand(role), depth));
   }
 
   Value conv(Node x) {
     const Shape shape = x.shape;
     if (x.rank() == 3) {
       auto with_height = [](const Shape& s) { return Shape{s[0], 1, s[1], s[2]}; };
-      for (int k : {0, 1}) x.in[k] = r_->reshape(x.in[k], with_height(x.in[k]->shape));
+      for (Role role : {Role::x, Role::w})
+        x.set_operand(role, r_->reshape(x.operand(role), with_height(x.operand(role)->shape)));
       x.shape = with_height(shape);
       Window& w = x.window;
       w = {{1, w.stride[0]}, {0, w.padding[0]}, {1, w.dilation[0]}, w.groups};
     }
     if (is_stem(x)) return r_->reshape(stem(x), shape);
-    const bool narrow = provably_le(x.in[0]->shape.back(), 16);
+    const bool narrow = provably_le(x.operand(Role::x)->shape.back(), 16);
     if (x.rank() == 4 && narrow && wants_padding(x) && x.window.dilation[1] == 1) {
       fold_window(x);
     } else {
@@ -152,22 +153,22 @@ class Copier {
 
   // Whether tensor cores can take its windows, gathered from an image of a few channels.
   static bool is_stem(const Node& x) {
-    const Shape& filter = x.in[1]->shape;
-    return x.rank() == 4 && x.window.groups == 1 && (is_half(x.in[0]->dtype) || x.tf32) &&
-           provably_le(filter[3], 4) &&
+    const Shape& filter = x.operand(Role::w)->shape;
+    return x.rank() == 4 && x.window.groups == 1 &&
+           (is_half(x.operand(Role::x)->dtype) || x.tf32) && provably_le(filter[3], 4) &&
            numel({filter.begin() + 1, filter.end()}).constant().value_or(kInfinite) <= 512;
   }
 
   // An input is read as it lies, even with its channels apart. Each filter gets an aligned row.
   Value stem(Node x) {
-    const Shape filter = x.in[1]->shape;
+    const Shape filter = x.operand(Role::w)->shape;
     const Expr depth = numel({filter.begin() + 1, filter.end()});
-    Value rows = r_->reshape(x.in[1], {filter[0], depth});
+    Value rows = r_->reshape(x.operand(Role::w), {filter[0], depth});
     rows = stored(widened(rows, ceil_div(depth, Expr(unit(x))) * unit(x)), 0);
     const Index i = axes_of(filter);
     const Expr k = flatten({i.begin() + 1, i.end()}, {filter.begin() + 1, filter.end()});
-    x.in[1] = r_->view(rows, filter, {i[0], k});
-    Value image = x.in[0];
+    x.set_operand(Role::w, r_->view(rows, filter, {i[0], k}));
+    Value image = x.operand(Role::x);
     auto is_strided = [&](Expr e) {
       const auto affine = as_affine(e, axes_of(image->shape));
       return affine &&
@@ -175,8 +176,9 @@ class Copier {
     };
     if (image->op != Op::view || image->in[0]->op != Op::input ||
         !std::ranges::all_of(image->index, is_strided))
-      x.in[0] = stored(image, 0);
-    for (size_t affine = 2; affine < x.in.size(); affine++) x.in[affine] = stored(x.in[affine], 0);
+      x.set_operand(Role::x, stored(image, 0));
+    for (size_t k = 0; k < x.in.size(); k++)
+      if (x.roles[k] != Role::x && x.roles[k] != Role::w) x.in[k] = stored(x.in[k], 0);
     return r_->add_node(std::move(x));
   }
 
@@ -184,21 +186,24 @@ class Copier {
   // the convolution becomes a 1x1 over runs that overlap.
   void fold_window(Node& x) {
     const Window w = x.window;
-    const Shape filter = x.in[1]->shape;
+    const Shape filter = x.operand(Role::w)->shape;
     const Expr channels = filter[3], used = filter[1] * channels;
     const Expr depth = ceil_div(used, Expr(unit(x))) * unit(x);
 
     Shape shape{x.shape[0], x.shape[1], (x.shape[2] - 1) * w.stride[1] + filter[2], used};
     Index i = axes_of(shape);
     const Expr row = i[1] * w.stride[0] + i[3] / channels * w.dilation[0] - w.padding[0];
-    Value rows = r_->pad(x.in[0], shape, {i[0], row, i[2] - w.padding[1], i[3] % channels}, 0);
+    Value rows =
+        r_->pad(x.operand(Role::x), shape, {i[0], row, i[2] - w.padding[1], i[3] % channels}, 0);
     rows = r_->add_node(copy_of(widened(rows, depth), {0, 1, 2, 3}));
     shape = {x.shape[0], x.shape[1], x.shape[2], filter[2] * depth};
     i = axes_of(shape);
-    x.in[0] = r_->view(rows, shape, {i[0], i[1], i[2] * w.stride[1] + i[3] / depth, i[3] % depth});
+    x.set_operand(Role::x, r_->view(rows, shape,
+                                    {i[0], i[1], i[2] * w.stride[1] + i[3] / depth, i[3] % depth}));
 
-    Value taps = r_->reshape(r_->permute(x.in[1], {0, 2, 1, 3}), {filter[0], filter[2], used});
-    x.in[1] = r_->reshape(widened(taps, depth), {filter[0], 1, 1, shape[3]});
+    Value taps =
+        r_->reshape(r_->permute(x.operand(Role::w), {0, 2, 1, 3}), {filter[0], filter[2], used});
+    x.set_operand(Role::w, r_->reshape(widened(taps, depth), {filter[0], 1, 1, shape[3]}));
     x.window = {{1, 1}, {0, 0}, {1, 1}, 1};
   }
 

@@ -1,4 +1,3 @@
-#include "ir/collective.h"
 #include "plan/planner.h"
 
 namespace kiln {

@@ -33,6 +33,7 @@ struct Operand {
   DType dtype = DType::f32;
   Shape shape, strides;
   Expr offset;
+  Role role = Role::x;
 
   explicit operator bool() const { return slot != kNone; }
   // Whether every row starts at a multiple of kAlignment.
@@ -46,11 +47,11 @@ struct Access {
 
 struct Step : Attributes {
   // map: `loops`, which are independent of each other.
-  // matmul, conv: operands as in the IR, the first four present or empty; loops[0] is the epilogue.
+  // matmul, conv: operands as in the IR; loops[0] is the epilogue, which stores the results.
   //   A matmul may have a `prologue`.
-  // attention: q, k, v, mask (or empty), result.
+  // attention: operands as in the IR, and result.
   // scan, sort: x and result, both [before, along, after].
-  // call: x and result. Those of an FFT are dense.
+  // call: x and result, both dense. A user's kernel has any number of x, and result comes last.
   // read: a step of the host's, which ends a stage. `flow` says what it does.
   Op op = Op::map;
   DType dtype = DType::f32;  // Of the op's result, before any epilogue.
@@ -82,6 +83,11 @@ struct Step : Attributes {
   std::vector<Requirement> requirements;
   Substitution definitions;
 
+  // An empty operand if the step has none in that role.
+  const Operand& operand(Role role) const;
+  // Adds or replaces an operand, or removes it if x is empty.
+  void set_operand(Role role, Operand x);
+
   // Takes in the one loop of an independent step, with its slots.
   void append_loop_of(Step other);
 
@@ -95,10 +101,12 @@ struct Step : Attributes {
   const Loop* prologue() const {
     return op == Op::matmul && loops.size() > 1 ? &loops[1] : nullptr;
   }
-  // Whether it is a matmul whose second operand holds codes.
-  bool decodes() const { return op == Op::matmul && operands[0].dtype != operands[1].dtype; }
-  bool has_groups() const { return decodes() && operands.size() > 4; }
-  bool is_sparse() const { return sparse && operands.size() > 4; }
+  // Whether it is a matmul with quantized weights, which it converts to the dtype of x.
+  bool dequantizes() const {
+    return op == Op::matmul && operand(Role::x).dtype != operand(Role::w).dtype;
+  }
+  bool has_groups() const { return bool(operand(Role::group_scales)); }
+  bool is_sparse() const { return bool(operand(Role::sparse_values)); }
   // How many results it computes. Nothing runs when that is 0.
   Expr work() const;
   std::vector<Expr> symbols() const;

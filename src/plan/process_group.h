@@ -1,7 +1,6 @@
 // How a target reaches the other ranks. The program that embeds Kiln provides it.
 #pragma once
 
-#include "ir/collective.h"
 #include "plan/backend.h"
 
 namespace kiln {

@@ -11,7 +11,7 @@ constexpr int64_t kMaxRows = 16, kMaxDepth = 1 << 16;
 bool makes_rows_of(const Step& step, const Step& matmul) {
   if (step.op != Op::map || step.loops.size() != 1 || !step.indexing.empty()) return false;
   const Loop& loop = step.loops[0];
-  const Operand& x = matmul.operands[0];
+  const Operand& x = matmul.operand(Role::x);
   auto count = [&](Instruction::Kind kind) {
     return std::ranges::count(loop.code, kind, &Instruction::kind);
   };
@@ -27,7 +27,7 @@ bool makes_rows_of(const Step& step, const Step& matmul) {
 
 // Whether the matmul takes that buffer only as x, and writes nothing that the step reads.
 bool are_otherwise_apart(const Step& step, const Step& matmul) {
-  const int slot = matmul.operands[0].slot;
+  const int slot = matmul.operand(Role::x).slot;
   const bool takes_again = std::ranges::count(matmul.operands, slot, &Operand::slot) > 1 ||
                            std::ranges::any_of(matmul.loops[0].code, [&](const Instruction& x) {
                              return x.kind != Instruction::anchor && x.slot == slot;
@@ -60,7 +60,7 @@ void absorb_prologues(std::vector<Step>& steps, std::span<const Buffer> buffers)
   std::vector<Step> kept;
   for (Step& step : steps) {
     if (step.op == Op::matmul && !kept.empty()) {
-      const Operand& x = step.operands[0];
+      const Operand& x = step.operand(Role::x);
       const int buffer = step.slots[x.slot].buffer;
       if (provably_le(x.shape[1], kMaxRows) && provably_le(x.shape[2], kMaxDepth) &&
           buffers[buffer].storage == Storage::arena && users[buffer] == 2 &&

@@ -7,7 +7,7 @@ namespace {
 std::string kind_of(const Step& step) {
   constexpr const char* kFlows[] = {"read", "if", "else", "end", "while", "repeat"};
   if (step.op == Op::read) return kFlows[static_cast<int>(step.flow)];
-  return step.op == Op::call ? step.name.substr(0, step.name.find('\n')) : name_of(step.op);
+  return step.op == Op::call ? title_of(step.callee) : name_of(step.op);
 }
 
 }  // namespace
@@ -17,6 +17,20 @@ bool Operand::has_aligned_rows() const {
   for (size_t axis = 0; axis + 1 < shape.size(); axis++)
     if (shape[axis] != 1 && !aligned(strides[axis])) return false;
   return aligned(offset) && (shape.empty() || shape.back() == 1 || strides.back() == 1);
+}
+
+const Operand& Step::operand(Role role) const {
+  static const Operand kEmpty;
+  const auto found = std::ranges::find(operands, role, &Operand::role);
+  return found == operands.end() ? kEmpty : *found;
+}
+
+void Step::set_operand(Role role, Operand x) {
+  std::erase_if(operands, [&](const Operand& old) { return old.role == role; });
+  if (!x) return;
+  x.role = role;
+  const auto place = std::ranges::upper_bound(operands, role, {}, &Operand::role);
+  operands.insert(place, std::move(x));
 }
 
 void Step::append_loop_of(Step other) {
@@ -33,18 +47,18 @@ std::string Step::text() const {
   std::string out;
   if (op != Op::map) {
     out = fmt::format("{} {}[{}] {} {}{}{}", kind_of(*this), dtype, fmt::join(shape, ", "),
-                      name_of(fn), value.text(), causal ? " causal" : "", tf32 ? " tf32" : "");
-    if (wide && operands[0].dtype == DType::e4m3) out += " wide";
+                      name_of(fn), value_in_text(*this).text(), causal ? " causal" : "",
+                      tf32 ? " tf32" : "");
+    if (full_precision && operand(Role::x).dtype == DType::e4m3) out += " wide";
     if (spelled) out += " spelled";
     if (gaps) out += " gaps";
     if (op == Op::conv)
       out += fmt::format(" stride {} padding {} dilation {} groups {}", window.stride,
                          window.padding, window.dilation, window.groups);
-    if (!index.empty() && op == Op::call) out += fmt::format(" {} {}", index, name);
+    if (!index.empty() && op == Op::call) out += fmt::format(" {} {}", index, text_of(callee));
     out += '\n';
   }
   for (const Operand& x : operands) {
-    if (!x) continue;
     out += fmt::format("  @{} {}[{}] strides [{}] from {}\n", x.slot, x.dtype,
                        fmt::join(x.shape, ", "), fmt::join(x.strides, ", "), x.offset);
   }
@@ -65,7 +79,8 @@ std::string Step::title() const {
     what = kind_of(*this);
   } else {
     what = fmt::format("{} {}", kind_of(*this), fmt::join(operands[0].shape, "x"));
-    if (operands.size() > 2) what += fmt::format(" by {}", fmt::join(operands[1].shape, "x"));
+    if (operands.size() > 1 && operands[1].role != Role::result)
+      what += fmt::format(" by {}", fmt::join(operands[1].shape, "x"));
   }
   if (prepares) what = "prepare weights: " + what;
   if (!origin) return what;
@@ -75,13 +90,13 @@ std::string Step::title() const {
 
 double Step::flops(const Sizes& sizes) const {
   auto count = [&](Expr e) { return static_cast<double>(sizes(e)); };
-  if (op == Op::matmul) return 2 * count(numel(shape)) * count(operands[0].shape[2]);
+  if (op == Op::matmul) return 2 * count(numel(shape)) * count(operand(Role::x).shape[2]);
   if (op == Op::conv) {
-    const Shape& filter = operands[1].shape;
+    const Shape& filter = operand(Role::w).shape;
     return 2 * count(numel(shape)) * count(numel(Shape(filter.begin() + 1, filter.end())));
   }
   if (op != Op::attention) return 0;
-  const Shape &q = operands[0].shape, &v = operands[2].shape;
+  const Shape &q = operand(Role::query).shape, &v = operand(Role::value).shape;
   return (causal ? 1 : 2) * count(q[0] * q[1] * q[2]) * count(v[2]) * count(q[3] + v[3]);
 }
 

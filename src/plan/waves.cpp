@@ -1,6 +1,5 @@
 // A small step costs its latency, not its work. So each is moved up to run beside an earlier one
 // that it does not depend on, and small loops that meet share a kernel.
-#include "ir/collective.h"
 #include "plan/planner.h"
 
 namespace kiln::planning {

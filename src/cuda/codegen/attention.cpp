@@ -5,8 +5,8 @@
 namespace kiln::cuda {
 
 Attention::Attention(const Step& step) {
-  const Shape &q = step.operands[0].shape, &k = step.operands[1].shape;
-  const Operand& mask = step.operands[3];
+  const Shape &q = step.operand(Role::query).shape, &k = step.operand(Role::key).shape;
+  const Operand& mask = step.operand(Role::mask);
   batches = q[0];
   key_heads = k[1];
   group = q[1] / k[1];
@@ -31,9 +31,8 @@ int Attention::mask_registers(int step_keys, int slabs) const {
 
 void Attention::write(Source& out, bool trims) const {
   const Step& step = out.task().step;
-  const std::vector<Operand>& x = step.operands;
-  out.line("using T = {};", x[0].dtype);
-  out.line("using Mask = {};", has_mask ? x[3].dtype : DType::b8);
+  out.line("using T = {};", step.operand(Role::query).dtype);
+  out.line("using Mask = {};", has_mask ? step.operand(Role::mask).dtype : DType::b8);
   out.line("constexpr int HEAD = {};", head);
   out.line("constexpr float SCALE = {};", literal(step.value, DType::f32));
   out.line("constexpr bool CAUSAL = {}, MASK = {}, MASK_BY_KEY = {}, TRIMS = {};", step.causal,
@@ -44,10 +43,15 @@ void Attention::write(Source& out, bool trims) const {
   out.size_function("group", group);
   out.size_function("queries", queries);
   out.size_function("keys", keys);
-  for (size_t k = 0; const char* name : {"q_at", "k_at", "v_at", "mask_at", "result_at"}) {
-    if (x[k]) write_accessor(out, name, x[k], 3);
-    if (!x[k++]) out.line("const Mask* {}(const Args&, Index, Index, Index);", name);
+  write_accessor(out, "q_at", step.operand(Role::query), 3);
+  write_accessor(out, "k_at", step.operand(Role::key), 3);
+  write_accessor(out, "v_at", step.operand(Role::value), 3);
+  if (has_mask) {
+    write_accessor(out, "mask_at", step.operand(Role::mask), 3);
+  } else {
+    out.line("const Mask* mask_at(const Args&, Index, Index, Index);");
   }
+  write_accessor(out, "result_at", step.operand(Role::result), 3);
 }
 
 }  // namespace kiln::cuda

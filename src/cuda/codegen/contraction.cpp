@@ -40,7 +40,7 @@ void write_tail(Source& out, int width, size_t loads_ahead) {
   std::vector<int> ahead;
   // Beside codes, float32 factors for each row would take most of the registers, and of L1's time.
   const bool has_codes = std::ranges::any_of(loop.code, [](const Instruction& x) {
-    return (x.kind == Instruction::load || x.kind == Instruction::store) && is_code(x.dtype);
+    return (x.kind == Instruction::load || x.kind == Instruction::store) && is_quantized(x.dtype);
   });
   const std::vector<int> factors = has_codes ? write_factors(out, vectors) : std::vector<int>();
   if (!has_codes) out.line("struct Factors {{ void load(const Args&, Index) {{}} }};");
@@ -79,7 +79,7 @@ void write_term(Source& out, const Contraction& c) {
   out.line("constexpr bool GAPS = {};", step.gaps);
   if (!step.gaps) return out.line("{};", head);
 
-  const Operand &x = step.operands[0], &w = step.operands[1];
+  const Operand &x = step.operand(Role::x), &w = step.operand(Role::w);
   const Window& window = step.window;
   const Index i = axes_of({c.batches, c.rows, c.columns, c.depth});
   const Index tap =
@@ -104,11 +104,11 @@ void write_term(Source& out, const Contraction& c) {
 
 }  // namespace
 
-Contraction::Contraction(const Step& step) : operand(step.operands[0].dtype) {
-  const Shape &shape = step.shape, &b = step.operands[1].shape;
+Contraction::Contraction(const Step& step) : operand(step.operand(Role::x).dtype) {
+  const Shape &shape = step.shape, &b = step.operand(Role::w).shape;
   if (step.op == Op::matmul) {
     std::tie(batches, rows, columns, depth) =
-        std::tie(shape[0], shape[1], shape[2], step.operands[0].shape[2]);
+        std::tie(shape[0], shape[1], shape[2], step.operand(Role::x).shape[2]);
     return;
   }
   batches = step.window.groups;
@@ -130,7 +130,7 @@ void write_window(Source& out) {
   const Step& step = out.task().step;
   const bool convolves = step.op == Op::conv;
   const Window w = convolves ? step.window : Window{{1, 1}, {0, 0}, {1, 1}};
-  const Shape filter = convolves ? step.operands[1].shape : Shape(4, 1);
+  const Shape filter = convolves ? step.operand(Role::w).shape : Shape(4, 1);
   out.line("constexpr int CHANNELS = {};", filter[3]);
   out.line("constexpr int2 TAPS{{{}, {}}};", filter[2], filter[1]);
   for (const auto& [name, pair] :
@@ -169,7 +169,7 @@ int LoopDraft::converted(int value, DType dtype) {
 }
 
 int LoopDraft::weight(const Step& step, Expr batch, Expr column, Expr k, int domain) {
-  const Operand &x = step.operands[0], &w = step.operands[1];
+  const Operand &x = step.operand(Role::x), &w = step.operand(Role::w);
   auto apply = [&](Fn fn, int a, int b) {
     return add({.kind = Instruction::map,
                 .dtype = compute_type(code[a].dtype),
@@ -182,7 +182,7 @@ int LoopDraft::weight(const Step& step, Expr batch, Expr column, Expr k, int dom
         add({.kind = Instruction::index, .dtype = DType::i64, .expr = e, .domain = domain}),
         DType::i8);
   };
-  const int count = codes_per_element(x.dtype, w.dtype);
+  const int count = weights_per_element(x.dtype, w.dtype);
   int value = load(w, dot({batch, column, k / count}, w.strides), domain);
   if (count == 2) {
     const int byte = converted(value, DType::i8),
@@ -191,7 +191,7 @@ int LoopDraft::weight(const Step& step, Expr batch, Expr column, Expr k, int dom
   }
   value = converted(value, compute_type(step.dtype));
   if (!step.has_groups()) return value;
-  const Operand& groups = step.operands[kGroups];
+  const Operand& groups = step.operand(Role::group_scales);
   const Expr group = k / (x.shape[2] / groups.shape[1]);
   for (int64_t term = 0; term < groups.shape[2].hint(); term++) {
     const int other = load(groups, dot({column, group, term}, groups.strides), domain);
@@ -218,8 +218,8 @@ Loop flat_epilogue(const Step& step, bool adds_bias,
       const int operand = loop.load(x, column * x.strides[0]);
       value = loop.add({Instruction::map, x.dtype, fn, {value, operand}});
     };
-    apply(Fn::mul, step.operands[3]);
-    if (adds_bias) apply(Fn::add, step.operands[2]);
+    apply(Fn::mul, step.operand(Role::scale));
+    if (adds_bias) apply(Fn::add, step.operand(Role::bias));
     return value;
   };
   std::vector<int> moved_to;
@@ -242,18 +242,18 @@ void write_accessor(Source& out, std::string_view name, const Operand& x, size_t
 }
 
 bool suits_decoding(const Step& step) {
-  const Operand& x = step.operands[0];
+  const Operand& x = step.operand(Role::x);
   if (!is_half(x.dtype) || !x.shape[2].constant()) return false;
-  return !step.has_groups() || x.shape[2] / step.operands[kGroups].shape[1] % 32 == 0;
+  return !step.has_groups() || x.shape[2] / step.operand(Role::group_scales).shape[1] % 32 == 0;
 }
 
 void write_decoding(Source& out) {
   const Step& step = out.task().step;
-  const Expr depth = step.operands[0].shape[2];
-  out.line("using Code = {};", step.operands[1].dtype);
+  const Expr depth = step.operand(Role::x).shape[2];
+  out.line("using Code = {};", step.operand(Role::w).dtype);
   out.line("constexpr int DEPTH_OF_CODES = {};", depth);
   if (step.has_groups()) {
-    const Operand& groups = step.operands[kGroups];
+    const Operand& groups = step.operand(Role::group_scales);
     out.line("constexpr int GROUP = {}, TERMS = {};", depth / groups.shape[1], groups.shape[2]);
     const Operand lines{
         groups.slot, groups.dtype, {groups.shape[0], 1}, {groups.strides[0], 1}, groups.offset};
@@ -271,7 +271,7 @@ void write_contraction(Source& out, size_t loads_ahead) {
   const Task& task = out.task();
   const Step& step = task.step;
   const Contraction c(step);
-  const Operand &bias = step.operands[2], &scale = step.operands[3];
+  const Operand &bias = step.operand(Role::bias), &scale = step.operand(Role::scale);
   const bool gated = step.loops[0].gated;
   const int width = static_cast<int>(alignment_of(c.columns, 8));
   auto is_constant = [&](const Operand& x) { return !x || task.is_constant(x.slot); };
@@ -281,7 +281,7 @@ void write_contraction(Source& out, size_t loads_ahead) {
   out.line("constexpr bool CONVOLVES = {}, GATED = {}, HAS_BIAS = {}, HAS_SCALE = {};",
            step.op == Op::conv, gated, bool(bias), bool(scale));
   out.line("constexpr bool CONSTANT_WEIGHTS = {}, CONSTANT_AFFINE = {};",
-           is_constant(step.operands[1]), is_constant(bias) && is_constant(scale));
+           is_constant(step.operand(Role::w)), is_constant(bias) && is_constant(scale));
   out.line("constexpr int TAIL_WIDTH = {};", width);
   out.size_function("batches", c.batches);
   out.size_function("rows", c.rows);

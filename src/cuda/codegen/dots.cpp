@@ -36,7 +36,7 @@ Loop loop_for(const Step& step, const Loop* prologue) {
   return flat_epilogue(step, true, [&](LoopDraft& loop, Expr row, Expr column) {
     const Index at = unflatten(row, {c.batches, c.rows});
     if (x.value == kNone)
-      x = prologue ? computed(loop, *prologue, row) : loaded(loop, step.operands[0], at);
+      x = prologue ? computed(loop, *prologue, row) : loaded(loop, step.operand(Role::x), at);
     const Expr k = loop.inner[x.domain].variable;
     const std::vector<int> in{loop.converted(x.value, wide),
                               loop.weight(step, at[0], column, k, x.domain)};
@@ -53,7 +53,7 @@ Loop loop_for(const Step& step, const Loop* prologue) {
 // Each row reads all the weights again.
 double estimate(const Task& task, const Loop* prologue, const Sizes& sizes) {
   const Step& step = task.step;
-  const Operand& w = step.operands[1];
+  const Operand& w = step.operand(Role::w);
   const double products = step.flops(sizes) / 2, size = byte_size(w.dtype);
   const double each = (w.has_aligned_rows() ? 4 : 12) + (size == 1 ? 2 : 0) +
                       (step.has_groups() ? 8 : 0) +
@@ -69,8 +69,8 @@ double estimate(const Task& task, const Loop* prologue, const Sizes& sizes) {
 std::vector<DotProducts> dot_products(const Task& task, const Sizes& sizes) {
   const Step& step = task.step;
   // Sums of i8 are exact, which those of floats would not be.
-  if (step.op != Op::matmul || !is_float(step.operands[0].dtype) ||
-      !provably_le(1, step.operands[0].shape[2]) ||
+  if (step.op != Op::matmul || !is_float(step.operand(Role::x).dtype) ||
+      !provably_le(1, step.operand(Role::x).shape[2]) ||
       (sizes(step.shape[1]) > 4 && step.flops(sizes) > 2e7))
     return {};
   std::vector<DotProducts> forms{{loop_for(step, nullptr), estimate(task, nullptr, sizes)}};

@@ -13,8 +13,8 @@ struct Problem : Contraction {
   explicit Problem(const Step& step)
       : Contraction(step),
         step(step),
-        x(step.operands[0]),
-        w(step.operands[1]),
+        x(step.operand(Role::x)),
+        w(step.operand(Role::w)),
         channels(static_cast<int>(w.shape[3].hint())),
         taps_x(static_cast<int>(w.shape[2].hint())),
         taps(taps_x * static_cast<int>(w.shape[1].hint())),
@@ -136,7 +136,7 @@ bool choose_stages(Variant& v, const Problem& p, int room, bool one_tile_each) {
 Tactics halo_tactics(const Task& task, const Sizes& sizes) {
   const Step& step = task.step;
   if (step.op != Op::conv || promotes(step) || step.window.stride != Ints{1, 1} ||
-      !has_plain_filter(step.operands[1]))
+      !has_plain_filter(step.operand(Role::w)))
     return {};
   const auto problem = std::make_shared<const Problem>(step);
   const Problem& p = *problem;

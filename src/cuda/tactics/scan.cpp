@@ -26,8 +26,8 @@ class ScanTactic : public Tactic {
     out.size_function("along", step.shape[1]);
     out.size_function("after", step.shape[2]);
     out.size_function("lines", lines_);
-    write_accessor(out, "x_at", step.operands[0], 3);
-    write_accessor(out, "result_at", step.operands[1], 3);
+    write_accessor(out, "x_at", step.operand(Role::x), 3);
+    write_accessor(out, "result_at", step.operand(Role::result), 3);
     out.line("inline Wide<T> combine(Wide<T> x, Wide<T> y) {{ return fn::{}(x, y); }}",
              name_of(step.fn));
     out.line("inline Wide<T> identity() {{ return {}; }}",

@@ -21,9 +21,9 @@ class SortTactic : public Tactic {
  public:
   SortTactic(const Task& task, int tile, const Sizes& sizes)
       : tile_(tile),
-        layout_{std::max(tile, 256), byte_size(task.step.operands[0].dtype)},
+        layout_{std::max(tile, 256), byte_size(task.step.operand(Role::x).dtype)},
         lines_(task.step.shape[0] * task.step.shape[2]),
-        along_(task.step.operands[0].shape[1]),
+        along_(task.step.operand(Role::x).shape[1]),
         kept_(task.step.shape[1]) {
     family = "sort";
     name = fmt::format("sort in tiles of {}", tile);
@@ -37,7 +37,7 @@ class SortTactic : public Tactic {
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
     const Step& step = task.step;
     Source out(task, wide);
-    out.line("using T = {};", step.operands[0].dtype);
+    out.line("using T = {};", step.operand(Role::x).dtype);
     out.line("constexpr bool DESCENDING = {};", step.fn == Fn::max);
     out.line("constexpr int TILE = {}, HELD = {};", tile_, layout_.items);
     out.size_function("along", along_);
@@ -45,8 +45,8 @@ class SortTactic : public Tactic {
     out.size_function("lines", lines_);
     out.size_function("kept", kept_);
     out.uses(lines_ * along_ * 2);
-    write_accessor(out, "x_at", step.operands[0], 3);
-    write_accessor(out, "result_at", step.operands[1], 3);
+    write_accessor(out, "x_at", step.operand(Role::x), 3);
+    write_accessor(out, "result_at", step.operand(Role::result), 3);
     write_scratch(out);
     const int threads = std::min(layout_.items / 2, 1024);
     return {out.finish("functions.cuh", "sort.cuh", threads, layout_.bytes())};
@@ -85,14 +85,14 @@ class NmsTactic : public Tactic {
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
-    const Operand& boxes = task.step.operands[0];
+    const Operand& boxes = task.step.operand(Role::x);
     Source out(task, wide);
     out.line("using T = {};", boxes.dtype);
     out.line("#define THRESHOLD {}", literal(task.step.value, boxes.dtype));
     out.size_function("boxes", boxes_);
     out.uses(warps());
     write_accessor(out, "box_at", boxes, 1);
-    write_accessor(out, "result_at", task.step.operands[1], 1);
+    write_accessor(out, "result_at", task.step.operand(Role::result), 1);
     write_scratch(out);
     Kernel kernel = out.finish("functions.cuh", "nms.cuh", kThreads);
     kernel.prefers_l1 = true;
@@ -119,8 +119,8 @@ class NmsTactic : public Tactic {
 
 Tactics sort_tactics(const Task& task, const Sizes& sizes) {
   if (task.step.op != Op::sort) return {};
-  const auto length =
-      static_cast<uint64_t>(std::clamp<int64_t>(sizes(task.step.operands[0].shape[1]), 8, 2048));
+  const auto length = static_cast<uint64_t>(
+      std::clamp<int64_t>(sizes(task.step.operand(Role::x).shape[1]), 8, 2048));
   const auto whole = static_cast<int>(std::bit_ceil(length));
   Tactics tactics{std::make_shared<SortTactic>(task, whole, sizes)};
   if (whole > 512) tactics.push_back(std::make_shared<SortTactic>(task, 512, sizes));
@@ -128,7 +128,7 @@ Tactics sort_tactics(const Task& task, const Sizes& sizes) {
 }
 
 Tactics nms_tactics(const Task& task, const Sizes& sizes) {
-  if (task.step.op != Op::call || task.step.name != kNms) return {};
+  if (!task.step.calls<Nms>()) return {};
   return {std::make_shared<NmsTactic>(task, sizes)};
 }
 

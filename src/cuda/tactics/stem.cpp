@@ -14,14 +14,14 @@ class StemTactic : public Tactic {
  public:
   StemTactic(const Task& task, Variant v, const Sizes& sizes) : v_(v) {
     const Step& step = task.step;
-    const Ints filter = sizes(step.operands[1].shape);
+    const Ints filter = sizes(step.operand(Role::w).shape);
     auto reach = [&](int axis, int count) {
       return (count - 1) * step.window.stride[axis] +
              (filter[axis + 1] - 1) * step.window.dilation[axis] + 1;
     };
     const int64_t threads = 32L * v.warps, depth = filter[1] * filter[2] * filter[3];
     const int64_t patch = filter[3] * reach(0, v.lines()) * reach(1, 16 * v.across);
-    const int element_bytes = byte_size(step.operands[0].dtype);
+    const int element_bytes = byte_size(step.operand(Role::x).dtype);
     const smem::Stem layout{v.columns, v.warps, element_bytes, byte_size(step.dtype), depth, patch};
     const int64_t steps = layout.steps();
     shared_bytes_ = layout.bytes();
@@ -54,7 +54,7 @@ class StemTactic : public Tactic {
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
     const Step& step = task.step;
-    const Operand &x = step.operands[0], &w = step.operands[1];
+    const Operand &x = step.operand(Role::x), &w = step.operand(Role::w);
     Source out(task, wide);
     write_contraction(out);
     write_window(out);
@@ -86,7 +86,7 @@ class StemTactic : public Tactic {
 Tactics stem_tactics(const Task& task, const Sizes& sizes) {
   const Step& step = task.step;
   if (step.op != Op::conv || step.window.groups > 1 || step.loops[0].gated) return {};
-  const Operand& w = step.operands[1];
+  const Operand& w = step.operand(Role::w);
   const Operand rows{w.slot, w.dtype, {w.shape[0], 1}, {w.strides[0], 1}, w.offset};
   if (!has_plain_filter(w) || !provably_le(w.shape[3], 4) || !rows.has_aligned_rows() ||
       byte_size(w.dtype) == 1 || !task.architecture.multiplies(w.dtype) ||

@@ -22,7 +22,7 @@ struct Variant {
 };
 
 int64_t row_bytes(const Step& step) {
-  const Operand& w = step.operands[1];
+  const Operand& w = step.operand(Role::w);
   return w.shape[2].hint() * byte_size(w.dtype);
 }
 
@@ -31,7 +31,7 @@ TensorView view_of(const Operand& w, const Sizes& sizes) {
 }
 
 bool can_fetch(const Task& task, const Sizes& sizes) {
-  const TensorView view = view_of(task.step.operands[1], sizes);
+  const TensorView view = view_of(task.step.operand(Role::w), sizes);
   return !task.architecture.has_wgmma || (view.is_valid() && !view.repeats());
 }
 
@@ -47,7 +47,7 @@ class ThinTactic : public Tactic {
     name = fmt::format("{}; release {}{}", code, int{v.release}, v.is_paced ? ", paced" : "");
     blocks_ = ceil_div(c_.rows, Expr(v.rows)) * ceil_div(c_.columns, Expr(v.columns()));
     const Step& step = task.step;
-    const Shape groups = step.has_groups() ? step.operands[kGroups].shape : Shape();
+    const Shape groups = step.has_groups() ? step.operand(Role::group_scales).shape : Shape();
     const int64_t terms = groups.empty() ? 0 : (groups[1] * groups[2]).hint();
     const auto run = static_cast<int>(16 * depth_ / row_bytes(step));
     shared_bytes = smem::Thin{v.rows, v.columns(), v.warps, v.stages, run, depth_, terms}.bytes();
@@ -62,7 +62,7 @@ class ThinTactic : public Tactic {
     out.line("constexpr int ROWS = {}, DEPTH = {}, SPLIT = {}, STAGES = {};", v_.rows, depth_,
              v_.split, v_.stages);
     const bool by_tma = task.architecture.has_wgmma;
-    by_tma ? out.line("#define BY_TMA") : write_accessor(out, "w_at", step.operands[1], 2);
+    by_tma ? out.line("#define BY_TMA") : write_accessor(out, "w_at", step.operand(Role::w), 2);
     const int at_once = std::min(v_.rows, v_.warps);
     out.line("constexpr int PULLS = {}, PARTS = {}, COPIES = {};", int{v_.pulls}, v_.rows / at_once,
              int{!runs_prologue});
@@ -90,12 +90,12 @@ class ThinTactic : public Tactic {
     launch.control.release = v_.release;
     launch.control.stages = v_.is_paced;
     launch.looks_ahead = true;
-    const Operand& w = task.step.operands[1];
+    const Operand& w = task.step.operand(Role::w);
     if (task.is_constant(w.slot) && w.strides[1] == w.shape[2])
       launch.streamed = {w.slot, sizes(w.offset) * byte_size(w.dtype),
                          sizes(c_.columns) * row_bytes(task.step)};
     if (task.architecture.has_wgmma)
-      launch.maps.push_back(view_of(task.step.operands[1], sizes).tiled(sizes, {16, 1, 1}));
+      launch.maps.push_back(view_of(task.step.operand(Role::w), sizes).tiled(sizes, {16, 1, 1}));
     return {launch};
   }
 
@@ -106,7 +106,7 @@ class ThinTactic : public Tactic {
 
   // The prologue, or else a copy, with its rows going to shared memory.
   Loop holding_rows(const Task& task) const {
-    const Operand& x = task.step.operands[0];
+    const Operand& x = task.step.operand(Role::x);
     LoopDraft copy(c_.rows);
     copy.inner = {{Expr::variable(1, depth_), depth_}};
     const Expr address = copy.outer[0].variable * x.strides[1] + copy.inner[0].variable;
@@ -143,7 +143,7 @@ class ThinTactic : public Tactic {
     // Blocks that start early go where there is room first, and so not evenly.
     const double busiest = each + (room > each ? 0.4 : 0);
     const double issue = busiest * v_.columns() * static_cast<double>(depth_) / 120e3 *
-                         (task.step.decodes() ? 1 : 0.7) * (1 + (v_.rows - 1) / 16.0) *
+                         (task.step.dequantizes() ? 1 : 0.7) * (1 + (v_.rows - 1) / 16.0) *
                          std::max(1.0, 9 / (resident * v_.warps));
     // Each block fetches the rows for itself.
     const double rows = std::min(each, 3 + each / 8) * (runs_prologue ? 0.25 : 0.15) *
@@ -166,12 +166,12 @@ class ThinTactic : public Tactic {
 bool suits(const Task& task) {
   const Step& step = task.step;
   if (step.op != Op::matmul || step.shape[0] != 1) return false;
-  const Operand &x = step.operands[0], &w = step.operands[1];
+  const Operand &x = step.operand(Role::x), &w = step.operand(Role::w);
   if (!suits_decoding(step) || !task.architecture.multiplies(x.dtype) || x.shape[2].hint() < 64 ||
       !w.has_aligned_rows() || w.shape[2] * byte_size(w.dtype) % kAlignment != 0)
     return false;
   return !step.has_groups() ||
-         task.is_constant(step.operands[kGroups].slot) == task.is_constant(w.slot);
+         task.is_constant(step.operand(Role::group_scales).slot) == task.is_constant(w.slot);
 }
 
 }  // namespace
@@ -180,9 +180,9 @@ Tactics thin_tactics(const Task& task, const Sizes& sizes) {
   if (!suits(task) || !can_fetch(task, sizes)) return {};
   const Step& step = task.step;
   const int64_t wanted = std::max<int64_t>(sizes(step.shape[1]), 1);
-  if (wanted > (step.decodes() ? 16 : 1) * kMaxRows) return {};
+  if (wanted > (step.dequantizes() ? 16 : 1) * kMaxRows) return {};
   const int most = static_cast<int>(std::min<uint64_t>(std::bit_ceil<uint64_t>(wanted), kMaxRows));
-  const Operand& w = step.operands[1];
+  const Operand& w = step.operand(Role::w);
   const int64_t steps = ceil_div(row_bytes(step), kSliceBytes);
   Tactics tactics;
   auto propose = [&](Variant v) {

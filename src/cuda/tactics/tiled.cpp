@@ -15,13 +15,13 @@ struct Location {
   std::vector<Expr> margins;
 };
 
-Location locate(const Step& step, int which, Expr batch, Expr row, Expr k) {
-  const Operand& x = step.operands[which];
+Location locate(const Step& step, Role role, Expr batch, Expr row, Expr k) {
+  const Operand& x = step.operand(role);
   auto address = [&](const Index& index) { return x.offset + dot(index, x.strides); };
   if (step.op == Op::matmul) return {address({batch, row, k})};
-  const Shape& filter = step.operands[1].shape;
+  const Shape& filter = step.operand(Role::w).shape;
   const Index tap = unflatten(k, {filter.begin() + 1, filter.end()});
-  if (which == 1) return {address(joined({batch * Contraction(step).columns + row}, tap))};
+  if (role == Role::w) return {address(joined({batch * Contraction(step).columns + row}, tap))};
 
   Index index = unflatten(row, {step.shape.begin(), step.shape.end() - 1});
   std::vector<Expr> margins;
@@ -36,23 +36,24 @@ Location locate(const Step& step, int which, Expr batch, Expr row, Expr k) {
   return {address(index), margins};
 }
 
-int64_t run_length(const Step& step, int which) {
-  const Operand& x = step.operands[which];
+int64_t run_length(const Step& step, Role role) {
+  const Operand& x = step.operand(role);
   if (x.strides.back() != 1) return 1;
-  int64_t length = alignment_of(step.operands[1].shape.back(), kAlignment / byte_size(x.dtype));
+  int64_t length =
+      alignment_of(step.operand(Role::w).shape.back(), kAlignment / byte_size(x.dtype));
   for (size_t axis = 0; axis + 1 < x.shape.size(); axis++)
     length = alignment_of(x.strides[axis], length);
   return alignment_of(x.offset, length);
 }
 
-void write_locator(Source& out, const char* name, int which) {
+void write_locator(Source& out, const char* name, Role role) {
   const Step& step = out.task().step;
   const Contraction c(step);
   Loop loop;
-  for (Expr extent : {c.batches, which ? c.columns : c.rows, c.depth})
+  for (Expr extent : {c.batches, role == Role::w ? c.columns : c.rows, c.depth})
     loop.outer.push_back({Expr::variable(static_cast<int>(loop.outer.size()), extent), extent});
   const Location location =
-      locate(step, which, loop.outer[0].variable, loop.outer[1].variable, loop.outer[2].variable);
+      locate(step, role, loop.outer[0].variable, loop.outer[1].variable, loop.outer[2].variable);
   loop.code.push_back({.kind = Instruction::index, .dtype = DType::i64, .expr = location.address});
   for (Expr margin : location.margins)
     loop.code.push_back({.kind = Instruction::holds, .dtype = DType::b8, .expr = margin});
@@ -65,7 +66,7 @@ void write_locator(Source& out, const char* name, int which) {
   for (int i = 1; i < loop.code.size(); i++) inside += " && " + body.value(i);
   const std::string offset = body.value(0);
   out.line("return {} ? {} + {} : nullptr;", inside,
-           out.pointer(step.operands[which].slot, c.operand), offset);
+           out.pointer(step.operand(role).slot, c.operand), offset);
   out.line("}}");
 }
 
@@ -86,7 +87,7 @@ class TiledTactic : public Tactic {
     const double area = tile.rows * tile.columns, edges = tile.rows + tile.columns;
     const double products = area * tile.slice / size;
     const double arithmetic = tile.warps_m ? products * size / 2400 : products / 100;
-    const double run = static_cast<double>(run_length(task.step, 0) * size);
+    const double run = static_cast<double>(run_length(task.step, Role::x) * size);
     const double fetching = edges * tile.slice / std::min(32.0, 4 * run);
     const auto steps = static_cast<double>(ceil_div(sizes(c.depth) * size, tile.slice));
     const auto waves =
@@ -94,7 +95,7 @@ class TiledTactic : public Tactic {
     // Beside 8-bit operands the epilogue, which also converts, is most of the work.
     const double epilogue = area / (size == 1 ? 4 : 16);
     const double busy = waves * (steps * (arithmetic + fetching / 2) + epilogue);
-    const Shape &x = task.step.operands[0].shape, &w = task.step.operands[1].shape;
+    const Shape &x = task.step.operand(Role::x).shape, &w = task.step.operand(Role::w).shape;
     const auto bytes =
         static_cast<double>(sizes(numel(x) + numel(w) + numel(task.step.shape)) * size);
     estimate = 2 + std::hypot(std::max(busy, steps * 800 / tile.stages) / 1700, bytes / 2.3e6);
@@ -105,10 +106,10 @@ class TiledTactic : public Tactic {
     write_contraction(out);
     out.line("constexpr int TILE_M = {}, TILE_N = {}, SLICE = {}, STAGES = {}, WARPS_M = {};",
              tile_.rows, tile_.columns, tile_.slice, tile_.stages, tile_.warps_m);
-    out.line("constexpr int X_VECTOR = {}, W_VECTOR = {};", run_length(task.step, 0),
-             run_length(task.step, 1));
-    write_locator(out, "x_at", 0);
-    write_locator(out, "w_at", 1);
+    out.line("constexpr int X_VECTOR = {}, W_VECTOR = {};", run_length(task.step, Role::x),
+             run_length(task.step, Role::w));
+    write_locator(out, "x_at", Role::x);
+    write_locator(out, "w_at", Role::w);
     return {out.finish("functions.cuh", "tiled.cuh", tile_.threads, shared_bytes)};
   }
 
@@ -129,7 +130,7 @@ class TiledTactic : public Tactic {
 Tactics tiled_tactics(const Task& task, const Sizes& sizes) {
   const Step& step = task.step;
   if (step.op != Op::matmul && step.op != Op::conv) return {};
-  if (step.decodes()) return after_unpacking(task, sizes, tiled_tactics);
+  if (step.dequantizes()) return after_unpacking(task, sizes, tiled_tactics);
   static const std::vector<Tile> tensor = {
       {128, 128, 256, 2, 64, 4}, {128, 128, 128, 2, 128, 2}, {128, 64, 128, 2, 64, 4},
       {64, 64, 128, 2, 128, 3},  {128, 16, 128, 4, 64, 3},   {32, 64, 128, 2, 128, 4},
@@ -137,7 +138,7 @@ Tactics tiled_tactics(const Task& task, const Sizes& sizes) {
   static const std::vector<Tile> scalar = {{128, 128, 256, 0, 64, 3}, {128, 64, 256, 0, 64, 3},
                                            {64, 64, 256, 0, 64, 3},   {128, 16, 128, 0, 64, 3},
                                            {32, 32, 128, 0, 128, 4},  {8, 16, 128, 0, 128, 8}};
-  const DType dtype = step.operands[0].dtype;
+  const DType dtype = step.operand(Role::x).dtype;
   const bool has_cores = task.architecture.multiplies(dtype) && (dtype != DType::f32 || step.tf32);
   Tactics tactics;
   for (const Tile& tile : has_cores ? tensor : scalar) {

@@ -7,14 +7,14 @@ namespace {
 
 struct Unpacked {
   Unpacked(const Task& original, const Sizes& sizes) : step(original.step) {
-    const Shape shape{1, step.shape[2], step.operands[0].shape[2]};
+    const Shape shape{1, step.shape[2], step.operand(Role::x).shape[2]};
     LoopDraft loop(numel(shape));
     const Index at = unflatten(loop.outer[0].variable, shape);
     const int weight = loop.weight(step, 0, at[1], at[2]);
-    step.operands.resize(4);
-    const DType dtype = step.operands[0].dtype;
-    step.operands[1] = {original.scratch_slot(), dtype, shape, dense_strides(shape)};
-    loop.store(step.operands[1], loop.outer[0].variable, weight);
+    step.set_operand(Role::group_scales, {});
+    const DType dtype = step.operand(Role::x).dtype;
+    step.set_operand(Role::w, {original.scratch_slot(), dtype, shape, dense_strides(shape)});
+    loop.store(step.operand(Role::w), loop.outer[0].variable, weight);
     decoder =
         generate_loops(original, std::array<Loop, 1>{loop}, sizes, numel(shape).hint() >= 1 << 28);
     bytes = numel(shape).hint() * byte_size(dtype);

@@ -1,6 +1,4 @@
 // Launches a user's kernel. Like a library's, it knows nothing of dependent launch.
-#include "ir/user_kernel.h"
-
 #include "cuda/vendor/flat_call.h"
 
 namespace kiln::cuda {
@@ -8,8 +6,16 @@ namespace {
 
 // The operand that the result starts as.
 int initial_of(const Step& step) {
-  const int64_t before = step.value.integer();
-  return before ? static_cast<int>(std::ssize(step.operands) - 1 - before) : kNone;
+  const int last_input = static_cast<int>(step.operands.size()) - 2;
+  return step.calls<UserKernel>()->starts_from_last ? last_input : kNone;
+}
+
+bool can_launch(const UserLaunch<int64_t>& launch, int shared_limit) {
+  const auto &grid = launch.grid, &block = launch.block;
+  const int64_t threads = block[0] * block[1] * block[2];
+  return std::ranges::min(block) >= 1 && threads >= 1 && threads <= 1024 &&
+         std::ranges::min(grid) >= 0 && grid[0] <= INT32_MAX && grid[1] <= UINT16_MAX &&
+         grid[2] <= UINT16_MAX && launch.shared_bytes >= 0 && launch.shared_bytes <= shared_limit;
 }
 
 class UserTactic : public FlatCall {
@@ -22,9 +28,9 @@ class UserTactic : public FlatCall {
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
     std::vector<Kernel> kernels = FlatCall::generate(task, wide);
     const Step& step = task.step;
-    const int64_t shared = step.index[kSharedBytes].range().max;
+    const int64_t shared = UserLaunch(step.index).shared_bytes.range().max;
     kernels.push_back({
-        .source = "// " + step.name,
+        .source = "// " + text_of(step.callee),
         .shared_limit = static_cast<int>(std::min<int64_t>(shared, task.architecture.shared_bytes)),
         .prefers_l1 = true,
     });
@@ -36,24 +42,22 @@ class UserTactic : public FlatCall {
                           const std::vector<Place>& places) const override {
     const Step& step = task.step;
     const Kernel& kernel = kernels.back();
-    const Ints n = sizes(step.index);
-    const std::string title = step.name.substr(0, step.name.find('\n'));
-    const int64_t threads = n[kBlock] * n[kBlock + 1] * n[kBlock + 2];
-    if (threads < 1 || threads > 1024 || n[kGrid] > INT32_MAX || n[kGrid + 1] > UINT16_MAX ||
-        n[kGrid + 2] > UINT16_MAX || n[kSharedBytes] > kernel.shared_limit ||
-        std::any_of(n.begin(), n.begin() + kFirstParameter, [](int64_t x) { return x < 0; }))
-      fail<InputError>("this GPU cannot launch the {} with (grid, block, shared bytes) = ({})",
-                       title, fmt::join(n.begin(), n.begin() + kFirstParameter, ", "));
+    const UserLaunch launch(sizes(step.index));
+    if (!can_launch(launch, kernel.shared_limit))
+      fail<InputError>(
+          "this GPU cannot launch the {} with (grid, block, shared bytes) = ({}, {}, {})",
+          title_of(step.callee), fmt::join(launch.grid, ", "), fmt::join(launch.block, ", "),
+          launch.shared_bytes);
     CUlaunchConfig config{};
-    std::tie(config.gridDimX, config.gridDimY, config.gridDimZ) = std::tie(n[0], n[1], n[2]);
-    std::tie(config.blockDimX, config.blockDimY, config.blockDimZ) = std::tie(n[3], n[4], n[5]);
-    config.sharedMemBytes = n[kSharedBytes];
+    std::tie(config.gridDimX, config.gridDimY, config.gridDimZ) = std::tuple_cat(launch.grid);
+    std::tie(config.blockDimX, config.blockDimY, config.blockDimZ) = std::tuple_cat(launch.block);
+    config.sharedMemBytes = launch.shared_bytes;
 
     // Each parameter has 8 bytes, of which the driver takes the first as many as it needs.
     Ints slots, words;
-    for (size_t k = kFirstParameter; k < n.size(); k += 2) {
-      slots.push_back(n[k] < 0 ? kNone : places[n[k]].slot);
-      words.push_back(n[k + 1] + (n[k] < 0 ? 0 : places[n[k]].bytes));
+    for (const auto& [tensor, number] : launch.parameters) {
+      slots.push_back(tensor < 0 ? kNone : places[tensor].slot);
+      words.push_back(number + (tensor < 0 ? 0 : places[tensor].bytes));
     }
     return [=, function = kernel.function](const Addresses& memory, CUstream stream) {
       if (config.gridDimX == 0 || config.gridDimY == 0 || config.gridDimZ == 0) return;

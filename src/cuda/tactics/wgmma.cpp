@@ -10,12 +10,12 @@ struct Problem : Contraction {
   explicit Problem(const Step& step)
       : Contraction(step),
         step(step),
-        x(step.operands[0]),
-        w(step.operands[1]),
+        x(step.operand(Role::x)),
+        w(step.operand(Role::w)),
         convolves(step.op == Op::conv),
         slice(kSliceBytes / byte_size(operand)),
-        spread(byte_size(operand) * codes_per_element(operand, w.dtype) / byte_size(w.dtype)),
-        channels(step.decodes() ? depth : w.shape.back()),
+        spread(byte_size(operand) * weights_per_element(operand, w.dtype) / byte_size(w.dtype)),
+        channels(step.dequantizes() ? depth : w.shape.back()),
         taps(convolves ? w.shape[1] * w.shape[2] : 1),
         ragged(channels % (int64_t{slice} * spread) != 0),
         slices(taps * ceil_div(channels, Expr(slice))) {}
@@ -52,7 +52,7 @@ struct Problem : Contraction {
   // of 8 on.
   int held_terms(const WgmmaBlock& v) const {
     if (!step.has_groups()) return 0;
-    const Shape& groups = step.operands[kGroups].shape;
+    const Shape& groups = step.operand(Role::group_scales).shape;
     const int64_t size = depth.hint() / groups[1].hint(), terms = groups[2].hint();
     const int64_t share = ceil_div(slices.hint(), int64_t{v.split} * v.depth) * v.depth * slice;
     int64_t most = 0;
@@ -71,8 +71,8 @@ struct Problem : Contraction {
 
   // The two maps of sparse weights.
   std::array<TensorView, 2> sparse_form(const Sizes& sizes) const {
-    const Operand &values = step.operands[kSparseValues],
-                  &positions = step.operands[kSparsePositions];
+    const Operand &values = step.operand(Role::sparse_values),
+                  &positions = step.operand(Role::sparse_positions);
     const int64_t count = sizes(slices), n = sizes(columns);
     return {{{values, {{{slice, 1}, {n, sizes(values.strides[0])}, {count / 2, slice}, {}}}},
              {positions, {{{32, 1}, {count, 32}, {n / 16, 32 * count}, {}}}}}};
@@ -198,7 +198,7 @@ class WgmmaTactic : public Tactic {
 bool can_decode_in_registers(const Task& task) {
   const Step& step = task.step;
   return suits_decoding(step) &&
-         (!step.has_groups() || task.is_constant(step.operands[kGroups].slot));
+         (!step.has_groups() || task.is_constant(step.operand(Role::group_scales).slot));
 }
 
 class Proposer {
@@ -259,7 +259,7 @@ class Proposer {
 
 Tactics wgmma_tactics(const Task& task, const Sizes& sizes) {
   if (!suits_wgmma(task)) return {};
-  const bool decodes = task.step.decodes();
+  const bool decodes = task.step.dequantizes();
   Tactics tactics =
       decodes ? after_unpacking(task, sizes, wgmma_tactics) : halo_tactics(task, sizes);
   if (decodes && !can_decode_in_registers(task)) return tactics;

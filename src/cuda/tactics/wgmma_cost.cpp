@@ -16,18 +16,18 @@ double soft_max(std::initializer_list<double> limits) {
 
 Load::Load(const Task& task, const Sizes& sizes)
     : processors(task.architecture.multiprocessors),
-      constant_weights(task.is_constant(task.step.operands[1].slot)) {
+      constant_weights(task.is_constant(task.step.operand(Role::w).slot)) {
   const Step& step = task.step;
   const Loop& tail = step.loops[0];
-  const Shape& filter = step.operands[1].shape;
+  const Shape& filter = step.operand(Role::w).shape;
   auto bytes = [&](const Shape& shape) {
-    return static_cast<double>(sizes(numel(shape)) * byte_size(step.operands[0].dtype));
+    return static_cast<double>(sizes(numel(shape)) * byte_size(step.operand(Role::x).dtype));
   };
-  const DType code = step.operands[1].dtype;
+  const DType code = step.operand(Role::w).dtype;
   weight_bytes = static_cast<double>(sizes(numel(filter)) * byte_size(code));
   is_ragged = sizes(filter.back()) * byte_size(code) % kSliceBytes != 0;
-  if (step.decodes()) decoding = (code == DType::i8 ? 56 : 72) + (step.has_groups() ? 20 : 0);
-  double activations = bytes(step.operands[0].shape) + bytes(step.shape);
+  if (step.dequantizes()) decoding = (code == DType::i8 ? 56 : 72) + (step.has_groups() ? 20 : 0);
+  double activations = bytes(step.operand(Role::x).shape) + bytes(step.shape);
   for (const Instruction& x : tail.code) {
     const double cost = x.kind != Instruction::map ? 1.3 : arity(x.fn) == 1 ? 12.5 : 1.8;
     epilogue += tail.gated ? cost / 2 : cost;

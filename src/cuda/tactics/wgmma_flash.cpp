@@ -11,8 +11,8 @@ struct Variant {
 };
 
 bool fits(const Step& step, const Sizes& sizes) {
-  return std::ranges::all_of(Ints{1, 2}, [&](int64_t k) {
-    const TensorView view = image_view(step.operands[k], sizes);
+  return std::ranges::all_of(std::array{Role::key, Role::value}, [&](Role role) {
+    const TensorView view = image_view(step.operand(role), sizes);
     return view.is_valid() && !view.repeats();
   });
 }
@@ -59,7 +59,7 @@ class WgmmaFlashTactic : public Tactic {
     out.uses(blocks_);
     out.line("constexpr int GROUPS = {}, KEYS = {}, STAGES = {}, RESIDENT = {};", v_.groups,
              v_.keys, layout_.stages, resident_);
-    const DType dtype = task.step.operands[0].dtype;
+    const DType dtype = task.step.operand(Role::query).dtype;
     write_wgmma(out, "score", dtype, v_.keys, {.a_in_registers = true});
     write_wgmma(out, "weigh", dtype, problem_.head, {.a_in_registers = true, .transposes_b = true});
     return {out.finish("hopper.cuh", "wgmma_flash.cuh", 128 * v_.groups, layout_.bytes(), 2)};
@@ -73,8 +73,9 @@ class WgmmaFlashTactic : public Tactic {
                                const Sizes& sizes) const override {
     Launch launch(kernels[0], sizes, sizes(blocks_), layout_.bytes());
     launch.control.release = v_.release;
-    for (int k : {1, 2})
-      launch.maps.push_back(image_view(task.step.operands[k], sizes).tiled(sizes, {v_.keys, 1, 1}));
+    for (Role role : {Role::key, Role::value})
+      launch.maps.push_back(
+          image_view(task.step.operand(role), sizes).tiled(sizes, {v_.keys, 1, 1}));
     return {launch};
   }
 

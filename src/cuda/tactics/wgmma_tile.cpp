@@ -42,7 +42,7 @@ smem::Tile WgmmaTile::layout(const Step& step) const {
           .owners = owners(*this, step),
           .chunk = chunk(*this, step),
           .result_bytes = byte_size(step.dtype),
-          .has_affine = step.operands[2] || step.operands[3]};
+          .has_affine = step.operand(Role::bias) || step.operand(Role::scale)};
 }
 
 std::string WgmmaTile::name() const {
@@ -59,14 +59,15 @@ void WgmmaTile::write(Source& out) const {
   out.line("constexpr int SPLIT = {}, OWNERS = {}, TWINS = {}, CHUNK = {};", split,
            owners(*this, step), twins, chunk(*this, step));
   out.line("constexpr bool SWAP = {};", swap);
-  write_wgmma(out, "wgmma", step.operands[0].dtype, mma_columns());
+  write_wgmma(out, "wgmma", step.operand(Role::x).dtype, mma_columns());
 }
 
 bool WgmmaBlock::suits(const Task& task, int64_t tiles) const {
   const int64_t processors = task.architecture.multiprocessors;
   if (mma_columns() / 8 % fragments_together(*this, task.step) != 0) return false;
   const int across = mma_columns();
-  if (task.step.operands[0].dtype == DType::i8 && across > 24 && across % 16 != 0) return false;
+  if (task.step.operand(Role::x).dtype == DType::i8 && across > 24 && across % 16 != 0)
+    return false;
   if (promotes(task.step) && accumulators() > (threads() == 288 ? 32 : 64)) return false;
   if (twins > 1 && task.step.op != Op::matmul) return false;
   if (split == 1) return teams == 1 || tiles > processors;
@@ -150,10 +151,10 @@ void write_sparse_wgmma(Source& out, DType operand, int columns) {
 bool suits_wgmma(const Task& task) {
   const Step& step = task.step;
   if (!task.architecture.has_wgmma || (step.op != Op::matmul && step.op != Op::conv)) return false;
-  const DType dtype = step.operands[0].dtype;
-  return (is_half(dtype) || (dtype == DType::f32 && step.tf32) || is_code(dtype)) &&
-         byte_size(step.dtype) > 1 && step.operands[0].has_aligned_rows() &&
-         step.operands[1].has_aligned_rows();
+  const DType dtype = step.operand(Role::x).dtype;
+  return (is_half(dtype) || (dtype == DType::f32 && step.tf32) || is_quantized(dtype)) &&
+         byte_size(step.dtype) > 1 && step.operand(Role::x).has_aligned_rows() &&
+         step.operand(Role::w).has_aligned_rows();
 }
 
 }  // namespace kiln::cuda

@@ -65,7 +65,7 @@ void write_wgmma(Source& out, std::string_view name, DType operand, int columns,
 void write_sparse_wgmma(Source& out, DType operand, int columns);
 // Whether the step needs sums that are finer than wgmma's own.
 inline bool promotes(const Step& step) {
-  return step.wide && step.operands[0].dtype == DType::e4m3;
+  return step.full_precision && step.operand(Role::x).dtype == DType::e4m3;
 }
 
 // Part of wgmma_tactics.

@@ -65,10 +65,10 @@ class Contraction {
  public:
   explicit Contraction(const Job& job)
       : job_(job),
-        a_(job, 0),
-        b_(job, 1),
-        bias_(job, 2),
-        scale_(job, 3),
+        a_(job, Role::x),
+        b_(job, Role::w),
+        bias_(job, Role::bias),
+        scale_(job, Role::scale),
         shape_(job.sizes(job.step.shape)) {
     for (size_t k = is_conv() ? 1 : 2; k + 1 < b_.shape.size(); k++) taps_ *= b_.shape[k];
   }
@@ -78,7 +78,7 @@ class Contraction {
     const int64_t batches = is_conv() ? 1 : shape_[0], groups = job_.step.window.groups;
     const int64_t rows = job_.sizes(job_.step.loops[0].outer[0].extent) / batches;
     const int64_t columns = shape_.back() / groups,
-                  depth = taps_ * b_.shape.back() * codes_per_element(a_.dtype, b_.dtype);
+                  depth = taps_ * b_.shape.back() * weights_per_element(a_.dtype, b_.dtype);
     const int64_t down = ceil_div(rows, kTile), across = ceil_div(columns, kTile);
     const int threads = job_.step.flops(job_.sizes) > 1e7 ? job_.threads : 1;
     parallel_for(batches * groups * down * across, threads, [&](int64_t t) {
@@ -94,8 +94,8 @@ class Contraction {
       } else {
         tile.first_row += part * rows;
         a = a_.rows<T>(part * a_.strides[0], row, tile.rows);
-        b = job_.step.decodes() ? decoded<T>(column, tile.columns)
-                                : b_.rows<T>(part * b_.strides[0], column, tile.columns);
+        b = job_.step.dequantizes() ? decoded<T>(column, tile.columns)
+                                    : b_.rows<T>(part * b_.strides[0], column, tile.columns);
       }
       if (job_.step.is_sparse()) b = from_sparse_form<T>(column, tile.columns);
       std::vector<T> result;
@@ -162,7 +162,7 @@ class Contraction {
         result[r * depth + k] = static_cast<T>(((bytes[k / 2] >> k % 2 * 4 & 15) ^ 8) - 8);
     }
     if (!job_.step.has_groups()) return result;
-    const Tensor groups(job_, kGroups);
+    const Tensor groups(job_, Role::group_scales);
     const int64_t size = depth / groups.shape[1];
     for (int64_t i = 0; i < count * groups.shape[1]; i++) {
       T terms[2] = {};
@@ -178,7 +178,7 @@ class Contraction {
   // The dense form is there too, but this one is what a GPU may read.
   template <class T>
   std::vector<T> from_sparse_form(int64_t first, int64_t count) const {
-    const Tensor values(job_, kSparseValues), positions(job_, kSparsePositions);
+    const Tensor values(job_, Role::sparse_values), positions(job_, Role::sparse_positions);
     const int64_t kept = values.shape[1];
     const std::vector<T> given = values.rows<T>(0, first, count);
     std::vector<T> result(2 * given.size());
@@ -216,7 +216,8 @@ void softmax(std::span<T> scores, bool spelled) {
 
 template <class T>
 void attend(const Job& job) {
-  const Tensor q(job, 0), k(job, 1), v(job, 2), mask(job, 3), out(job, 4);
+  const Tensor q(job, Role::query), k(job, Role::key), v(job, Role::value), mask(job, Role::mask),
+      out(job, Role::result);
   const int64_t heads = q.shape[1], queries = q.shape[2], keys = k.shape[2], width = v.shape[3];
   const int64_t blocks = ceil_div(queries, kTile);
   parallel_for(q.shape[0] * heads * blocks, job.threads, [&](int64_t t) {

@@ -1,0 +1,24 @@
+#include "ir/roles.h"
+
+#include "ir/graph.h"
+
+namespace kiln {
+
+// The text form does not name roles. It tells an op's forms apart by their numbers of operands, so
+// a form that is as long as another needs new syntax, and with it a new version of the file format.
+std::span<const Roles> forms_of(Op op) {
+  using enum Role;
+  static const Roles kContraction[] = {
+      {x, w},
+      {x, w, bias},
+      {x, w, bias, scale},
+      {x, w, bias, scale, group_scales},
+      {x, w, bias, scale, sparse_values, sparse_positions},
+  };
+  static const Roles kAttention[] = {{query, key, value}, {query, key, value, mask}};
+  if (op == Op::matmul || op == Op::conv) return kContraction;
+  if (op == Op::attention) return kAttention;
+  return {};
+}
+
+}  // namespace kiln
