@@ -27,6 +27,7 @@ NB_MODULE(_core, m) {
   bindings::bind_refitting(m);
   bindings::bind_files(m);
   bindings::bind_engine(m);
+  bindings::bind_costs(m);
   bindings::bind_checksums(m);
   bindings::bind_process_groups();
 }

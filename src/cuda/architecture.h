@@ -1,7 +1,7 @@
 // What code generation and the cost models know of a GPU.
 #pragma once
 
-#include "base/common.h"
+#include "cuda/rates.h"
 
 namespace kiln::cuda {
 
@@ -11,6 +11,7 @@ struct Architecture {
   int shared_bytes = 0;  // The most that one block may have.
   bool has_wgmma = false;
   bool as_ptx = false;  // For a newer device, whose driver finishes the compilation.
+  Rates rates;
 
   // "sm_80", with the figures of a typical GPU of that kind. Throws InputError if it is unknown.
   static Architecture named(const std::string& name);

@@ -1,32 +1,15 @@
 #include "cuda/catalog.h"
 
 #include "base/parallel.h"
+#include "cuda/families.h"
 
 namespace kiln::cuda {
 namespace {
 
-struct NamedFamily {
-  const char* name;
-  Family propose;
-};
-constexpr NamedFamily kFamilies[] = {
-    {"loops", loop_tactics},  {"scan", scan_tactics},   {"tiled", tiled_tactics},
-    {"wgmma", wgmma_tactics}, {"flash", flash_tactics}, {"cublaslt", cublaslt_tactics},
-    {"cudnn", cudnn_tactics}, {"sort", sort_tactics},   {"nms", nms_tactics},
-    {"cufft", cufft_tactics}, {"user", user_tactics},   {"stem", stem_tactics},
-    {"thin", thin_tactics},   {"nccl", nccl_tactics},
-};
-
-// A tactic that is estimated to be this much slower than the best is not worth its compilation.
-constexpr double kHopeless = 1.8;
-constexpr double kAlike = 1.08;
 // How much less a choice is trusted for each unit of `distance` from the sizes it was made for.
 constexpr double kDoubt = 0.04;
-// Opening a library takes a second and hundreds of megabytes, so only a search of this many kernels
-// tries one against wgmma, flash or thin.
-constexpr int kCodesWithLibraries = 10;
 
-Task::Role role_of(const Buffer& buffer, bool has_constants) {
+Task::SlotRole role_of(const Buffer& buffer, bool has_constants) {
   if (buffer.storage == Storage::input || buffer.storage == Storage::output) return Task::kMoving;
   return has_constants && buffer.is_constant() ? Task::kConstant : Task::kTemporary;
 }
@@ -111,47 +94,15 @@ Catalog::Catalog(const Toolkit& toolkit, std::span<const Step> steps,
   }
 }
 
-Tactics Catalog::shortlist(const Kind& kind, const Sizes& sizes, int codes) const {
-  Tactics all;
-  for (const NamedFamily& family : kFamilies) all = joined(all, family.propose(kind.task, sizes));
-  add_prologues(kind.task, sizes, all);
+Tactics Catalog::shortlist(const Kind& kind, const Sizes& sizes, int kernels) const {
+  Tactics all = propose_tactics(kind.task, sizes);
   auto is_preferred = [&](const auto& tactic) { return toolkit_.prefers(*tactic); };
   // A whole name means that tactic alone, though others' names may begin with it.
   auto is_named = [&](const auto& tactic) { return contains(toolkit_.preferred, tactic->name); };
   if (std::ranges::any_of(all, is_named)) std::erase_if(all, std::not_fn(is_named));
   if (std::ranges::any_of(all, is_preferred)) std::erase_if(all, std::not_fn(is_preferred));
   ensure(!all.empty(), "there is no tactic for\n{}", kind.task.step.text());
-  std::ranges::stable_sort(all, {}, &Tactic::estimate);
-  const auto own = std::ranges::find(all, false, &Tactic::is_vendor);
-  if (own != all.end() &&
-      contains(std::vector<std::string>{"wgmma", "flash", "thin"}, (*own)->family) &&
-      codes < kCodesWithLibraries)
-    std::erase_if(all, std::mem_fn(&Tactic::is_vendor));
-  const double limit = kHopeless * all[0]->estimate;
-  if (codes < kAll) std::erase_if(all, [&](const auto& t) { return t->estimate > limit; });
-
-  // Estimates err alike for kernels that are alike, so each after the first ranks lower.
-  std::map<std::string, double> ranks, penalties;
-  for (const auto& tactic : all) {
-    if (ranks.contains(tactic->code_name())) continue;
-    double& penalty = penalties.try_emplace(tactic->likeness, 1).first->second;
-    ranks[tactic->code_name()] = tactic->estimate * penalty;
-    if (!tactic->likeness.empty()) penalty *= kAlike;
-  }
-  Tactics best;
-  std::set<std::string> taken;
-  std::ranges::stable_sort(all, {}, [&](const auto& tactic) { return ranks[tactic->code_name()]; });
-  // Which of these is better for few rows depends on the steps around it, so both are timed.
-  const bool has_few_rows = std::ranges::find(all, "thin", &Tactic::family) != all.end();
-  for (const char* family : {"thin", "wgmma"}) {
-    const auto first = std::ranges::find(all, family, &Tactic::family);
-    if (codes > 1 && has_few_rows && first != all.end()) taken.insert((*first)->code_name());
-  }
-  for (const auto& tactic : all) {
-    if (taken.size() < codes) taken.insert(tactic->code_name());
-    if (taken.contains(tactic->code_name())) best.push_back(tactic);
-  }
-  return best;
+  return best_tactics(std::move(all), kernels);
 }
 
 std::vector<const Built*> Catalog::build(std::span<const Order> orders) {

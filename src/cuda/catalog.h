@@ -6,7 +6,7 @@
 #include "base/progress.h"
 #include "cuda/device.h"
 #include "cuda/jit.h"
-#include "cuda/tactic.h"
+#include "cuda/shortlist.h"
 
 namespace kiln::cuda {
 
@@ -47,7 +47,7 @@ struct Toolkit {
 
 class Catalog {
  public:
-  static constexpr int kAll = 10'000;  // As a number of codes: even the hopeless.
+  static constexpr int kAll = kAllKernels;
 
   // With `has_constants`, the steps write no weights and no prepared buffers.
   Catalog(const Toolkit& toolkit, std::span<const Step> steps, std::span<const Buffer> buffers,
@@ -56,9 +56,8 @@ class Catalog {
   std::deque<Kind>& kinds() { return kinds_; }
   Kind& kind_of(int step) const { return *kind_of_[step]; }
 
-  // Those of the best `codes` distinct kernels by their estimates, best first. Only the preferred
-  // count if there are any.
-  Tactics shortlist(const Kind& kind, const Sizes& sizes, int codes) const;
+  // The `best_tactics` of those that the user prefers, or of all if there are none.
+  Tactics shortlist(const Kind& kind, const Sizes& sizes, int kernels) const;
 
   struct Order {
     Kind* kind;

@@ -8,13 +8,13 @@ namespace kiln::cuda {
 
 // A step, with all else that its code may depend on. Steps with equal keys share their tactics.
 struct Task {
-  enum Role : uint8_t {
+  enum SlotRole : uint8_t {
     kTemporary,
     kConstant,  // Nothing in the launch writes it, so it may be read before the dependency wait.
     kMoving,    // An input or output, whose address may change from call to call.
   };
   const Step& step;
-  std::vector<Role> roles;  // By slot.
+  std::vector<SlotRole> roles;  // By slot.
   const Architecture& architecture;
   std::span<const std::string> library_dirs;
 
@@ -23,7 +23,7 @@ struct Task {
   bool is_constant(int slot) const { return slot < scratch_slot() && roles[slot] == kConstant; }
   std::string key() const {
     return fmt::format("{}roles {}\n", step.text(),
-                       fmt::join(mapped(roles, [](Role r) { return int{r}; }), ""));
+                       fmt::join(mapped(roles, [](SlotRole r) { return int{r}; }), ""));
   }
 };
 
@@ -31,13 +31,23 @@ class Tactic {
  public:
   virtual ~Tactic() = default;
 
-  std::string family;  // "wgmma"
-  std::string name;    // Begins with the family, and differs from that of the task's other tactics.
-  std::string code;    // If set, tactics that have the same compile to the same kernels.
-  std::string likeness;  // If set, tactics that have the same are apt to be equally fast.
+  std::string family;  // Its name in families.h.
+  // Begins with the family, and differs from that of the task's other tactics. Tuning caches and
+  // engine files store it.
+  std::string name;
+  std::string code;      // If set, tactics with the same `code` compile to the same kernels.
+  std::string likeness;  // If set, tactics with the same `likeness` are apt to be equally fast.
   double estimate = 0;   // Microseconds, at the sizes that it was proposed for.
-  bool runs_prologue = false;
-  bool is_vendor = false;  // It needs a library, which may be missing or may decline the work.
+
+  // What the catalog and the tuner need to know of it.
+  bool runs_prologue = false;  // Otherwise a step's prologue gets a kernel of its own.
+  bool is_vendor = false;      // It needs a library, which may be missing or may decline the work.
+  // It is seldom slower than a library, so a short search need not open one.
+  bool rivals_libraries = false;
+  // It runs beside the kernels of the steps around it, so its time depends on their tactics.
+  bool depends_on_neighbours = false;
+  // For a matmul of few rows, it may beat a tactic that `depends_on_neighbours`, or is one.
+  bool suits_few_rows = false;
 
   const std::string& code_name() const { return code.empty() ? name : code; }
 
@@ -58,9 +68,16 @@ class Tactic {
 
 using Tactics = std::vector<std::shared_ptr<const Tactic>>;
 
+inline bool any_depends_on_neighbours(const Tactics& tactics) {
+  return std::ranges::any_of(tactics, std::mem_fn(&Tactic::depends_on_neighbours));
+}
+
+// Microseconds that order the tactics which a cost model cannot tell apart.
+inline constexpr double kTieBreak = 0.01;
+
 using Family = Tactics (*)(const Task&, const Sizes&);
 
-// Each gives those of its family that can run the task at these sizes, or none.
+// Each gives the tactics of its family that can run the task at these sizes, or none.
 Tactics loop_tactics(const Task& task, const Sizes& sizes);
 Tactics scan_tactics(const Task& task, const Sizes& sizes);
 Tactics sort_tactics(const Task& task, const Sizes& sizes);
@@ -73,11 +90,11 @@ Tactics thin_tactics(const Task& task, const Sizes& sizes);
 Tactics stem_tactics(const Task& task, const Sizes& sizes);
 Tactics wgmma_tactics(const Task& task, const Sizes& sizes);
 Tactics flash_tactics(const Task& task, const Sizes& sizes);
-Tactics wgmma_flash_tactics(const Task& task, const Sizes& sizes);  // Part of the last.
+Tactics wgmma_flash_tactics(const Task& task, const Sizes& sizes);  // Part of flash_tactics.
 Tactics cublaslt_tactics(const Task& task, const Sizes& sizes);
 Tactics cudnn_tactics(const Task& task, const Sizes& sizes);
 
-// For a step that decodes: the tactics of a family that takes only plain weights.
+// For a step with quantized weights: the tactics of a family that takes only plain weights.
 Tactics after_unpacking(const Task& task, const Sizes& sizes, Family family);
 
 // Gives a kernel for the step's prologue to each tactic that does not run it itself.

@@ -10,7 +10,7 @@
 namespace kiln::cuda {
 namespace {
 
-constexpr int kCodesByLevel[] = {1, 2, 3, 5, 10, 32};
+constexpr int kKernelsByLevel[] = {1, 2, 3, 5, 10, 32};
 constexpr int kSecondsToExplore[] = {0, 0, 0, 3, 8, 20};
 constexpr int kReach = 2;  // How many later steps a tactic is scored with.
 // Short steps overlap more of their neighbours, so it is also scored with those that end within
@@ -204,7 +204,7 @@ void Tuner::recall(const Sizes& sizes) const {
   parallel_for(std::ssize(orders), hardware_threads(), [&](int64_t i) {
     const auto record = cache.get("tactics", key_of(*this, *orders[i].kind, sizes));
     if (!record) return;
-    for (const auto& tactic : catalog.shortlist(*orders[i].kind, sizes, kCodesByLevel[level]))
+    for (const auto& tactic : catalog.shortlist(*orders[i].kind, sizes, kKernelsByLevel[level]))
       if (record->starts_with(tactic->name + "\t")) orders[i].tactic = tactic;
   });
   std::erase_if(orders, [](const Catalog::Order& order) { return !order.tactic; });
@@ -223,7 +223,7 @@ void Tuner::tune(const Sizes& sizes, bool is_typical, const Addresses& constants
       open.push_back(kind);
   std::vector<Tactics> lists(open.size());
   parallel_for(std::ssize(open), hardware_threads(), [&](int64_t k) {
-    lists[k] = catalog.shortlist(*open[k], sizes, kCodesByLevel[level]);
+    lists[k] = catalog.shortlist(*open[k], sizes, kKernelsByLevel[level]);
   });
   double total = 0;
   for (size_t k = 0; k < open.size(); k++)
@@ -247,7 +247,7 @@ void Tuner::tune(const Sizes& sizes, bool is_typical, const Addresses& constants
     // Steps of few rows share multiprocessors, so each choice changes which others are best.
     int entangled = 0, repeating = 0;
     for (size_t k = 0; k < open.size(); k++) {
-      if (std::ranges::find(lists[k], "thin", &Tactic::family) == lists[k].end()) continue;
+      if (!any_depends_on_neighbours(lists[k])) continue;
       entangled++;
       repeating += Exploration::repeats(*open[k]);
     }

@@ -1,8 +1,11 @@
 """Small graphs in the IR's text form, run on the cuda target and compared with the oracle."""
 
 import dataclasses
+import itertools
 import math
 import os
+import random
+import re
 
 import pytest
 import torch
@@ -20,6 +23,8 @@ IS_HOPPER = EMULATES_HOPPER or (
     torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 )
 on_gpu = pytest.mark.cuda
+# `variants` gives only the tactics with this in their names.
+ONLY = os.environ.get("KILN_TEST_TACTICS", "")
 
 DTYPES = {
     **{"b8": torch.bool, "u8": torch.uint8, "i8": torch.int8, "i16": torch.int16},
@@ -112,11 +117,11 @@ class Case:
             "matmul", operands, dtype or a.dtype, [*a.shape[:2], b.shape[1]], attributes
         )
 
-    def decoding(self, x, columns, code, group=0, terms=1):
-        """x times weights that are codes, with a scale, and perhaps an offset, for each group."""
+    def decoding(self, x, columns, stored, group=0, terms=1):
+        """x times quantized weights, with a scale, and perhaps an offset, for each group."""
         depth = x.shape[2]
-        fill = {"u8": below(256), "i8": among([-128, 127, *range(-9, 9)])}.get(code, whole)
-        w = self.weight(code, [1, columns, depth // 2 if code == "u8" else depth], fill)
+        fill = {"u8": below(256), "i8": among([-128, 127, *range(-9, 9)])}.get(stored, whole)
+        w = self.weight(stored, [1, columns, depth // 2 if stored == "u8" else depth], fill)
         more = [self.weight(x.dtype, [columns, depth // group, terms])] if group else []
         operands = [x, w, *self.affine("f32", columns, 2), *more]
         return self.node("matmul", operands, "f32", [*x.shape[:2], columns])
@@ -198,6 +203,18 @@ def proposed_tactics(case):
     if EMULATED and any("attention(" in line for line in case.lines):  # Its cuDNN has none.
         return [name for name in names if "cudnn" not in name]
     return names
+
+
+def variants(case):
+    """One tactic's name for each distinct kernel, with a random choice of its run-time settings."""
+    names = proposed_tactics(case)
+    random.Random(0).shuffle(names)
+    names = [name for name in names if ONLY in name]
+    # Each combination of features comes once before any comes twice.
+    by_features = {}
+    for kernel, name in {name.split("; ")[0]: name for name in names}.items():
+        by_features.setdefault(re.sub(r"\d+", "", kernel), []).append(name)
+    return [name for turn in itertools.zip_longest(*by_features.values()) for name in turn if name]
 
 
 def among(values):

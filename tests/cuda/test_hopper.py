@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from ir_cases import DEVICE, EMULATED, IS_HOPPER, Case, among, on_gpu
-from test_tactics import attend, coded, conv, eight_bit, every_code, matmul, sparse, variants
+from ir_cases import DEVICE, EMULATED, IS_HOPPER, Case, among, on_gpu, variants
+from problems import attend, conv, eight_bit, every_value, matmul, sparse, weight_only
 
 from comparing import relative_error
 from torch_kiln import _core
@@ -12,10 +12,10 @@ from torch_kiln import _core
 CASES = {
     "split": (lambda: matmul("f16", 1, 41, 72, 768, 2, "residual"), "swap split 3"),
     "teams": (lambda: matmul("bf16", 1, 8600, 24, 72, 1), "teams"),
-    "twins": (lambda: matmul("f16", 2, 259, 136, 712, 0, "residual"), "128x128 pair twins"),
-    "twins, many tiles": (lambda: matmul("bf16", 1, 17300, 72, 136, 1), "96 teams twins"),
-    "twins, deep": (lambda: matmul("f16", 2, 259, 136, 832, 1), "128x64 pair twins depth 2"),
-    "twins, ragged": (lambda: matmul("bf16", 1, 131, 104, 488, 0), "128x96 pair twins depth 2"),
+    "multicast": (lambda: matmul("f16", 2, 259, 136, 712, 0, "residual"), "128x128 pair twins"),
+    "multicast, many tiles": (lambda: matmul("bf16", 1, 17300, 72, 136, 1), "96 teams twins"),
+    "multicast, deep": (lambda: matmul("f16", 2, 259, 136, 832, 1), "128x64 pair twins depth 2"),
+    "multicast, ragged": (lambda: matmul("bf16", 1, 131, 104, 488, 0), "128x96 pair twins depth 2"),
     "im2col": (lambda: conv("f32", [2, 9, 7, 40], [24, 3, 3, 40], stride=2, padding=1), "wgmma"),
     "halo": (lambda: conv("f16", [1, 19, 21, 64], [40, 3, 3, 64], padding=1), "halo"),
     "int8": (lambda: eight_bit("i8", [1, 67, 272], [1, 72, 272], "f16"), "wgmma"),
@@ -27,12 +27,18 @@ CASES = {
         "2x64 rows, 32",
     ),
     "attention, split": (lambda: attend("bf16", (8, 2), 3, 1031, 40, "padding", False), "split 4"),
-    "thin": (lambda: coded("bf16", 2, 72, 3872, "u8", 32), "split 2, 3 stages, pulls"),
-    "int4, few rows": (lambda: coded("bf16", 3, 72, 1824, "u8", 96, 2), "decoding 8x64 swap split"),
-    "int4, many rows": (lambda: coded("f16", 37, 72, 4608, "u8", 32), "decoding 32x64 swap depth"),
-    "int4, many tiles": (lambda: coded("f16", 1, 17000, 256, "u8", 64), "decoding 8x64"),
-    "int8, few rows": (lambda: every_code("bf16", "i8", 16), "decoding 16x64"),
-    "int8, many rows": (lambda: coded("bf16", 50, 72, 384, "i8", 32, 2), "decoding 64x64"),
+    "thin": (lambda: weight_only("bf16", 2, 72, 3872, "u8", 32), "split 2, 3 stages, pulls"),
+    "int4, few rows": (
+        lambda: weight_only("bf16", 3, 72, 1824, "u8", 96, 2),
+        "decoding 8x64 swap split",
+    ),
+    "int4, many rows": (
+        lambda: weight_only("f16", 37, 72, 4608, "u8", 32),
+        "decoding 32x64 swap depth",
+    ),
+    "int4, many tiles": (lambda: weight_only("f16", 1, 17000, 256, "u8", 64), "decoding 8x64"),
+    "int8, few rows": (lambda: every_value("bf16", "i8", 16), "decoding 16x64"),
+    "int8, many rows": (lambda: weight_only("bf16", 50, 72, 384, "i8", 32, 2), "decoding 64x64"),
 }
 
 if IS_HOPPER:
@@ -45,7 +51,7 @@ if IS_HOPPER:
         tactic = next(each for each in variants(case) if part in each)
         case.check(exact="attention" not in name, family=tactic)
 
-    def test_rows_of_codes_come_and_go():
+    def test_rows_beside_quantized_weights_come_and_go():
         g = Case(m=(0, 2, 100))
         g.output(g.decoding(g.input("bf16", [1, "m", 256]), 24, "u8", 64))
         g.check(*({"m": m} for m in (2, 0, 1, 8, 9, 27)), family="wgmma decoding 8x64")
@@ -61,7 +67,7 @@ if IS_HOPPER:
     @pytest.mark.slow
     @pytest.mark.parametrize("scheme", ["int8_weights", "int4_weights"])
     @torch.no_grad()
-    def test_a_decoder_gives_the_same_logits_on_either_kernel_for_codes(scheme, monkeypatch):
+    def test_a_quantized_decoder_gives_the_same_logits_on_either_kernel(scheme, monkeypatch):
         from hf.models import accelerated, prompts, tiny
 
         sizes = dict(hidden_size=576, intermediate_size=1024, head_dim=64, initializer_range=0.04)

@@ -27,7 +27,7 @@ def columns(g):
     return g.matmul(g.input("f16", [1, 2, 512]), g.input("f16", [1, "n", 512]))
 
 
-def codes(g):
+def quantized(g):
     return g.decoding(g.input("bf16", [1, "n", 1024]), 24, "u8", 64)
 
 
@@ -57,7 +57,7 @@ CASES = [
     *[("flash 4x", attention), ("scan", scan), ("sort", sort)],
 ]
 if IS_HOPPER:
-    CASES += [("wgmma", rows), ("wgmma decoding", codes), ("flash wgmma", attention)]
+    CASES += [("wgmma", rows), ("wgmma decoding", quantized), ("flash wgmma", attention)]
     CASES += [("wgmma halo", images), ("wgmma 128x64", images)]
 
 

@@ -7,9 +7,18 @@ from pathlib import Path
 
 import pytest
 from ir_cases import EMULATED, Case
-from test_not_finite import masked, with_gaps
-from test_portable import attention
-from test_tactics import coded, conv, eight_bit, matmul, reduction, scan, sparse
+from problems import (
+    attention,
+    conv,
+    eight_bit,
+    masked,
+    matmul,
+    reduction,
+    scan,
+    sparse,
+    weight_only,
+    with_gaps,
+)
 
 from torch_kiln import _core
 from torch_kiln._engine import library_dirs
@@ -43,10 +52,14 @@ PROBLEMS = {
     "attention": (lambda: flash("f16", 131, 64, "padding", True), "flash", "flash"),
     "gaps": (lambda: with_gaps("f16", [128, 3, 3, 64]), "wgmma", "tiled"),
     "fills": (lambda: masked("i32", "spelled", 70), "flash", "flash"),
-    "int4": (lambda: coded("f16", 3, 203, 1056, "u8", 32, 2), "thin", "thin"),
-    "int4 by TMA": (lambda: coded("f16", 3, 203, 1056, "u8", 32, 2), "wgmma decoding", "thin"),
-    "int8 weights": (lambda: coded("f16", 131, 264, 1024, "i8"), "wgmma decoding", "tiled"),
-    "fp8 weights": (lambda: coded("f16", 2, 264, 784, "e4m3"), "thin", "thin"),
+    "int4": (lambda: weight_only("f16", 3, 203, 1056, "u8", 32, 2), "thin", "thin"),
+    "int4 by TMA": (
+        lambda: weight_only("f16", 3, 203, 1056, "u8", 32, 2),
+        "wgmma decoding",
+        "thin",
+    ),
+    "int8 weights": (lambda: weight_only("f16", 131, 264, 1024, "i8"), "wgmma decoding", "tiled"),
+    "fp8 weights": (lambda: weight_only("f16", 2, 264, 784, "e4m3"), "thin", "thin"),
     "int8": (lambda: eight_bit("i8", [3, 13, 11, 64], [136, 3, 3, 64], "f16"), "wgmma", "tiled"),
     "fp8": (lambda: eight_bit("e4m3", [1, 41, 512], [1, 72, 512], "f32", "wide"), "wgmma", "tiled"),
     "sparse": (lambda: sparse("f16", [1, 301, 1024], [1, 272, 1024]), "wgmma sparse", "tiled"),

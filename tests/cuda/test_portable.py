@@ -1,10 +1,9 @@
 """The matmul, convolution and attention kernels that every GPU runs, against the oracle."""
 
-import math
-
 import pytest
 import torch
 from ir_cases import DEVICE, HAS_GPU, Case, among, on_gpu
+from problems import CONVOLUTIONS, attention
 
 __test__ = HAS_GPU
 pytestmark = on_gpu
@@ -62,23 +61,6 @@ def test_float32_is_not_rounded_to_tf32():
     g.output(g.matmul(a, g.weight("f32", [1, 64, 64]))).check(family="tiled")
 
 
-# (input, filter, window)
-CONVOLUTIONS = [
-    ([2, 9, 11, 16], [24, 3, 3, 16], {"padding": 1}),
-    ([1, 12, 12, 40], [72, 1, 1, 40], {"stride": 2}),
-    ([2, 15, 14, 3], [10, 7, 7, 3], {"stride": 2, "padding": 3}),
-    ([1, 64, 64, 3], [32, 7, 7, 3], {"stride": 2, "padding": 3}),
-    ([1, 13, 10, 8], [8, 3, 2, 8], {"stride": (1, 2), "dilation": (2, 3), "padding": (2, 0)}),
-    ([1, 8, 8, 8], [8, 4, 4, 8], {"padding": 1, "after": 2}),
-    ([1, 8, 8, 8], [8, 3, 3, 8], {"stride": 2, "padding": 2, "after": 0}),
-    ([2, 7, 7, 32], [48, 3, 3, 8], {"padding": 1}),
-    ([1, 7, 7, 6], [9, 3, 3, 2], {"padding": 1}),
-    ([2, 9, 9, 16], [16, 3, 3, 1], {"padding": 1}),
-    ([3, 50, 8], [16, 5, 8], {"stride": 3, "padding": 2}),
-    ([2, 5, 6, 7, 8], [16, 3, 3, 3, 8], {"stride": (1, 2, 1), "padding": 1}),
-]
-
-
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 @pytest.mark.parametrize(("x", "w", "window"), CONVOLUTIONS, ids=str)
 def test_convolution(dtype, x, w, window):
@@ -128,23 +110,6 @@ def test_convolution_with_dynamic_sizes():
     y = g.conv(x, g.weight("bf16", [24, 3, 3, 16]), stride=2, padding=1, affine=1)
     sizes = [(2, 8, 8), (1, 1, 1), (0, 4, 4), (3, 17, 6)]
     g.output(g.permute(y, [0, 3, 1, 2])).check(*(dict(zip("nhw", s)) for s in sizes))
-
-
-def attention(g, dtype, heads, queries, keys, size, mask=None, causal=False):
-    """Heads lie side by side in memory, as projections leave them."""
-    shapes = [[2, n, h, size] for n, h in [(queries, heads[0]), (keys, heads[1]), (keys, heads[1])]]
-    operands = [g.permute(g.input(dtype, s, torch.randn), [0, 2, 1, 3]) for s in shapes]
-    scores = [2, heads[0], queries, keys]
-    if mask == "padding":
-        operands.append(g.view(g.input("b8", [2, keys], among([1, 1, 0])), scores, "i0, i3"))
-    elif mask == "sparse":
-        operands.append(g.input("b8", scores, among([1] + [0] * 40)))
-    elif mask:
-        bias = g.input(mask, scores[1:], among([0.0, 1.0, -2.0, -math.inf]))
-        operands.append(g.view(bias, scores, "i1, i2, i3"))
-    attributes = f"value={2 / math.sqrt(size)} {'causal' * causal}"
-    y = g.node("attention", operands, dtype, [2, heads[0], queries, size], attributes)
-    return g.output(g.permute(y, [0, 2, 1, 3]))
 
 
 @pytest.mark.parametrize(

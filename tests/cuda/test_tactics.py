@@ -2,15 +2,12 @@
 
 import collections
 import functools
-import itertools
 import os
-import random
-import re
 
 import pytest
 import torch
-from ir_cases import DTYPES, EMULATES_HOPPER, Case, among, on_gpu, proposed_tactics, two_of_four
-from test_portable import attention
+from ir_cases import EMULATES_HOPPER, Case, among, on_gpu, variants
+from problems import attend, conv, eight_bit, matmul, reduction, scan, sparse, weight_only
 
 from torch_kiln import _core
 
@@ -21,89 +18,6 @@ pytestmark = on_gpu
 # variant is forced on at least one problem.
 MOST = int(os.environ.get("KILN_TEST_VARIANTS", "0"))
 AT_LEAST = 24
-# Forces only those with this in their names.
-ONLY = os.environ.get("KILN_TEST_TACTICS", "")
-
-
-def matmul(dtype, batch, m, n, k, affine, tail=None, shared=False):
-    g = Case()
-    attributes = "tf32" * (dtype == "f32")
-    x = g.input(dtype, [batch, m, k])
-    w = g.input(dtype, [batch, n, k]) if batch > 1 else g.weight(dtype, [1, n, k])
-    if shared:
-        x = g.spread(g.input(dtype, [1, m, k]), [batch, m, k])
-    y = g.matmul(x, w, affine, attributes, dtype="f32" if tail == "wide" else None)
-    if tail == "residual":
-        y = g.cast(g.map("add", g.map("abs", y), g.input(dtype, y.shape)), dtype)
-    if tail == "gate":
-        y = g.cast(
-            g.map("mul", y, g.map("abs", g.matmul(x, g.weight(dtype, w.shape), affine))), dtype
-        )
-    return g.output(g.permute(y, [0, 2, 1]) if tail == "transpose" else y)
-
-
-def conv(dtype, x, w, affine=1, residual=False, **window):
-    g = Case()
-    attributes = "tf32" * (dtype == "f32")
-    y = g.conv(
-        g.input(dtype, x), g.weight(dtype, w), affine=affine, attributes=attributes, **window
-    )
-    if residual:
-        y = g.cast(g.map("add", g.map("abs", y), g.input(dtype, y.shape)), dtype)
-    return g.output(y)
-
-
-def every_code(dtype, code, rows):
-    """Each row of the result is a column of the decoded weights, which hold all finite codes."""
-    g = Case()
-    bits = torch.arange(256 * 256).view(1, 256, 256).add(torch.arange(256)[:, None]).byte()
-    if code == "e4m3":
-        bits[bits % 128 == 127] = 0
-    w = g.weight(code, bits.shape, lambda _: bits.view(DTYPES[code]))
-    depth = 512 if code == "u8" else 256
-    x = g.input(dtype, [1, rows, depth], lambda shape: torch.eye(rows, depth)[None])
-    return g.output(g.node("matmul", [x, w], "f32", [1, rows, 256]))
-
-
-def coded(dtype, m, n, k, code, group=0, terms=1):
-    g = Case()
-    y = g.decoding(g.input(dtype, [1, m, k]), n, code, group, terms)
-    return g.output(g.map("add", y, g.input(dtype, y.shape)))
-
-
-def eight_bit(code, x, w, result, attributes="", **window):
-    """With a residual of codes, and a result that is quantized again."""
-    g = Case()
-    x, w = g.input(code, x), g.weight(code, w)
-    product = g.conv if len(x.shape) == 4 else g.matmul
-    y = product(x, w, affine=2, attributes=attributes, dtype=result, **window)
-    if result == "i32":
-        return g.output(y)
-    total = g.map("add", y, g.cast(g.input(code, y.shape), "f32"))
-    return g.output(g.quantize(g.map("mul", total, g.constant(1.5, total)), code))
-
-
-def sparse(dtype, x, w, **window):
-    g = Case()
-    product = g.conv if len(x) == 4 else g.matmul
-    x, w = g.input(dtype, x), g.weight(dtype, w, two_of_four)
-    return g.output(product(x, w, affine=1, attributes="sparse", **window))
-
-
-def reduction(shape, axes, fn="add"):
-    g = Case()
-    x = g.input("f16", shape)
-    total = g.reduce(fn, x, axes)
-    return g.output(total if "arg" in fn else g.map("sub", x, g.spread(total, shape)))
-
-
-def scan(shape):
-    g = Case()
-    return g.output(g.node("scan", [g.input("i32", shape)], "i32", shape, "fn=add axes=[1]"))
-
-
-def attend(*arguments):
-    return attention(Case(), *arguments)
 
 
 SMALL = [
@@ -126,14 +40,14 @@ SMALL = [
     (conv, "f16", [2, 1501, 80], [72, 3, 80], 1, False, {"stride": 2, "padding": 1}),
     (conv, "f16", [2, 29, 31, 48], [48, 5, 5, 1], 2, False, {"padding": 2}),
     (conv, "f16", [2, 29, 31, 48], [48, 3, 3, 1], 2, True, {"stride": 2, "padding": 1}),
-    (coded, "bf16", 1, 1000, 3072, "u8", 64),
-    (coded, "f16", 13, 203, 1056, "u8", 32, 2),
-    (coded, "bf16", 3, 131, 1040, "i8"),
-    (coded, "f16", 37, 72, 512, "i8", 128),
-    (coded, "bf16", 2, 264, 784, "e4m3"),
-    (coded, "f16", 301, 136, 256, "e4m3"),
-    (coded, "bf16", 131, 200, 2880, "u8", 96, 2),
-    (coded, "bf16", 50, 72, 3328, "i8", 32, 2),
+    (weight_only, "bf16", 1, 1000, 3072, "u8", 64),
+    (weight_only, "f16", 13, 203, 1056, "u8", 32, 2),
+    (weight_only, "bf16", 3, 131, 1040, "i8"),
+    (weight_only, "f16", 37, 72, 512, "i8", 128),
+    (weight_only, "bf16", 2, 264, 784, "e4m3"),
+    (weight_only, "f16", 301, 136, 256, "e4m3"),
+    (weight_only, "bf16", 131, 200, 2880, "u8", 96, 2),
+    (weight_only, "bf16", 50, 72, 3328, "i8", 32, 2),
     (eight_bit, "i8", [1, 129, 1552], [1, 264, 1552], "f16"),
     (eight_bit, "i8", [2, 67, 768], [2, 131, 768], "i32"),
     (eight_bit, "e4m3", [1, 41, 3072], [1, 200, 3072], "f32", "wide"),
@@ -167,7 +81,7 @@ LARGE = [
     (conv, "f16", [2, 45, 50, 192], [200, 5, 3, 192], 0, False, {"padding": (1, 2)}),
     (conv, "f16", [3, 225, 223, 3], [64, 7, 7, 3], 2, False, {"stride": 2, "padding": 3}),
     (conv, "f32", [2, 4001, 1], [200, 10, 1], 1, True, {"stride": 5}),
-    (coded, "bf16", 9, 40008, 768, "u8", 32),
+    (weight_only, "bf16", 9, 40008, 768, "u8", 32),
     (eight_bit, "e4m3", [1, 9001, 336], [1, 1032, 336], "bf16"),
     (eight_bit, "i8", [5, 101, 83, 64], [64, 3, 3, 64], "f16", {"padding": 1}),
     (attend, "bf16", (2, 2), 523, 1301, 80, None, False),
@@ -179,18 +93,6 @@ def make(problem):
     build, *arguments = problem
     window = arguments.pop() if isinstance(arguments[-1], dict) else {}
     return build(*arguments, **window)
-
-
-def variants(case):
-    """One tactic's name for each distinct kernel, with a random choice of its run-time settings."""
-    names = proposed_tactics(case)
-    random.Random(0).shuffle(names)
-    names = [name for name in names if ONLY in name]
-    # Each combination of features comes once before any comes twice.
-    by_features = {}
-    for code, name in {name.split("; ")[0]: name for name in names}.items():
-        by_features.setdefault(re.sub(r"\d+", "", code), []).append(name)
-    return [name for turn in itertools.zip_longest(*by_features.values()) for name in turn if name]
 
 
 @functools.cache

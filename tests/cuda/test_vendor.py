@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from ir_cases import DEVICE, EMULATED, HAS_GPU, Case, among, on_gpu
-from test_portable import CONVOLUTIONS, attention
+from problems import CONVOLUTIONS, attention
 
 import torch_kiln
 from torch_kiln._engine import library_dirs

@@ -238,8 +238,9 @@ void Body::store(int i) {
   if (const int bytes = vectors_.vector_bytes(i)) {
     const Instruction& source = loop_.code[x.in[0]];
     const bool packs = quantizes(source) && source.dtype == x.dtype;
-    out_.line("{0} {1}[{2}]; EACH(l, {2}) {1}[l] = {3};", packs ? DType::f32 : compute_type(x.dtype),
-              name_of(i), axis->width, packs ? value(source.in[0]) : stored);
+    out_.line("{0} {1}[{2}]; EACH(l, {2}) {1}[l] = {3};",
+              packs ? DType::f32 : compute_type(x.dtype), name_of(i), axis->width,
+              packs ? value(source.in[0]) : stored);
     return out_.line("{}store{}<{}>({}, {});", guard, packs ? "_quantized" : "", bytes,
                      address_of_vector(i), name_of(i));
   }

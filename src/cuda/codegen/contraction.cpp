@@ -38,16 +38,17 @@ void write_tail(Source& out, int width, size_t loads_ahead) {
   };
   Body early(out, vectors), late(out, vectors);
   std::vector<int> ahead;
-  // Beside codes, float32 factors for each row would take most of the registers, and of L1's time.
-  const bool has_codes = std::ranges::any_of(loop.code, [](const Instruction& x) {
+  // In an epilogue with quantized values, rows share the float32 scales of their columns. Loading
+  // those for each row would take most of the registers, and of L1's time.
+  const bool has_quantized = std::ranges::any_of(loop.code, [](const Instruction& x) {
     return (x.kind == Instruction::load || x.kind == Instruction::store) && is_quantized(x.dtype);
   });
-  const std::vector<int> factors = has_codes ? write_factors(out, vectors) : std::vector<int>();
-  if (!has_codes) out.line("struct Factors {{ void load(const Args&, Index) {{}} }};");
+  const std::vector<int> factors = has_quantized ? write_factors(out, vectors) : std::vector<int>();
+  if (!has_quantized) out.line("struct Factors {{ void load(const Args&, Index) {{}} }};");
   out.line("struct Tail {{");
   for (int i = 0; i < loop.code.size() && ahead.size() < loads_ahead; i++) {
     const Instruction& x = loop.code[i];
-    if (has_codes && x.kind == Instruction::load && out.task().is_constant(x.slot)) continue;
+    if (has_quantized && x.kind == Instruction::load && out.task().is_constant(x.slot)) continue;
     // One for the whole step, such as a position in a cache.
     const bool is_single =
         x.kind == Instruction::load && x.expr.constant() && !out.task().is_constant(x.slot);
@@ -250,8 +251,8 @@ bool suits_decoding(const Step& step) {
 void write_decoding(Source& out) {
   const Step& step = out.task().step;
   const Expr depth = step.operand(Role::x).shape[2];
-  out.line("using Code = {};", step.operand(Role::w).dtype);
-  out.line("constexpr int DEPTH_OF_CODES = {};", depth);
+  out.line("using Weight = {};", step.operand(Role::w).dtype);
+  out.line("constexpr int WEIGHT_DEPTH = {};", depth);
   if (step.has_groups()) {
     const Operand& groups = step.operand(Role::group_scales);
     out.line("constexpr int GROUP = {}, TERMS = {};", depth / groups.shape[1], groups.shape[2]);

@@ -17,7 +17,7 @@ struct Contraction {
 void write_contraction(Source& out, size_t loads_ahead = 3);
 
 // Whether kernels/decoding.cuh can serve the step: its operand is 16-bit, its depth is constant,
-// and no run of 32 codes spans two groups.
+// and no run of 32 weights spans two groups.
 bool suits_decoding(const Step& step);
 // Defines what that file asks for.
 void write_decoding(Source& out);

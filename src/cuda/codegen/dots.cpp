@@ -55,13 +55,18 @@ double estimate(const Task& task, const Loop* prologue, const Sizes& sizes) {
   const Step& step = task.step;
   const Operand& w = step.operand(Role::w);
   const double products = step.flops(sizes) / 2, size = byte_size(w.dtype);
-  const double each = (w.has_aligned_rows() ? 4 : 12) + (size == 1 ? 2 : 0) +
-                      (step.has_groups() ? 8 : 0) +
-                      (prologue ? static_cast<double>(prologue->code.size()) / 2 : 0);
-  const double instructions = products * each + static_cast<double>(sizes(numel(step.shape))) * 300;
-  return 1.3 + std::max({instructions / 128 / task.architecture.multiprocessors / 1000,
-                         products * size / 3e6,
-                         static_cast<double>(sizes(numel(w.shape))) * size / 2.5e6});
+  const Rates& r = task.architecture.rates;
+  double each = w.has_aligned_rows() ? r.dots_product : r.dots_unaligned_product;
+  if (size == 1) each += r.dots_dequantize;
+  if (step.has_groups()) each += r.dots_group_scale;
+  if (prologue) each += static_cast<double>(prologue->code.size()) / 2;
+  const auto results = static_cast<double>(sizes(numel(step.shape)));
+  const double instructions = products * each + results * r.dots_result;
+
+  const double issue = instructions / 128 / task.architecture.multiprocessors / r.dots_issue;
+  const double cache = products * size / r.dots_cache_bandwidth;
+  const double memory = static_cast<double>(sizes(numel(w.shape))) * size / r.dots_bandwidth;
+  return r.dots_launch + std::max({issue, cache, memory});
 }
 
 }  // namespace

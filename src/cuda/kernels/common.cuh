@@ -11,7 +11,10 @@
   extern "C" __global__ void __launch_bounds__(THREADS, blocks) \
       kernel(const __grid_constant__ Args a)
 
-// As in launch.h.
+// The device's side of Release and Control in launch.h, which describes their fields.
+//
+// With dependent launch a kernel starts before the one before it has ended. It may then fetch
+// constants, but must come to its "dependency wait" before it touches any other memory.
 enum Release { kAtEntry, kAfterWait, kBeforeEpilogue };
 struct Control {
   u64* stamp;
@@ -25,16 +28,19 @@ struct Control {
   void release_if(Release now) const {
     if (release == now) release_next_kernel();
   }
-  // Until this returns, a kernel may touch no memory but constants.
+  // The dependency wait.
   void wait() const {
     wait_for_inputs();
     release_if(kAfterWait);
   }
   void wait_for_inputs() const { overtakes ? see_finished_kernels() : wait_for_previous_kernel(); }
+  // Prefetches the block's share of a later kernel's weights into L2. See look_ahead.h.
   void look_ahead() const {
     if (bytes_ahead && threadIdx.x == blockDim.x - 1)
       prefetch_run(ahead + blockIdx.x * bytes_ahead, bytes_ahead);
   }
+  // Every kernel ends with this. A kernel that overtook the one before it waits for that one now,
+  // so that its own end implies the other's. Only late blocks can be last, so only they stamp.
   void finish() const {
     if (overtakes && threadIdx.x == 0 && blockIdx.x + 1 == gridDim.x) wait_for_previous_kernel();
     if (stamp && threadIdx.x % 128 == 0 && blockIdx.x + 512 >= gridDim.x)
@@ -187,6 +193,7 @@ void store(T* to, const Wide<T> (&x)[N]) {
   packed.template store<Bytes>(to);
 }
 
+// Rounds to the nearest value of an 8-bit type, and saturates.
 template <class T>
 Wide<T> quantize(float x) {
   return widen(bit_cast<T>(u8(pack_quantized(x, 0, 0, 0, T{}))));
@@ -194,11 +201,13 @@ Wide<T> quantize(float x) {
 template <int Bytes, class T, int N>
 void store_quantized(T* to, const float (&x)[N]) {
   Pack<T, N> packed;
-  EACH(l, N / 4) packed.words[l] = pack_quantized(x[4 * l], x[4 * l + 1], x[4 * l + 2], x[4 * l + 3], T{});
+  EACH(l, N / 4)
+  packed.words[l] = pack_quantized(x[4 * l], x[4 * l + 1], x[4 * l + 2], x[4 * l + 3], T{});
   packed.template store<Bytes>(to);
 }
 
-// Whether `position` may be used. Where it is wanted and out of range, that is a fault.
+// Whether an index that comes from data may be used. If it is `wanted` but out of range, this
+// reports a fault at the step's `site`.
 inline bool check_position(const Control& control, u32 site, bool wanted, i64 position,
                            i64 extent) {
   const bool inside = u64(position) < u64(extent);

@@ -1,34 +1,39 @@
-// Turns weights that are codes into pairs of 16-bit operands, in registers.
+// Turns quantized weights into pairs of 16-bit operands, in registers.
 //
 // The generator defines:
-//   Code            the weights' type: Operand, i8, e4m3, or u8 for pairs of 4-bit codes
-//   GROUP           codes that share a scale, or 0; TERMS, 2 with an offset; and groups_at
+//   Weight          the weights' type: Operand, i8, e4m3, or u8 for pairs of 4-bit values
+//   GROUP           weights that share a scale, or 0 if they have no groups
+//   TERMS           what each group has: 1 for a scale, 2 for a scale and an offset
+//   groups_at       the address of such a term
 //   GROUPS_ALIGNED  whether each column's scales and offsets are whole runs of 16 bytes
-//   DEPTH_OF_CODES  depth()
+//   WEIGHT_DEPTH    depth(), as a constant
 #pragma once
 
 #include "epilogue.cuh"
 
-constexpr int kPairsInWord = kSame<Code, u8> ? 4 : 2 / sizeof(Code);
-constexpr int kTerms = GROUP ? DEPTH_OF_CODES / larger(GROUP, 1) * TERMS : 0;  // Of a column.
-// A byte by itself is that many times 2^-133 in bfloat16, since subnormals lead on to the first
-// normals, and fma never flushes them. So one fma can both centre a 4-bit code and scale it.
-constexpr bool kLeavesBytes = kSame<Code, u8> && kSame<Operand, bf16> && GROUP > 0 && TERMS == 1;
-// What decode() gives has to be multiplied by this. Sums are, unless apply_terms() has done it.
-constexpr float kUnit = kSame<Code, i8> && kSame<Operand, bf16> ? 64 : 1;
+constexpr int kPairsInWord = kSame<Weight, u8> ? 4 : 2 / sizeof(Weight);
+constexpr int kTerms = GROUP ? WEIGHT_DEPTH / larger(GROUP, 1) * TERMS : 0;  // Of a column.
+// Read as a bfloat16, the bits of a byte n mean n * 2^-133: the subnormals lead on to the first
+// normals in equal steps, and fma never flushes them. So decode() can leave a 4-bit value as it is,
+// and one fma in apply_terms() both centres and scales it.
+constexpr bool kLeavesBytes = kSame<Weight, u8> && kSame<Operand, bf16> && GROUP > 0 && TERMS == 1;
+// What decode() gives has to be multiplied by kUnit. With groups, apply_terms() does that.
+// kUnitOfSums is the factor that is left for the finished sums.
+constexpr float kUnit = kSame<Weight, i8> && kSame<Operand, bf16> ? 64 : 1;
 constexpr float kUnitOfSums = kLeavesBytes ? 0x1p32f : GROUP ? 1 : kUnit;
 
-// Two of an Operand.
+// A word that holds x twice, as Operand.
 inline u32 both(float x) { return pack(x, x, Operand{}); }
 inline u32 plus(u32 pair, u32 other) { return fma_pairs(pair, both(1), other, Operand{}); }
 
-// The weights of one word. Integers are placed in the last bits of a power of two, which is then
-// taken away. Unless `InOrder`, pair i of 4-bit codes holds weights i and i + 4, which is quicker.
-template <bool InOrder, class T = Code>
+// Decodes the weights of one word. An integer is placed in the last bits of a power of two, which
+// is then subtracted. Unless `InOrder`, pair i of 4-bit values holds weights i and i + 4, which is
+// quicker.
+template <bool InOrder, class T = Weight>
 void decode(u32 word, u32* pairs) {
   constexpr bool kIsF16 = kSame<Operand, f16>;
   constexpr u32 kPower = kIsF16 ? 0x64006400 : 0x43004300;
-  if constexpr (kLeavesBytes) {  // The upper code of each byte stays 16 times too large.
+  if constexpr (kLeavesBytes) {  // The upper value of each byte stays 16 times too large.
     EACH(l, 4) {
       const u32 two = InOrder ? permute(word, 0, l * 0x0101) : word >> l / 2 * 8;
       const u32 ones = InOrder ? 0x00100001 : 0x00010001 << l % 2 * 4;
@@ -42,7 +47,7 @@ void decode(u32 word, u32* pairs) {
   } else if constexpr (kSame<T, i8> && kIsF16) {
     EACH(l, 2) pairs[l] = plus(permute(word ^ 0x80808080, kPower, l ? 0x5352 : 0x5150), 0xe480e480);
   } else if constexpr (kSame<T, i8>) {
-    EACH(l, 2) {  // No power of two has room for eight bits.
+    EACH(l, 2) {  // bfloat16's mantissa has no room for eight bits, so this scales a subnormal.
       const u32 bytes = permute(word ^ 0x80808080, 0, l ? 0x4342 : 0x4140);
       pairs[l] = fma_pairs(bytes, both(0x1p127f), both(-128 / kUnit), Operand{});
     }
@@ -76,8 +81,8 @@ void apply_terms(const Operand* terms, u32* pairs) {
   }
 }
 
-// Has `Threads` start to copy `Count` terms of each of `Columns`. Past a column's last come zeros.
-// `first` and `Count` are multiples of 8.
+// Has `Threads` threads start to copy `Count` terms of each of `Columns` columns into shared
+// memory. Zeros follow a column's last term. `first` and `Count` are multiples of 8.
 template <int Columns, int Count, int Pitch, int Threads>
 void fetch_terms(const Args& a, Operand* to, Index first_column, int first) {
   constexpr int kAtOnce = GROUPS_ALIGNED ? 8 : 1;

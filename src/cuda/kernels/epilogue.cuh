@@ -2,8 +2,8 @@
 //
 // The generator defines the types Operand and Result; the sizes batches, rows, columns and depth;
 // bias_at and scale_at; Tail, whose `load` and `finish` take TAIL_WIDTH columns of one row; and the
-// Factors of those columns. If the filters have GAPS, `term` is one product of a sum, or 0 at a
-// gap.
+// Factors of those columns. GAPS says that some zeros of the filters are only filling, which must
+// not turn an infinite input into NaN. `term` is then one product of a sum, or 0 at such a gap.
 #pragma once
 
 using Sum = Wide<Result>;
@@ -30,8 +30,8 @@ struct alignas(2 * sizeof(Sum)) Affine {
   }
 };
 
-// Tensor cores multiply a gap in the filters like any weight, which shows only if the sum is NaN.
-// Those of x that are NaN are computed again, one term at a time.
+// Tensor cores multiply a gap in the filters like any weight, which matters only if it makes the
+// sum NaN. So each sum in `x` that is NaN is computed again, one term at a time.
 template <int N>
 void sum_again_without_gaps(const Args& a, Index batch, Index row, Index column, Sum (&x)[N]) {
   bool any = false;
@@ -50,7 +50,8 @@ void sum_again_without_gaps(const Args& a, Index batch, Index row, Index column,
   }
 }
 
-// Neighbouring columns of one row, starting at a multiple of kColumns. They may lie past the edge.
+// What a thread passes through the epilogue at a time: neighbouring columns of one row, from a
+// multiple of kColumns on. They may lie past the edge.
 struct Piece {
   static constexpr int kColumns = GATED ? 16 : 8, kTails = 8 / TAIL_WIDTH;
   Tail tails[kTails];
@@ -77,7 +78,8 @@ struct Piece {
       if (row < rows(a) && column + l * TAIL_WIDTH < columns(a)) visit(l, result_row, first + l);
     }
   }
-  // May come long before `finish`, but not before the dependency wait.
+  // Loads the epilogue's operands, such as a residual. It may come long before `finish`, but not
+  // before the dependency wait.
   void load(const Args& a, Index batch, Index row, Index column) {
     each_tail(a, batch, row, column, [&](int i, Index r, Index v) { tails[i].load(a, r, v); });
   }

@@ -30,7 +30,8 @@ constexpr bool kHoldsQueries = kDepth * SLABS <= 128;
 using Queries = LeftFragment[SLABS][kDepth / 16];
 using Scores = SumFragment[SLABS][KEYS / 8];
 using Sums = SumFragment[SLABS][kDepth / 8];
-constexpr int kMasks = MASK_BY_KEY ? 1 : SLABS;  // Slabs share a mask that is the same for all rows.
+constexpr int kMasks =
+    MASK_BY_KEY ? 1 : SLABS;  // Slabs share a mask that is the same for all rows.
 using Masks = Softmax::Masks<KEYS / 8>[kMasks];
 
 // Has the block start to copy `Count` rows into shared memory, in pieces of 8 elements. A row for
@@ -157,7 +158,8 @@ KERNEL(RESIDENT) {
     }
 
     // sums += weights values
-    const TransposedRightTile<kPitch> value_tile(own_keys + kValuesStart + row_to_load(lane) * kPitch + byte_to_load(lane));
+    const TransposedRightTile<kPitch> value_tile(own_keys + kValuesStart +
+                                                 row_to_load(lane) * kPitch + byte_to_load(lane));
     UNROLL for (int j = 0; j < KEYS / 8; j += 2) {
       LeftFragment weights[SLABS];
       EACH(slab, SLABS) pack_weights(weights[slab], scores[slab][j], scores[slab][j + 1]);
@@ -175,7 +177,8 @@ KERNEL(RESIDENT) {
   wait_for_copies<0>();
   __syncthreads();
   if constexpr (kSplitsKeys) {
-    EACH(slab, SLABS) joiner.store_partial(key_warp, first_row + slab * 16, softmax[slab], sums[slab]);
+    EACH(slab, SLABS)
+    joiner.store_partial(key_warp, first_row + slab * 16, softmax[slab], sums[slab]);
     __syncthreads();
     joiner.finish();
   } else {

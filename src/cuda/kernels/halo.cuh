@@ -30,7 +30,8 @@ struct Shared : Workspace {
   u32 x_empty(int stage) const { return empty(stages + stage); }
 };
 
-// Columns change first, so a block keeps its own if their count divides that of the blocks.
+// Where a tile lies. Successive tiles differ in their columns first. So a block keeps its columns,
+// and can keep their weights, if the tiles across divide the number of blocks.
 struct Place {
   const Args* a;
   int batch, column, image, y, x;
@@ -99,7 +100,8 @@ inline void produce(const Args& a, Shared shared) {
   }
 }
 
-// A warp's way through the stages of one tile. It frees each when the next has been started.
+// Takes a warp through the stages of one tile. It frees a stage once it has queued the next one's
+// instructions.
 struct Reader {
   Shared shared;
   Ring w_ring, x_ring;

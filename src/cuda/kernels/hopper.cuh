@@ -92,7 +92,7 @@ inline void load_box(u32 to, u32 barrier, const TensorMap& map, int4 at) {
       "r"(barrier), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
       : "memory");
 }
-// Into both blocks of a cluster of two, each of which counts it on its own barrier.
+// Loads a box into both blocks of a cluster of two. Each counts its bytes on its own barrier.
 inline void multicast_box(u32 to, u32 barrier, const TensorMap& map, int4 at) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -100,7 +100,8 @@ inline void multicast_box(u32 to, u32 barrier, const TensorMap& map, int4 at) {
       "r"(barrier), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(u16(3))
       : "memory");
 }
-// One filter tap of consecutive pixels of the result. `at` is where the first one's window starts.
+// TMA's im2col: loads what one filter tap reads for consecutive pixels of the result. `at` is where
+// the first pixel's window starts.
 inline void load_pixels(u32 to, u32 barrier, const TensorMap& map, int4 at, u16 dx, u16 dy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"

@@ -6,7 +6,7 @@
 
 namespace last_bit {
 
-// The sum of two numbers, the second of which holds what the first has no room for.
+// A double-double: the sum of two numbers, of which `low` holds the rounding error of `high`.
 struct Long {
   f64 high, low = 0;
 };

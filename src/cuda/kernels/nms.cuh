@@ -10,17 +10,20 @@ constexpr int kSharedBytes = 0;
 
 struct Box {
   T low[2], high[2];
-  Box(const Args& a, Index i) { EACH(l, 2) low[l] = box_at(a, i)[l], high[l] = box_at(a, i)[2 + l]; }
+  Box(const Args& a, Index i) {
+    EACH(l, 2) low[l] = box_at(a, i)[l], high[l] = box_at(a, i)[2 + l];
+  }
   T area() const { return rounded::mul(high[0] - low[0], high[1] - low[1]); }
   bool overlaps(const Box& other) const {
     T sides[2];
-    EACH(l, 2) sides[l] = ::fmax(::fmin(high[l], other.high[l]) - ::fmax(low[l], other.low[l]), T(0));
+    EACH(l, 2)
+    sides[l] = ::fmax(::fmin(high[l], other.high[l]) - ::fmax(low[l], other.low[l]), T(0));
     const T both = rounded::mul(sides[0], sides[1]);
     return both / (area() + other.area() - both) > THRESHOLD;
   }
 };
 
-// After the boxes' rows comes one that holds what is suppressed so far.
+// A box's row of bits. One more row follows the last box's, and marks the boxes suppressed so far.
 inline u32* row_of(const Args& a, Index box) {
   return reinterpret_cast<u32*>(scratch(a)) + i64(box) * ceil_div(boxes(a), 32);
 }
@@ -55,7 +58,7 @@ inline void walk_boxes(const Args& a) {
   for (Index word = 0; word < words; word++) {
     const u32 own = next;
     next = diagonal(word + 1);
-    // Every warp settles these 32 for itself, which saves a barrier.
+    // Every warp works out which of these 32 boxes are suppressed, which saves a barrier.
     u32 gone = suppressed[word];
     EACH(l, 32) {
       const u32 bits = __shfl_sync(~0u, own, l);

@@ -44,7 +44,8 @@ inline void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
-// Drops what this multiprocessor has cached of memory that those may have written.
+// For a kernel that skips that wait: drops this multiprocessor's cached copies of memory that
+// earlier kernels may have written.
 inline void see_finished_kernels() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // For memory that nothing in the launch writes. The compiler may load it once for many uses.
@@ -98,7 +99,7 @@ inline u32 pack(float low, float high, bf16) {
 }
 
 // Four floats, quantized to the type of the last argument.
-#define KILN_PACK_QUANTIZED(type)                                                \
+#define KILN_PACK_QUANTIZED(type)                                            \
   u32 word;                                                                  \
   asm("{.reg .s32 a, b, c, d; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;" \
       "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; cvt.pack.sat." type     \
@@ -141,13 +142,13 @@ inline u32 kept(u32 x) {
 }
 // Each digit of `choice` picks one of the eight bytes.
 inline u32 permute(u32 low, u32 high, u32 choice) { return __byte_perm(low, high, choice); }
-// (x & mask) ^ other. The compiler would take an instruction for each constant.
+// (x & mask) ^ other, in one instruction. For constants the compiler would take two.
 inline u32 masked_xor(u32 x, u32 mask, u32 other) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(other));
   return x;
 }
 
-// These are within two units in the last place.
+// The next three are within two units in the last place.
 inline float quick_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -211,7 +212,7 @@ inline void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
-// Until at most `Pending` of this thread's committed groups are under way.
+// Waits until at most `Pending` of this thread's committed groups are under way.
 template <int Pending>
 void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
@@ -219,7 +220,8 @@ void wait_for_copies() {
 #endif
 }
 
-// 16 bytes of shared memory, for the lanes that want them. The compiler would branch.
+// Loads 16 bytes of shared memory in the lanes that want them. For an `if` the compiler would
+// branch.
 inline void load_if(bool wanted, u32 (&x)[4], const void* from) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];}"
                : "+r"(x[0]), "+r"(x[1]), "+r"(x[2]), "+r"(x[3])
@@ -265,7 +267,7 @@ inline void mma(i32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, i8) {
 inline void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, e4m3) {
   KILN_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
 }
-// mma.sync would cut the low bits off instead.
+// Without this, mma.sync would truncate a float to TF32 instead of rounding it.
 inline u32 round_to_tf32(u32 x) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(x) : "f"(__uint_as_float(x)));
   return x;

@@ -8,7 +8,7 @@
 
 namespace kiln::smem {
 
-// For what grows with a problem's sizes, and may be far more than any GPU has.
+// For a size that grows with the problem, and may be far more than any GPU has.
 using Size = long long;
 
 template <class T>

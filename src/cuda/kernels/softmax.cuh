@@ -3,22 +3,27 @@
 // The heads that share a key head are worked on together: row r of a problem is query r / group of
 // its head r % group. The generator defines:
 //   T, HEAD, SCALE, CAUSAL       the operands' type and last size, and the op's attributes
-//   SPELLED                      another attribute of the op
+//   SPELLED                      the model spelled out its softmax. A false mask then replaces even
+//   a
+//                                NaN score, and a row with no visible key gives NaN, not 0
 //   MASK, Mask, MASK_BY_KEY      whether there is one, its type, and whether all rows share it
 //   TRIMS                        look for the last key that the mask lets through
 //   batches, key_heads, group, queries, keys; q_at, k_at, v_at, mask_at, result_at
 #pragma once
 
 constexpr bool kAddsMask = MASK && !kSame<Mask, b8>;
-// The scale can wait for the exponential, unless something is added first or it reorders scores.
+// The scale is folded into the exponential, unless a mask is added before that, or the scale is not
+// positive and so changes which score is largest.
 constexpr bool kScalesFirst = kAddsMask || !(SCALE > 0);
 constexpr float kToBase2 = quick::kLog2E * (kScalesFirst ? 1 : SCALE);
-// Each lane then reads the mask of one key in 32, and most steps find nothing to hide.
+// For a boolean mask that all rows share, each lane reads one key in 32 and the warp votes. Most
+// steps then find nothing to hide.
 constexpr bool kVotesOnMask = MASK_BY_KEY && !kAddsMask;
 
 inline float minus_infinity() { return bit_cast<float>(0xff800000u); }
 
-// What an element of the mask makes of a score.
+// Applies an element of the mask to a score. An i32 holds a float, which replaces the score if its
+// last bit is set, and is added to it otherwise.
 template <class Element>
 float masked(float score, Element x) {
   if constexpr (kSame<Element, b8>) {
@@ -30,7 +35,7 @@ float masked(float score, Element x) {
   }
 }
 
-// A run of rows of one batch and key head.
+// A block's rows, which are consecutive rows of one batch and key head.
 struct Rows {
   const Args& a;
   Index batch, key_head, first, end;
@@ -65,9 +70,10 @@ inline Index last_wanted(const Rows& rows, Index end, char* scratch) {
   return rows.a.control.worst_case ? end : last[0];
 }
 
-// The two rows that a thread has of a warp's 16. Scores and results are in fragments of 8 columns.
+// The running softmax of the two rows that a thread has of a warp's 16. Scores and results are in
+// fragments of 8 columns, as fragments.cuh describes them.
 struct Softmax {
-  float peak[2] = {minus_infinity(), minus_infinity()};
+  float peak[2] = {minus_infinity(), minus_infinity()};  // The largest score so far.
   float total[2] = {};  // Of this thread's columns alone, until `gather_totals`.
   Index query[2];
   const Mask* mask[2];
@@ -106,6 +112,7 @@ struct Softmax {
     }
   }
 
+  // Applies the mask, and hides the keys that lie past the last or that the causal mask excludes.
   // `all_visible` is how many keys every row of the warp may see, were it not for the mask.
   template <int N>
   void hide(const Args& a, float (&scores)[N][4], const Masks<N>& masks, Index first_key,
@@ -160,7 +167,9 @@ struct Softmax {
     }
   }
 
-  void gather_totals() { EACH(l, 4) total[l % 2] += __shfl_xor_sync(~0u, total[l % 2], 1 << l / 2); }
+  void gather_totals() {
+    EACH(l, 4) total[l % 2] += __shfl_xor_sync(~0u, total[l % 2], 1 << l / 2);
+  }
   static float normalizer(const Args& a, float total) {
     return total == 0 && (!SPELLED || keys(a) == 0) ? 0 : 1 / total;
   }
@@ -183,7 +192,8 @@ void store_rows(const Rows& rows, int first_row, const Softmax& softmax, const f
   UNROLL for (int half = 0; half < 2; half++) {
     const float scale = Softmax::normalizer(rows.a, softmax.total[half]);
     u32* to = reinterpret_cast<u32*>(staged + (lane / 4 + half * 8) * Pitch) + lane % 4;
-    EACH(l, HEAD / 8) to[l * 4] = pack(sums[l][half * 2] * scale, sums[l][half * 2 + 1] * scale, T{});
+    EACH(l, HEAD / 8)
+    to[l * 4] = pack(sums[l][half * 2] * scale, sums[l][half * 2 + 1] * scale, T{});
   }
   __syncwarp();
   EACH(l, ceil_div(HEAD * 2, 32)) {

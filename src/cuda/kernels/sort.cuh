@@ -22,7 +22,7 @@ struct alignas(2 * sizeof(Key)) Item {
 };
 static_assert(sizeof(Item) == kLayout.item_bytes());
 
-// Keys are in the order of their numbers, with every NaN last.
+// Maps a number to an unsigned key of the same order, with every NaN last.
 template <class Number>
 Key key_of(Number x) {
   constexpr Key kSign = Key(1) << (8 * sizeof(Key) - 1);
@@ -37,7 +37,8 @@ inline Item* runs_of(const Args& a, int pass, Index line) {
   return reinterpret_cast<Item*>(scratch(a)) + (pass % 2 * i64(lines(a)) + line) * along(a);
 }
 
-// Hands on the item that has the place `rank` in the run of `length` that begins at `first`.
+// Stores the item of this `rank` in the sorted run of `length` that begins at `first`. It goes to
+// the result if the run is the whole line, and otherwise to scratch memory for the next pass.
 inline void put(const Args& a, Index line, Index first, i64 length, Index rank, Item item) {
   if (rank >= kept(a)) return;
   if (length >= along(a)) {

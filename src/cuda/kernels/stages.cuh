@@ -7,7 +7,8 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// A position in a ring of pipeline stages.
+// A position in a ring of pipeline stages. `phase` flips with each turn, as the stages' barriers
+// do.
 struct Ring {
   int stage, phase;
   static Ring after(u32 steps, u32 stages) {
@@ -18,9 +19,10 @@ struct Ring {
   }
 };
 
-// Rows of 128 swizzled bytes, in groups of 8 that lie `pitch` rows apart. A transposed operand that
-// is wider goes on `slice_bytes` later. In a cluster an address carries the block's rank, which is
-// masked off. Adding 1 moves on by 16 bytes: the swizzle is a function of the address alone.
+// wgmma's descriptor of an operand in shared memory. The operand has rows of 128 swizzled bytes, in
+// groups of 8 that lie `pitch` rows apart. A transposed operand that is wider than one row goes on
+// `slice_bytes` later. In a cluster an address carries the block's rank, which is masked off.
+// Adding 1 to a descriptor moves it on by 16 bytes, since the swizzle depends on the address alone.
 inline u64 describe(u32 address, u64 pitch = 8, u32 slice_bytes = 16) {
   return 1ull << 62 | pitch * 8 << 32 | slice_bytes / 16 << 16 | (address & 0x3ffff) >> 4;
 }

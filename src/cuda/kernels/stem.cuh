@@ -27,7 +27,7 @@ struct Shared {
   char weights[TILE_N * kWeightPitch];
   char staged[kWarps][16 * kStagedPitch];
   Affine affine[TILE_N];
-  u32 offsets[kLayout.offsets()];  // Of each element of depth from its window's first.
+  u32 offsets[kLayout.offsets()];  // In the patch, of each term of a sum from its window's start.
   // Channels last, so that the lanes of a gather fall into different banks.
   Element patch[kPatchElements];
 };
@@ -161,7 +161,7 @@ struct Warp {
   }
 };
 
-// A block keeps its columns, and takes every so many tiles.
+// Blocks are persistent. Each keeps its columns, and so their weights, for all of its tiles.
 KERNEL(RESIDENT) {
   a.control.release_if(kAtEntry);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());

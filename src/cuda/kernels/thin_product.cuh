@@ -1,9 +1,9 @@
 // One warp's part of thin.cuh's product: 16 columns, over the warp's share of the depth.
 //
 // The weights are mma's left operand, whose 16 rows they fill, and the few rows of x are its right
-// operand. So the fragments are transposed: a quad holds columns `quad` and `quad + 8` of the result.
-// A sum may take the depth in any order, as long as both operands agree. Each lane therefore takes
-// two neighbouring runs of each slice, with plain 16-byte loads.
+// operand. So the fragments are transposed: a quad holds columns `quad` and `quad + 8` of the
+// result. A sum may take the depth in any order, as long as both operands agree. Each lane
+// therefore takes two neighbouring runs of each slice, with plain 16-byte loads.
 #pragma once
 
 #include "fragments.cuh"
@@ -27,7 +27,7 @@ using Weights = u32[2][kRun / 2];
 struct Product {
   const Stream& stream;
   const int quad = quad_of_lane();
-  const int part = place_in_quad();                   // Which quarter of each slice it takes.
+  const int part = place_in_quad();                    // Which quarter of each slice it takes.
   const int column = stream.warp / SPLIT * 16 + quad;  // The first of its two, in the block.
   const u32 first_depth = stream.first_slice * kSlice + part * 2 * kRun;
 
@@ -37,7 +37,7 @@ struct Product {
                               kept(stream.offset_of_run(quad, 2 * part + 1))};
   const u32 first_term = kept(column * kTermPitch + (kGroupsRepeat ? term_of(first_depth) : 0));
 
-  u32 x[kRun / 8][4] = {};  // A run of row `quad`. It stays zero if there is no such row.
+  u32 x[kRun / 8][4] = {};           // A run of row `quad`. It stays zero if there is no such row.
   SumFragment sums[kSlabs][2] = {};  // Two chains of sums hide the latency of mma.
 
   static u32 term_of(u32 depth) { return depth / larger(GROUP, 1) * TERMS; }

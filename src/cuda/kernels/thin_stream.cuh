@@ -39,7 +39,7 @@ struct Stream : Stages {
            (warp * STAGES + u32(step) % STAGES + 1) * 8;
   }
   int4 box(int step) const {
-    return {(first_slice + step) * int(128 / sizeof(Code)), int(first_column), 0, 0};
+    return {(first_slice + step) * int(128 / sizeof(Weight)), int(first_column), 0, 0};
   }
   void fetch(int step) const {
     barrier_expect(barrier(step), kStageBytes);

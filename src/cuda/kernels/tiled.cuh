@@ -154,7 +154,8 @@ KERNEL(1) {
     UNROLL for (int k = 0; k < kAtOnce; k++) {
       const int i = first + k * kDown;
       Wide<Result> x[Piece::kColumns];
-      EACH(l, Piece::kColumns) x[l] = cast<Result>(affine[l](sums[i * kSumPitch + piece_column + l]));
+      EACH(l, Piece::kColumns)
+      x[l] = cast<Result>(affine[l](sums[i * kSumPitch + piece_column + l]));
       pieces[k].finish(a, batch, row + i, column + piece_column, x);
     }
   }

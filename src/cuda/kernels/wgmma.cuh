@@ -1,13 +1,14 @@
 // Matmul and convolution on Hopper, where wgmma reads both operands from shared memory.
 //
 // Beside what wgmma_pipeline.cuh needs, the generator defines:
-//   SLICE_BYTES how much of a slice can be other than zero
-//   PROMOTES    each stage's sums are added in float32, since wgmma keeps few bits of e4m3's
+//   SLICE_BYTES  how much of a slice can be other than zero
+//   PROMOTES     each stage's sums are added in float32, since wgmma keeps few bits of e4m3's
 //   sparse_wgmma(), if SPARSE
 #pragma once
 
 #include "wgmma_pipeline.cuh"
 
+// Multiplies a stage into sums of its own, and then adds those to the tile's in float32.
 template <class T>
 void add_promoted(T& tile, u32 x, u32 w) {
   Accumulator part[kSlabs][kFragments * 4];
@@ -28,7 +29,8 @@ void add_promoted(T& tile, u32 x, u32 w) {
   }
 }
 
-// An instruction takes 32 bytes of the kept weights, and 64 of x.
+// Multiplies a stage of 2:4 sparse weights. An instruction takes 32 bytes of their nonzero half,
+// and 64 of x.
 template <class T>
 void add_sparse(T& tile, Shared shared, u32 x, u32 w) {
   Pack<u32, 2> positions[kSlabs][larger(DEPTH / 2, 1)];
@@ -49,6 +51,7 @@ void add_sparse(T& tile, Shared shared, u32 x, u32 w) {
   tile.pin_all();
 }
 
+// Keeps the tensor cores busy by queueing each stage's instructions before the last stage's end.
 template <class T>
 void multiply_overlapped(const Args& a, Shared shared, T& tile, u32 nth, int team) {
   Ring ring = Ring::after(nth * steps(a), a.control.stages);

@@ -1,18 +1,20 @@
 // The entry point of the kernels in which one thread brings operands in by TMA, while warpgroups
-// multiply and store. Blocks are persistent: each takes every so many tiles.
+// multiply and store. Blocks are persistent: of n blocks, each takes every nth tile.
 //
 // It comes after a kernel's own kLayout, Shared, Place, kOtherStages, produce and multiply.
 #pragma once
 
 constexpr int kSharedBytes = kLayout.bytes(kMaxStages) + kTileLayout.bytes();
 
+// A consumer warp's loop over its tiles. `nth` counts those of the block, over both teams.
 inline void consume(const Args& a, Shared shared, int warp) {
   const u32 team = TEAMS > 1 ? warp / 4 : 0, blocks = gridDim.x / SPLIT;
   const u32 count = Place::count(a);
   u32 number = blockIdx.x / SPLIT + team * blocks;
   if (number >= count) return;
-  if (kHasPeers) cluster_wait();  // Our peers' barriers exist.
-  // The producer waits for us: ptxas would hoist griddepcontrol.wait above the work before it.
+  if (kHasPeers) cluster_wait();  // The other blocks' barriers now exist.
+  // The producer does the dependency wait for the consumers. In their own code, ptxas would hoist
+  // griddepcontrol.wait above the work that is meant to come before it.
   if (!CONSTANT_AFFINE) barrier_wait_long(shared.inputs_ready(), 0);
   Tile tile{a, shared.tile, warp};
   Place place(a, number);
@@ -50,7 +52,7 @@ KERNEL(kBorrowsRegisters ? 1 : 2) {
   if (warp == kConsumerWarps && elect_one()) prefetch_map(a.maps[0]), prefetch_map(a.maps[1]);
   if (threadIdx.x < a.control.stages + kOtherStages) {
     barrier_init(shared.full(threadIdx.x), 1);
-    barrier_init(shared.empty(threadIdx.x), 4 * GROUPS * TWINS);
+    barrier_init(shared.empty(threadIdx.x), 4 * GROUPS * MULTICAST);
   }
   if (threadIdx.x == 0) barrier_init(shared.inputs_ready(), 1);
   if (TEAMS > 1 && threadIdx.x < 2) barrier_init(shared.turn(threadIdx.x), 4 * GROUPS);

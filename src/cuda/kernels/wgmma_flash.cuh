@@ -117,7 +117,7 @@ KERNEL(RESIDENT) {
     softmax.hide(a, scores, masks, Index(step) * KEYS, all_visible);
     softmax.add(scores, shrink);
     pin_all(scores);
-    // Its loop also keeps ptxas from moving the wait for the sums above the softmax.
+    // The loop in this wait also keeps ptxas from moving the wait for the sums above the softmax.
     pipeline.wait_for_next();
   };
   auto pack_all = [&] {

@@ -3,7 +3,7 @@
 //
 // maps[0] is x and maps[1] the weights. Beside what wgmma_tile.cuh needs, the generator defines:
 //   DEPTH       128-byte slices of x in a pipeline stage
-//   SPREAD      slices of x for each of the weights: more than 1 if those are codes
+//   SPREAD      slices of x for each of the weights: more than 1 if those are quantized
 //   RAGGED      the depth (of each tap) is no whole number of slices. Matrices are then mapped as
 //               [batch][tap][row][depth], and otherwise as [batch][slice][row][128 bytes], so that
 //               one copy brings a whole stage. What lies outside a map reads as zero.
@@ -24,13 +24,13 @@ constexpr int kXBytes = kLayout.x_bytes(), kValueBytes = kLayout.value_bytes();
 constexpr int kWBytes = kLayout.weight_bytes();
 constexpr int kStageBytes = kLayout.stage_bytes(), kKeptBytes = kLayout.kept_bytes();
 
-static_assert(TWINS == 1 || (SPLIT == 1 && !KEPT_STEPS && !CONVOLVES));
+static_assert(MULTICAST == 1 || (SPLIT == 1 && !KEPT_STEPS && !CONVOLVES));
 
 constexpr bool kIsLarge = TILE_M * TILE_N >= 8192;
 // Large tiles are bound by arithmetic, and keep pulling weights into L2 this many stages early.
 // Small ones pull in all that they can at the start.
 constexpr int kAhead = (kIsLarge ? 6 : 48) * SPREAD / DEPTH;
-// The most stages of weights that are fetched before the first x, which has to wait behind them.
+// The most stages of weights to fetch before the dependency wait. The first x queues behind them.
 constexpr int kMostEarly = kIsLarge ? larger((80 << 10) / kWBytes, 1) : kMaxStages;
 constexpr bool kLooksAhead = kIsLarge && CONSTANT_WEIGHTS && !KEPT_STEPS;
 constexpr int kOtherStages = KEPT_STEPS > 0;
@@ -43,18 +43,19 @@ struct Shared : Workspace {
   u32 kept(int step) const { return base + step * kWBytes; }
 };
 
+// Where a tile lies in the result. The blocks of a cluster that multicasts take neighbouring rows.
 struct Place {
   int batch, row, column;
-  static u32 down(const Args& a) { return ceil_div(rows(a), TILE_M * TWINS); }
+  static u32 down(const Args& a) { return ceil_div(rows(a), TILE_M * MULTICAST); }
   static u32 across(const Args& a) { return ceil_div(columns(a), TILE_N); }
-  static u32 count(const Args& a) { return batches(a) * down(a) * across(a) * TWINS; }
+  static u32 count(const Args& a) { return batches(a) * down(a) * across(a) * MULTICAST; }
 
   Place(const Args& a, u32 tile) {
-    const u32 twin = tile % TWINS;  // The second may lie past the last row.
-    tile /= TWINS;
+    const u32 rank = tile % MULTICAST;  // The second block may lie past the last row.
+    tile /= MULTICAST;
     batch = X_BATCHED || W_BATCHED || batches(a) > 1 ? tile / (down(a) * across(a)) : 0;
     tile -= batch * down(a) * across(a);
-    row = ((ROWS_FIRST ? tile % down(a) : tile / across(a)) * TWINS + twin) * TILE_M;
+    row = ((ROWS_FIRST ? tile % down(a) : tile / across(a)) * MULTICAST + rank) * TILE_M;
     column = (ROWS_FIRST ? tile / down(a) : tile % across(a)) * TILE_N;
   }
   Index row_of(int i) const { return row + i; }
@@ -63,11 +64,11 @@ struct Place {
   static int pullers(const Args& a) {
     if (!kIsLarge) return 1;
     return ROWS_FIRST ? down(a)
-                      : smaller(down(a), larger(gridDim.x / SPLIT / TWINS / across(a), 1u));
+                      : smaller(down(a), larger(gridDim.x / SPLIT / MULTICAST / across(a), 1u));
   }
-  // In stages. One that is not among them never gets there.
+  // The first stage that this tile prefetches. A tile that is not among the pullers has no turn.
   int first_turn(int pullers) const {
-    const int own = row / (TILE_M * TWINS);
+    const int own = row / (TILE_M * MULTICAST);
     return own < pullers ? own : 1 << 30;
   }
 };
@@ -90,14 +91,14 @@ struct Cursor {
     }
   }
 
-  // Calls copy(i, coordinates) for the boxes of a stage. A slice is as deep as `Spread` of x.
-  // Twins' parts of a slice lie side by side, so each slice is then a box.
-  template <int Spread, int Twins = 1, class Copy>
+  // Calls copy(i, coordinates) for the boxes of a stage. A slice is as deep as `Spread` slices of
+  // x. With multicast, the two blocks' halves of a slice lie side by side, so each slice is a box.
+  template <int Spread, int Multicast = 1, class Copy>
   void each_box(int step, int row, int batch, Copy copy) const {
     constexpr int kElements = Spread > 1 ? 128 : kSlice;
     const u32 slice = u32(first_slice + step * DEPTH) / Spread;
     if constexpr (!RAGGED) {
-      EACH(l, Twins > 1 ? DEPTH : 1) copy(l, int4{0, row, int(slice + l), batch});
+      EACH(l, Multicast > 1 ? DEPTH : 1) copy(l, int4{0, row, int(slice + l), batch});
       return;
     }
     EACH(l, DEPTH / Spread) {
@@ -110,12 +111,12 @@ struct Cursor {
     return {0, place.column, (first_slice + step * DEPTH) / 2, 0};
   }
 
-  static int first_fetched() { return blockIdx.x % TWINS * (TILE_N / TWINS); }
+  static int first_fetched() { return blockIdx.x % MULTICAST * (TILE_N / MULTICAST); }
 
   void prefetch_weights(int step) const {
     if constexpr (SPARSE) return prefetch_box(a.maps[1], kept_values(step));
-    each_box<SPREAD, TWINS>(step, place.column + first_fetched(), W_BATCHED ? place.batch : 0,
-                            [&](int, int4 at) { prefetch_box(a.maps[1], at); });
+    each_box<SPREAD, MULTICAST>(step, place.column + first_fetched(), W_BATCHED ? place.batch : 0,
+                                [&](int, int4 at) { prefetch_box(a.maps[1], at); });
   }
   void load_weights(int step, u32 to, u32 barrier) const {
     if constexpr (SPARSE) {
@@ -124,10 +125,10 @@ struct Cursor {
                       {0, first_slice + step * DEPTH, place.column / 16, 0});
     }
     const int column = place.column + first_fetched();
-    each_box<SPREAD, TWINS>(step, column, W_BATCHED ? place.batch : 0, [&](int i, int4 at) {
+    each_box<SPREAD, MULTICAST>(step, column, W_BATCHED ? place.batch : 0, [&](int i, int4 at) {
       const u32 own = to + (i * TILE_N + first_fetched()) * 128;
-      TWINS > 1 ? multicast_box(own, barrier, a.maps[1], at)
-                : load_box(own, barrier, a.maps[1], at);
+      MULTICAST > 1 ? multicast_box(own, barrier, a.maps[1], at)
+                    : load_box(own, barrier, a.maps[1], at);
     });
   }
   void load_x(int step, u32 to, u32 barrier) {
@@ -145,11 +146,12 @@ struct Cursor {
   }
 };
 
+// The producer thread, which fetches the operands of all of the block's tiles.
 inline void produce(const Args& a, Shared shared) {
   const int stages = a.control.stages, count = steps(a), pullers = Place::pullers(a);
   u32 tile = blockIdx.x / SPLIT;
   Cursor first(a, tile);
-  if (TWINS > 1) cluster_wait();
+  if (MULTICAST > 1) cluster_wait();
   // Weights do not depend on the previous kernel: fill the first stages, and pull more into L2.
   const int early =
       CONSTANT_WEIGHTS && !KEPT_STEPS ? smaller(smaller(stages, kMostEarly), count) : 0;
@@ -195,13 +197,14 @@ inline void produce(const Args& a, Shared shared) {
       }
     }
   }
-  // The block must outlive its twin's last arrivals.
+  // With multicast, the other block still arrives on this one's barriers, which must outlive that.
 #pragma unroll 1
-  for (int i = 0; TWINS > 1 && i < stages; i++, ring.advance(stages))
+  for (int i = 0; MULTICAST > 1 && i < stages; i++, ring.advance(stages))
     barrier_wait(shared.empty(ring.stage), ring.phase);
 }
 
-// A stage at a time, each of which ends before the next starts: it holds registers that are needed.
+// Multiplies one stage at a time, with no overlap. It is for products whose stages use registers,
+// beside the sums, that the next stage needs again.
 template <class Stage>
 void multiply_in_turn(const Args& a, Shared shared, Tile& tile, u32 nth, int team, Stage stage) {
   Ring ring = Ring::after(nth * steps(a), a.control.stages);

@@ -3,10 +3,11 @@
 // Beside what epilogue.cuh needs, the generator defines wgmma() for the tile's width, and:
 //   TILE_M, TILE_N  rows and columns of a tile
 //   SWAP            the weights are wgmma's 64-row operand, so TILE_M can be any multiple of 8
-//   GROUPS          warpgroups that share a tile
+//   GROUPS          warpgroups that share a tile (cooperative)
 //   TEAMS           2: two warpgroups alternate tiles, one multiplying while the other stores
+//                   (ping-pong)
 //   SPLIT, OWNERS   blocks of a cluster that share a tile's depth, and how many of them finish it
-//   TWINS           2: the blocks of a cluster have the same columns, and each fetches half of the
+//   MULTICAST       2: the blocks of a cluster have the same columns, and each fetches half of the
 //                   weights for both
 //   CHUNK           fragments that pass through shared memory at a time
 #pragma once
@@ -33,7 +34,7 @@ constexpr int kStagedRows = kTileLayout.staged_rows(), kPitch = kTileLayout.pitc
 constexpr int kPiecesAcross = kTileLayout.staged_columns() / Piece::kColumns;
 constexpr int kPieces = kStagedRows * kPiecesAcross, kRounds = ceil_div(kPieces, 32);
 
-// How many chunks' operands fit in registers beside the accumulators.
+// For how many chunks the epilogue's operands fit in registers beside the accumulators.
 constexpr int kSpareRegisters = (kBorrowsRegisters ? 196
                                  : THREADS == 160  ? 160
                                                    : 64) -
@@ -46,7 +47,7 @@ constexpr int kPartialBytes = kTileLayout.partial_bytes();
 constexpr int kAffineStart = kTileLayout.affine_start();
 constexpr int kBarriersStart = kTileLayout.barriers_start();
 static_assert(sizeof(Affine) == 8);
-constexpr bool kHasPeers = SPLIT * TWINS > 1;
+constexpr bool kHasPeers = SPLIT * MULTICAST > 1;
 static_assert(SPLIT == 1 || kSlabs * TEAMS == 1);
 
 // One warp's share of each tile. A `Place` has the tile's `batch` and first `column`, and gives the
@@ -67,7 +68,7 @@ struct Tile {
     return reinterpret_cast<Affine*>(memory + kAffineStart) + (warp / 4 * 2 + parity) * TILE_N;
   }
 
-  // Comes a tile ahead of the `take_affine` that uses it.
+  // Loads a tile's scales and biases. It comes one tile before the `take_affine` that uses them.
   template <class Place>
   void fetch_affine(const Place& place) {
     if constexpr (kHasAffine) EACH(l, kAffines) {
@@ -166,7 +167,7 @@ struct Tile {
   template <class T = Result>
   void stage(int chunk, char* to) {
     const int slab = slab_of(chunk);
-    u32 packed[CHUNK][2];  // Stored last, since no load of factors can pass a store.
+    u32 packed[CHUNK][2];  // Stored last: the compiler cannot move a load of a scale above a store.
     UNROLL for (int i = 0; i < CHUNK; i++) {
       Sum v[4];
       EACH(l, 4) v[l] = sums[slab][(chunk * CHUNK % kOwned + i) * 4 + l];
@@ -200,7 +201,7 @@ struct Tile {
     char* const staged = memory + kPartialBytes + warp * kStagedRows * kPitch;
     UNROLL for (int chunk = 0; chunk < kChunks; chunk++) {
       if (chunk + kChunksAhead < kChunks) load(place, chunk + kChunksAhead);
-      // If a round is whole rows, a lane keeps its columns.
+      // If each round covers whole rows, a lane has the same columns in all of them.
       const int first = (SWAP ? mma_row(slab_of(chunk)) : mma_column(chunk)) +
                         lane % kPiecesAcross * Piece::kColumns;
       const Piece::Columns own(a, place.batch, place.column + first);
@@ -243,14 +244,15 @@ struct Workspace {
   u32 partials_arrived() const { return turn(2); }
   u32 inputs_ready() const { return turn(3); }
 
+  // Tells each producer that fills the stage that this warp has read it.
   void free(int stage, int lane) const {
-    if (lane >= TWINS) return;
-    TWINS > 1 ? barrier_arrive_in_cluster(in_block(lane, empty(stage)))
-              : barrier_arrive(empty(stage));
+    if (lane >= MULTICAST) return;
+    MULTICAST > 1 ? barrier_arrive_in_cluster(in_block(lane, empty(stage)))
+                  : barrier_arrive(empty(stage));
   }
   void wait_as_producer(const Args& a) const {
-    // It has no need of these peers, but racecheck ends a cluster's wait only once all threads
-    // wait.
+    // The producer needs nothing of the other blocks. But under compute-sanitizer's racecheck, a
+    // cluster's barrier completes only once all of its threads wait on it.
     if (SPLIT > 1) cluster_wait();
     a.control.wait_for_inputs();
     barrier_arrive(inputs_ready());

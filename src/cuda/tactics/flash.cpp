@@ -4,12 +4,44 @@
 namespace kiln::cuda {
 namespace {
 
+// The constants of kernels/flash.cuh.
 struct Variant {
-  int row_warps, slabs, key_warps, keys, split = 1;
+  int row_warps = 1, slabs = 1, key_warps = 1, keys = 0, split = 1;
   Release release = kAtEntry;
 
   int rows() const { return 16 * row_warps * slabs; }
   int threads() const { return 32 * row_warps * key_warps; }
+  int key_parts() const { return key_warps * split; }  // Warps that share the keys of a row.
+};
+
+// The order breaks ties between equal estimates.
+constexpr Variant kVariants[] = {
+    // For many queries, each warp has rows of its own.
+    {.row_warps = 4, .slabs = 2, .keys = 64},
+    {.row_warps = 4, .slabs = 2, .keys = 32},
+    {.row_warps = 8, .keys = 64},
+    {.row_warps = 4, .keys = 64},
+    {.row_warps = 4, .keys = 32},
+    {.row_warps = 4, .keys = 128},
+    {.row_warps = 4, .keys = 16},
+    {.row_warps = 2, .keys = 16},
+    {.row_warps = 2, .keys = 64},
+    // For fewer, warps share out the keys.
+    {.row_warps = 2, .key_warps = 2, .keys = 32},
+    {.row_warps = 2, .key_warps = 2, .keys = 64},
+    {.row_warps = 2, .key_warps = 4, .keys = 32},
+    {.key_warps = 4, .keys = 16},
+    {.key_warps = 4, .keys = 32},
+    {.key_warps = 8, .keys = 32},
+    // For decoding, the blocks of a cluster do so too.
+    {.key_warps = 4, .keys = 32, .split = 2},
+    {.key_warps = 4, .keys = 32, .split = 4},
+    {.key_warps = 4, .keys = 32, .split = 8},
+    {.key_warps = 4, .keys = 16, .split = 8},
+    {.key_warps = 2, .keys = 64, .split = 8},
+    {.key_warps = 4, .keys = 64, .split = 4},
+    {.key_warps = 8, .keys = 16, .split = 8},
+    {.key_warps = 8, .keys = 32, .split = 4},
 };
 
 class FlashTactic : public Tactic {
@@ -18,10 +50,9 @@ class FlashTactic : public Tactic {
     const Attention& p = problem_;
     const smem::Flash layout{p.head, v.rows(), v.key_warps, v.keys, v.split};
     const int depth = layout.depth();
-    const int64_t keys = sizes(p.keys);
-    const int parts = v.key_warps * v.split;
-    trims_ = p.is_worth_trimming(sizes) && keys > int64_t{parts} * v.keys;
+    trims_ = p.is_worth_trimming(sizes) && sizes(p.keys) > int64_t{v.key_parts()} * v.keys;
     family = "flash";
+    rivals_libraries = true;
     code = fmt::format("flash {}x{} rows, {}x{} keys{}{}", v.row_warps, 16 * v.slabs, v.key_warps,
                        v.keys, v.split > 1 ? fmt::format(", split {}", v.split) : "",
                        trims_ ? ", trims" : "");
@@ -35,20 +66,7 @@ class FlashTactic : public Tactic {
                                     task.architecture.shared_bytes / shared_bytes),
                            1, 4);
     blocks_ = p.problems() * ceil_div(p.rows(), Expr(v.rows())) * v.split;
-
-    // In cycles. A warp's step has a latency, and takes its share of a multiprocessor's quarter.
-    const double seen = static_cast<double>(task.step.causal ? (keys + v.rows()) / 2 : keys);
-    const double steps = std::ceil(seen / (parts * v.keys));
-    const double issue =
-        v.keys * (v.slabs * (depth / 16.0 + 3.5) + depth / 32.0 + depth * 0.06 / v.row_warps) + 60;
-    const auto waves =
-        static_cast<double>(ceil_div(sizes(blocks_), task.architecture.multiprocessors));
-    const double busy = waves * (steps * issue + 200) * v.threads() / 128;
-    const double chain =
-        std::ceil(waves / resident_) * (steps * std::max(1.6 * issue, 600.0) + 800);
-    const double joining =
-        parts > 1 ? 250 + 12.0 * (v.key_warps + v.split) + (v.split > 1 ? 500 : 0) : 0;
-    estimate = 1.2 + (std::hypot(busy, chain) + joining) / 1700 + 0.01 * int{v.release};
+    estimate = microseconds(task, sizes, depth);
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
@@ -65,11 +83,11 @@ class FlashTactic : public Tactic {
 
   std::vector<Launch> launches(const Task&, std::span<const Kernel> kernels,
                                const Sizes& sizes) const override {
-    const bool is_one_step = sizes(problem_.keys) <= int64_t{v_.split} * v_.key_warps * v_.keys;
+    const bool is_one_step = sizes(problem_.keys) <= int64_t{v_.key_parts()} * v_.keys;
     Launch launch(kernels[0], sizes, sizes(blocks_),
                   is_one_step ? bytes_of_one_step_ : shared_bytes);
     launch.cluster = v_.split;
-    launch.looks_ahead = v_.key_warps * v_.split > 1;
+    launch.looks_ahead = v_.key_parts() > 1;
     launch.control.release = v_.release;
     return {launch};
   }
@@ -77,6 +95,31 @@ class FlashTactic : public Tactic {
   int shared_bytes, registers;
 
  private:
+  // A warp's step takes its share of a quarter of the multiprocessor, and also has a latency.
+  double microseconds(const Task& task, const Sizes& sizes, int depth) const {
+    const Rates& r = task.architecture.rates;
+    const int64_t keys = sizes(problem_.keys);
+    const double seen = static_cast<double>(task.step.causal ? (keys + v_.rows()) / 2 : keys);
+    const double steps = std::ceil(seen / (v_.key_parts() * v_.keys));
+    const auto waves =
+        static_cast<double>(ceil_div(sizes(blocks_), task.architecture.multiprocessors));
+
+    // In cycles. The first three are for one key.
+    const double multiplying = depth / 16.0, loading = depth / 32.0;
+    const double fetching = depth * r.flash_fetch / v_.row_warps;
+    const double issue =
+        v_.keys * (v_.slabs * (multiplying + r.flash_softmax) + loading + fetching) + r.flash_step;
+    const double busy = waves * (steps * issue + r.flash_block) * v_.threads() / 128;
+    const double step_latency = std::max(r.flash_stalls * issue, r.flash_step_latency);
+    const double latency =
+        std::ceil(waves / resident_) * (steps * step_latency + r.flash_block_latency);
+    double joining = 0;
+    if (v_.key_parts() > 1) joining = r.flash_join + r.flash_join_part * (v_.key_warps + v_.split);
+    if (v_.split > 1) joining += r.flash_join_cluster;
+    return r.flash_launch + (std::hypot(busy, latency) + joining) / r.clock +
+           kTieBreak * int{v_.release};
+  }
+
   Variant v_;
   Attention problem_;
   Expr blocks_;
@@ -88,15 +131,9 @@ class FlashTactic : public Tactic {
 
 Tactics flash_tactics(const Task& task, const Sizes& sizes) {
   if (task.step.op != Op::attention) return {};
-  static const std::vector<Variant> variants = {
-      {4, 2, 1, 64},    {4, 2, 1, 32},    {8, 1, 1, 64},    {4, 1, 1, 64},    {4, 1, 1, 32},
-      {4, 1, 1, 128},   {4, 1, 1, 16},    {2, 1, 1, 16},    {2, 1, 1, 64},    {2, 1, 2, 32},
-      {2, 1, 2, 64},    {2, 1, 4, 32},    {1, 1, 4, 16},    {1, 1, 4, 32},    {1, 1, 8, 32},
-      {1, 1, 4, 32, 2}, {1, 1, 4, 32, 4}, {1, 1, 4, 32, 8}, {1, 1, 4, 16, 8}, {1, 1, 2, 64, 8},
-      {1, 1, 4, 64, 4}, {1, 1, 8, 16, 8}, {1, 1, 8, 32, 4}};
   const Attention problem(task.step);
   Tactics tactics = wgmma_flash_tactics(task, sizes);
-  for (Variant v : variants) {
+  for (Variant v : kVariants) {
     if (v.split > 1 && (!task.architecture.has_wgmma || sizes(problem.keys) <= 128)) continue;
     for (Release release : {kAtEntry, kAfterWait}) {
       v.release = release;

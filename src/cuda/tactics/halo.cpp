@@ -63,6 +63,7 @@ class HaloTactic : public Tactic {
  public:
   HaloTactic(const std::shared_ptr<const Problem>& problem, const Variant& v) : p_(problem), v_(v) {
     family = "wgmma";
+    rivals_libraries = true;
     code = fmt::format("wgmma halo {} depth {}, {} ahead{}", v.name(), v.depth, v.x_stages,
                        v.keeps_weights ? ", keeps weights" : "");
     name = code + v.settings();
@@ -99,21 +100,29 @@ class HaloTactic : public Tactic {
   Variant v_;
 };
 
+// A tile is 8 pixels wide, so its rows are 8 for each line. The order breaks ties.
 std::vector<WgmmaTile> all_tiles() {
   std::vector<WgmmaTile> tiles;
-  for (int m : {112, 128, 160, 192, 224, 256})
-    tiles.insert(tiles.end(), {{m, 64, true, 1, 2}, {m, 128, true, 2}});
-  for (int n : {128, 160, 192, 256}) tiles.insert(tiles.end(), {{128, n, false, 2}, {64, n}});
-  for (int n : {16, 32, 64, 80, 96, 128}) tiles.push_back({256, n, false, 2});
-  for (int n : {16, 32, 48, 64, 96, 128, 160}) tiles.push_back({128, n, false, 1, 2});
-  for (int n : {8, 16, 32, 48, 64}) tiles.push_back({256, n, false, 1, 2});
+  auto add = [&](const WgmmaTile& tile) { tiles.push_back(tile); };
+  for (int m : {112, 128, 160, 192, 224, 256}) {
+    add(tile_of(m, 64).swapped().ping_pong());
+    add(tile_of(m, 128).swapped().cooperative());
+  }
+  for (int n : {128, 160, 192, 256}) {
+    add(tile_of(128, n).cooperative());
+    add(tile_of(64, n));
+  }
+  for (int n : {16, 32, 64, 80, 96, 128}) add(tile_of(256, n).cooperative());
+  for (int n : {16, 32, 48, 64, 96, 128, 160}) add(tile_of(128, n).ping_pong());
+  for (int n : {8, 16, 32, 48, 64}) add(tile_of(256, n).ping_pong());
+  // For small images, whose blocks may also split the channels.
   for (int split : {1, 2, 3, 4, 5, 8}) {
-    for (int m : {16, 32, 56, 64, 112, 128}) tiles.push_back({m, 64, true, 1, 1, split});
-    for (int n : {16, 32, 64}) tiles.push_back({64, n, false, 1, 1, split});
-    for (int n : {32, 64, 80, 96}) tiles.push_back({128, n, false, 2, 1, split});
+    for (int m : {16, 32, 56, 64, 112, 128}) add(tile_of(m, 64).swapped().split_by(split));
+    for (int n : {16, 32, 64}) add(tile_of(64, n).split_by(split));
+    for (int n : {32, 64, 80, 96}) add(tile_of(128, n).cooperative().split_by(split));
   }
   for (int split : {2, 3, 4})
-    for (int n : {128, 160}) tiles.push_back({128, n, false, 2, 1, split});
+    for (int n : {128, 160}) add(tile_of(128, n).cooperative().split_by(split));
   return tiles;
 }
 

@@ -131,22 +131,27 @@ LoopKernel generate(const Task& task, const Schedule& s, bool wide) {
   return result;
 }
 
+double instructions_of(const Instruction& x, double lanes, const Rates& r) {
+  if (accesses_memory(x)) return lanes + r.windows_address;
+  if (x.dtype == DType::b8) return 1;
+  if (x.kind != Instruction::map) return 0;
+  return lanes * (arity(x.fn) == 1 ? r.windows_unary : r.windows_binary);
+}
+
 // In microseconds, for a loop over windows: those are bound by their instructions, not by memory.
 double window_estimate(const Task& task, const Schedule& s, const Sizes& sizes) {
+  const Rates& r = task.architecture.rates;
   const Loop& loop = s.loops[0];
   const double lanes = widths_of(loop, s.mappings[0])[0];
   const auto taps = static_cast<double>(sizes(loop.inner[0].extent));
-  double instructions = 40;
+  double instructions = r.windows_setup;
   for (const Instruction& x : loop.code) {
-    const double each = accesses_memory(x)           ? lanes + 12
-                        : x.dtype == DType::b8       ? 1
-                        : x.kind == Instruction::map ? lanes * (arity(x.fn) == 1 ? 5 : 0.6)
-                                                     : 0;
+    const double each = instructions_of(x, lanes, r);
     instructions += each * (x.domain == kNone ? 1 : taps);
   }
   const double warps = static_cast<double>(sizes(loop.outer[0].extent)) / lanes / 32;
   const double for_each_scheduler = warps / 4 / task.architecture.multiprocessors;
-  return 1.5 + instructions * (for_each_scheduler + 2) / 1700;
+  return r.loops_launch + instructions * (for_each_scheduler + r.windows_latency) / r.clock;
 }
 
 class LoopTactic : public Tactic {
@@ -197,21 +202,18 @@ std::vector<Style> styles_for(bool has_windows) {
             {.width = 2}};
   }
   std::vector<Style> styles;
-  for (auto [run, width] : {std::pair{1, 8},
-                            {1, 4},
-                            {1, 2},
-                            {2, 8},
-                            {2, 4},
-                            {2, 2},
-                            {4, 8},
-                            {4, 4},
-                            {4, 2},
-                            {7, 4},
-                            {7, 2}})
-    for (bool other_cache : {false, true})
-      styles.push_back({.other_cache = other_cache, .width = width, .run = run});
+  for (int run : {1, 2, 4, 7}) {
+    for (int width : {8, 4, 2}) {
+      if (run * width > 32) continue;  // A thread would have too many results for its registers.
+      for (bool other_cache : {false, true})
+        styles.push_back({.other_cache = other_cache, .width = width, .run = run});
+    }
+  }
   return styles;
 }
+
+// The cost model cannot tell most styles apart, so each ranks this much lower than the one before.
+constexpr double kLaterStyle = 1.02;
 
 void add_tactics(const Task& task, const std::vector<Loop>& loops, const Sizes& sizes,
                  double estimate, bool runs_prologue, Tactics& to) {
@@ -222,7 +224,8 @@ void add_tactics(const Task& task, const std::vector<Loop>& loops, const Sizes& 
     const Schedule chosen = schedule(task, loops, sizes, style);
     auto tactic = std::make_shared<LoopTactic>(chosen, runs_prologue);
     if (!names.insert(tactic->name).second) continue;
-    tactic->estimate = has_windows ? window_estimate(task, chosen, sizes) : estimate *= 1.02;
+    estimate *= kLaterStyle;
+    tactic->estimate = has_windows ? window_estimate(task, chosen, sizes) : estimate;
     to.push_back(std::move(tactic));
   }
 }
@@ -233,7 +236,9 @@ Tactics loop_tactics(const Task& task, const Sizes& sizes) {
   const Step& step = task.step;
   Tactics tactics;
   if (step.op == Op::map) {
-    const double estimate = 1.5 + bytes_moved(task, step.loops, sizes) / 2.5e6;
+    const Rates& r = task.architecture.rates;
+    const double estimate =
+        r.loops_launch + bytes_moved(task, step.loops, sizes) / r.loops_bandwidth;
     add_tactics(task, step.loops, sizes, estimate, false, tactics);
   }
   for (const DotProducts& dots : dot_products(task, sizes))

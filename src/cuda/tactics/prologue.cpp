@@ -37,10 +37,13 @@ void add_prologues(const Task& task, const Sizes& sizes, Tactics& tactics) {
   if (!task.step.prologue()) return;
   const auto prologue = std::make_shared<const LoopKernel>(
       generate_loops(task, {task.step.prologue(), 1}, sizes, true));
+  const Architecture& gpu = task.architecture;
+  const double microseconds =
+      gpu.has_dependent_launch() ? gpu.rates.prologue_overlapped : gpu.rates.prologue_alone;
   for (std::shared_ptr<const Tactic>& tactic : tactics) {
     if (tactic->runs_prologue) continue;
     auto both = std::make_shared<AfterPrologue>(tactic, prologue);
-    both->estimate += task.architecture.has_dependent_launch() ? 1 : 2;
+    both->estimate += microseconds;
     tactic = std::move(both);
   }
 }

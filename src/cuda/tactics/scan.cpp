@@ -15,7 +15,10 @@ class ScanTactic : public Tactic {
     const int64_t rounds = ceil_div(sizes(shape[1]), 4L * team);
     const int64_t waves = ceil_div(sizes(lines_) * team, 2048L * task.architecture.multiprocessors);
     const bool coalesced = (team == 1) == (sizes(shape[2]) >= 8);
-    estimate = 1.5 + static_cast<double>(rounds * waves) * (coalesced ? 0.6 : 2) + team * 1e-4;
+    const Rates& r = task.architecture.rates;
+    const double round = coalesced ? r.scan_round : r.scan_strided_round;
+    const double smaller_first = team * 1e-4;  // Breaks ties.
+    estimate = r.scan_launch + static_cast<double>(rounds * waves) * round + smaller_first;
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {

@@ -29,9 +29,13 @@ class SortTactic : public Tactic {
     name = fmt::format("sort in tiles of {}", tile);
     const double items = static_cast<double>(sizes(lines_ * along_)), levels = std::log2(tile);
     const double share = static_cast<double>(sizes(kept_)) / tile;
-    estimate = 2 + levels * (levels + 1) / 2 * (0.05 + items * 3e-7);
-    for (int64_t length = tile; length < sizes(along_); length *= 2)
-      estimate += 4 + items * 2e-5 * std::min(1.0, share * tile / static_cast<double>(length));
+    const Rates& r = task.architecture.rates;
+    const double stages = levels * (levels + 1) / 2;
+    estimate = r.sort_launch + stages * (r.sort_stage + items * r.sort_stage_item);
+    for (int64_t length = tile; length < sizes(along_); length *= 2) {
+      const double still_kept = std::min(1.0, share * tile / static_cast<double>(length));
+      estimate += r.sort_merge + items * r.sort_merge_item * still_kept;
+    }
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
@@ -81,7 +85,8 @@ class NmsTactic : public Tactic {
  public:
   NmsTactic(const Task& task, const Sizes& sizes) : boxes_(task.step.shape[0]) {
     family = name = "nms";
-    estimate = 4 + static_cast<double>(sizes(boxes_)) / 32;
+    const Rates& r = task.architecture.rates;
+    estimate = r.nms_launch + static_cast<double>(sizes(boxes_)) / r.nms_walk;
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {

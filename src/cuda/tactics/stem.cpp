@@ -4,10 +4,20 @@
 namespace kiln::cuda {
 namespace {
 
+// The constants of kernels/stem.cuh.
 struct Variant {
-  int columns, warps, slabs, across;
+  int columns = 0;
+  int warps, slabs, across;
 
   int lines() const { return warps * slabs / across; }
+};
+
+// The shapes of a tile's pixels. Each is tried with several numbers of columns.
+constexpr Variant kShapes[] = {
+    {.warps = 4, .slabs = 2, .across = 1}, {.warps = 4, .slabs = 2, .across = 2},
+    {.warps = 8, .slabs = 2, .across = 1}, {.warps = 8, .slabs = 2, .across = 4},
+    {.warps = 4, .slabs = 1, .across = 1}, {.warps = 4, .slabs = 2, .across = 8},
+    {.warps = 4, .slabs = 1, .across = 4},
 };
 
 class StemTactic : public Tactic {
@@ -23,7 +33,6 @@ class StemTactic : public Tactic {
     const int64_t patch = filter[3] * reach(0, v.lines()) * reach(1, 16 * v.across);
     const int element_bytes = byte_size(step.operand(Role::x).dtype);
     const smem::Stem layout{v.columns, v.warps, element_bytes, byte_size(step.dtype), depth, patch};
-    const int64_t steps = layout.steps();
     shared_bytes_ = layout.bytes();
     const int64_t registers = 56 + v.slabs * v.columns / 2 + ceil_div(patch, threads) * 5 / 4;
     if (registers > 240 || shared_bytes_ > task.architecture.shared_bytes) return;
@@ -36,18 +45,7 @@ class StemTactic : public Tactic {
     family = "stem";
     name = fmt::format("stem {}x{} pixels, {} columns, {} warps", v.lines(), 16 * v.across,
                        v.columns, v.warps);
-
-    // A warp's instructions for one tile.
-    const int64_t instructions = steps * (8 + v.columns / 4 + v.slabs * (14 + v.columns / 3)) +
-                                 6 * patch / threads + 80 +
-                                 v.slabs * v.columns * std::ssize(step.loops[0].code);
-    const auto issue = static_cast<double>(instructions);
-    const auto waves = static_cast<double>(ceil_div(sizes(tiles_) * ceil_div(filter[0], v.columns),
-                                                    task.architecture.multiprocessors));
-    const double cycles = issue * std::max(waves * v.warps / 3,
-                                           3 * std::ceil(waves / static_cast<double>(resident_)));
-    const auto bytes = static_cast<double>(sizes(numel(step.shape)) * byte_size(step.dtype));
-    estimate = 2 + std::hypot(cycles / 1700, bytes / 2.8e6);
+    estimate = microseconds(task, sizes, layout);
   }
 
   bool is_possible() const { return resident_ > 0; }
@@ -76,6 +74,28 @@ class StemTactic : public Tactic {
   }
 
  private:
+  double microseconds(const Task& task, const Sizes& sizes, const smem::Stem& layout) const {
+    const Rates& r = task.architecture.rates;
+    const Step& step = task.step;
+    // A warp's instructions for one tile, as counted in the kernel.
+    constexpr int kSetup = 80;
+    const int gathering = 8 + 14 * v_.slabs;
+    const int multiplying = v_.columns / 4 + v_.slabs * (v_.columns / 3);
+    const int64_t fetching = 6 * layout.patch_elements / (32L * v_.warps);
+    const int64_t epilogue = std::ssize(step.loops[0].code) * v_.slabs * v_.columns;
+    const int64_t instructions =
+        layout.steps() * (gathering + multiplying) + fetching + kSetup + epilogue;
+
+    const int64_t tiles =
+        sizes(tiles_) * ceil_div(sizes(step.operand(Role::w).shape[0]), v_.columns);
+    const auto waves = static_cast<double>(ceil_div(tiles, task.architecture.multiprocessors));
+    const double by_issue = waves * v_.warps / r.stem_issue;
+    const double by_latency = r.stem_latency * std::ceil(waves / static_cast<double>(resident_));
+    const double cycles = static_cast<double>(instructions) * std::max(by_issue, by_latency);
+    const auto bytes = static_cast<double>(sizes(numel(step.shape)) * byte_size(step.dtype));
+    return r.stem_launch + std::hypot(cycles / r.clock, bytes / r.stem_bandwidth);
+  }
+
   Variant v_;
   int64_t shared_bytes_ = 0, resident_ = 0;
   Expr tiles_;
@@ -95,10 +115,9 @@ Tactics stem_tactics(const Task& task, const Sizes& sizes) {
   Tactics tactics;
   for (int columns : {16, 32, 48, 64, 96, 128}) {
     if (columns >= step.shape[3].hint() + 16) break;
-    for (auto [warps, slabs, across] :
-         {std::array{4, 2, 1}, {4, 2, 2}, {8, 2, 1}, {8, 2, 4}, {4, 1, 1}, {4, 2, 8}, {4, 1, 4}}) {
-      auto tactic =
-          std::make_shared<StemTactic>(task, Variant{columns, warps, slabs, across}, sizes);
+    for (Variant v : kShapes) {
+      v.columns = columns;
+      auto tactic = std::make_shared<StemTactic>(task, v, sizes);
       if (tactic->is_possible()) tactics.push_back(std::move(tactic));
     }
   }

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kMaxRows = 16, kLoadsAhead = 8;
 
+// The constants of kernels/thin.cuh, and how it is launched.
 struct Variant {
   int rows, warps, split, stages;
   bool pulls, runs_prologue;
@@ -40,6 +41,7 @@ class ThinTactic : public Tactic {
   ThinTactic(const Task& task, const Variant& v, const Sizes& sizes)
       : v_(v), c_(task.step), depth_(c_.depth.hint()) {
     family = "thin";
+    rivals_libraries = depends_on_neighbours = suits_few_rows = true;
     runs_prologue = v.runs_prologue;
     likeness = fmt::format("thin {}x{} split {}{}", v.rows, v.columns(), v.split,
                            runs_prologue ? " with prologue" : "");
@@ -118,43 +120,77 @@ class ThinTactic : public Tactic {
     return loop;
   }
 
-  // The constants are from decoders on an H100.
-  double microseconds(const Task& task, const Sizes& sizes) const {
-    const double processors = task.architecture.multiprocessors;
-    const auto blocks = static_cast<double>(sizes(blocks_));
-    const auto row_bytes = static_cast<double>(cuda::row_bytes(task.step));
-    const double bytes = row_bytes * static_cast<double>(sizes(c_.columns));
-    const double each = std::ceil(blocks / processors), own = each * v_.columns() * row_bytes;
-    const double room =
-        std::min(v_.warps > 8 ? 2 : 24.0 / v_.warps,
-                 std::floor((task.architecture.shared_bytes + 1024) / (shared_bytes + 1024.0)));
-    const double resident = std::min(each, room);
-    const double under_way = resident * v_.warps * v_.stages * 16 * kSliceBytes;
+  // How the blocks lie on a multiprocessor.
+  struct Occupancy {
+    double blocks;    // That it runs in all.
+    double room;      // That would fit on it at once.
+    double resident;  // That it has at once.
+
+    bool has_waves() const { return blocks > 2 * resident; }
+  };
+
+  Occupancy occupancy(const Architecture& gpu, const Sizes& sizes) const {
+    const double blocks = std::ceil(static_cast<double>(sizes(blocks_)) / gpu.multiprocessors);
+    const double by_registers = v_.warps > 8 ? 2 : 24.0 / v_.warps;
+    // The system keeps a kibibyte for each block.
+    const double by_shared_memory =
+        std::floor((gpu.shared_bytes + 1024) / (static_cast<double>(shared_bytes) + 1024));
+    const double room = std::min(by_registers, by_shared_memory);
+    return {blocks, room, std::min(blocks, room)};
+  }
+
+  // The time to bring the weights in, as the bandwidth of memory limits it and as its latency does.
+  std::pair<double, double> fetch_times(const Task& task, const Occupancy& o, double bytes) const {
+    const Rates& r = task.architecture.rates;
+    const auto column_bytes = static_cast<double>(row_bytes(task.step));
+    // These three are bytes of one multiprocessor.
+    const double own = o.blocks * v_.columns() * column_bytes;
+    const double under_way = o.resident * v_.warps * v_.stages * 16 * kSliceBytes;
+    const double asked_early = v_.pulls ? own * o.resident / o.blocks : under_way;
     // What is fetched while the kernel before runs costs little, if there is room beside that.
-    const double early = std::min({v_.pulls ? own * resident / each : under_way, own, 135e3}) / own;
-    // What is pulled too far ahead leaves L2 before its turn.
-    const double pulled = processors * resident * v_.columns() * row_bytes;
-    const bool has_waves = each > 2 * resident;
-    const double pulling = v_.pulls    ? 1 + 0.3 * std::max(std::log2(pulled / 36e6), 0.0)
-                           : has_waves ? 1.1
-                                       : 1;
-    const double memory = bytes * (1 - 0.6 * early) / 3e6 * pulling;
-    const double latency = (v_.pulls ? 0.5 : 0.9) * (own / under_way - 1);
+    const double early = std::min({asked_early, own, r.thin_early_limit}) / own;
+    double slowdown = o.has_waves() ? r.thin_late_waves : 1;
+    if (v_.pulls) {  // What is prefetched too far ahead leaves L2 before its turn.
+      const double pulled =
+          task.architecture.multiprocessors * o.resident * v_.columns() * column_bytes;
+      slowdown = 1 + r.thin_eviction * std::max(std::log2(pulled / r.thin_l2_room), 0.0);
+    }
+    const double refills = std::max(own / under_way - 1, 0.0);
+    return {bytes * (1 - r.thin_early_saving * early) / r.thin_bandwidth * slowdown,
+            (v_.pulls ? r.thin_prefetched_refill : r.thin_refill) * refills};
+  }
+
+  double issue_time(const Task& task, const Occupancy& o) const {
+    const Rates& r = task.architecture.rates;
     // Blocks that start early go where there is room first, and so not evenly.
-    const double busiest = each + (room > each ? 0.4 : 0);
-    const double issue = busiest * v_.columns() * static_cast<double>(depth_) / 120e3 *
-                         (task.step.dequantizes() ? 1 : 0.7) * (1 + (v_.rows - 1) / 16.0) *
-                         std::max(1.0, 9 / (resident * v_.warps));
-    // Each block fetches the rows for itself.
-    const double rows = std::min(each, 3 + each / 8) * (runs_prologue ? 0.25 : 0.15) *
-                        (1 + static_cast<double>(v_.rows * depth_) / 8192);
-    // A kernel has to leave room for those beside it.
-    const double crowding =
-        std::pow(static_cast<double>(shared_bytes) * resident / (bytes < 12e6 ? 110e3 : 170e3), 2);
-    const double settings = (v_.release == kAtEntry ? 0 : 0.02) + (v_.is_paced == has_waves) * 0.01;
-    return 1.7 + 0.5 * crowding + rows + settings +
-           std::cbrt(std::pow(memory, 3) + std::pow(std::max(latency, 0.0), 3) +
-                     std::pow(issue, 3));
+    const double busiest = o.blocks + (o.room > o.blocks ? r.thin_imbalance : 0);
+    const double weights = busiest * v_.columns() * static_cast<double>(depth_);
+    const double by_type = task.step.dequantizes() ? 1 : r.thin_plain_weights;
+    const double by_rows = 1 + (v_.rows - 1) / r.thin_rows_to_double;
+    const double by_warps = std::max(1.0, r.thin_warps_to_fill / (o.resident * v_.warps));
+    return weights / r.thin_issue * by_type * by_rows * by_warps;
+  }
+
+  // Each block fetches the rows of x for itself. After the first few, that mostly overlaps.
+  double rows_time(const Rates& r, const Occupancy& o) const {
+    const double exposed = std::min(o.blocks, 3 + o.blocks / 8);
+    return exposed * (runs_prologue ? r.thin_prologue : r.thin_copy) *
+           (1 + static_cast<double>(v_.rows * depth_) / r.thin_x_to_double);
+  }
+
+  double microseconds(const Task& task, const Sizes& sizes) const {
+    const Rates& r = task.architecture.rates;
+    const Occupancy o = occupancy(task.architecture, sizes);
+    const auto bytes = static_cast<double>(row_bytes(task.step) * sizes(c_.columns));
+    const auto [memory, latency] = fetch_times(task, o, bytes);
+    const double limits =
+        std::cbrt(std::pow(memory, 3) + std::pow(latency, 3) + std::pow(issue_time(task, o), 3));
+    // A kernel has to leave shared memory for those beside it.
+    const double fair = bytes < r.thin_large_matrix ? r.thin_small_room : r.thin_large_room;
+    const double crowding = std::pow(static_cast<double>(shared_bytes) * o.resident / fair, 2);
+    const double settings =
+        (v_.release == kAtEntry ? 0 : 2 * kTieBreak) + (v_.is_paced == o.has_waves()) * kTieBreak;
+    return r.thin_launch + r.thin_crowding * crowding + rows_time(r, o) + settings + limits;
   }
 
   Variant v_;
@@ -174,43 +210,58 @@ bool suits(const Task& task) {
          task.is_constant(step.operand(Role::group_scales).slot) == task.is_constant(w.slot);
 }
 
+bool makes_sense(const Variant& v, const Task& task, int64_t steps) {
+  if (v.stages > steps || (v.stages == 1 && steps > 1)) return false;
+  // A prefetch is for weights that have no stage yet, and that no kernel is still writing.
+  const bool can_pull = v.stages < steps && task.is_constant(task.step.operand(Role::w).slot);
+  return (can_pull || !v.pulls) && (task.step.prologue() || !v.runs_prologue);
+}
+
+std::vector<Variant> variants_for(const Task& task, int rows) {
+  const int64_t slices = ceil_div(row_bytes(task.step), kSliceBytes);
+  std::vector<Variant> variants;
+  for (int warps : {4, 8, 16}) {
+    for (int split = 1; split <= std::min<int64_t>(warps, slices); split *= 2) {
+      for (int stages : {1, 2, 3, 4, 6, 7, 8}) {
+        Variant v{.rows = rows, .warps = warps, .split = split, .stages = stages};
+        for (bool pulls : {false, true}) {
+          for (bool runs_prologue : {false, true}) {
+            v.pulls = pulls;
+            v.runs_prologue = runs_prologue;
+            if (makes_sense(v, task, ceil_div(slices, split))) variants.push_back(v);
+          }
+        }
+      }
+    }
+  }
+  return variants;
+}
+
+// Adds a tactic for each way to launch the variant's kernel.
+void add_settings(const Task& task, Variant v, const Sizes& sizes, Tactics& to) {
+  const bool can_pace = task.architecture.has_wgmma && v.stages > 1;
+  for (Release release : {kAtEntry, kAfterWait}) {
+    for (bool is_paced : {true, false}) {
+      if (is_paced && !can_pace) continue;
+      v.release = release;
+      v.is_paced = is_paced;
+      auto tactic = std::make_shared<ThinTactic>(task, v, sizes);
+      if (tactic->shared_bytes <= task.architecture.shared_bytes) to.push_back(std::move(tactic));
+    }
+  }
+}
+
 }  // namespace
 
 Tactics thin_tactics(const Task& task, const Sizes& sizes) {
   if (!suits(task) || !can_fetch(task, sizes)) return {};
-  const Step& step = task.step;
-  const int64_t wanted = std::max<int64_t>(sizes(step.shape[1]), 1);
-  if (wanted > (step.dequantizes() ? 16 : 1) * kMaxRows) return {};
+  const int64_t wanted = std::max<int64_t>(sizes(task.step.shape[1]), 1);
+  if (wanted > (task.step.dequantizes() ? 16 : 1) * kMaxRows) return {};
   const int most = static_cast<int>(std::min<uint64_t>(std::bit_ceil<uint64_t>(wanted), kMaxRows));
-  const Operand& w = step.operand(Role::w);
-  const int64_t steps = ceil_div(row_bytes(step), kSliceBytes);
   Tactics tactics;
-  auto propose = [&](Variant v) {
-    for (Release release : {kAtEntry, kAfterWait}) {
-      v.release = release;
-      for (bool is_paced : {true, false}) {
-        v.is_paced = is_paced;
-        if (is_paced && !(task.architecture.has_wgmma && v.stages > 1)) continue;
-        auto tactic = std::make_shared<ThinTactic>(task, v, sizes);
-        if (tactic->shared_bytes <= task.architecture.shared_bytes) tactics.push_back(tactic);
-      }
-    }
-  };
   // Fewer rows only if no variant has room for more.
-  for (int rows = most; rows > 0 && tactics.empty(); rows /= 2) {
-    for (int warps : {4, 8, 16}) {
-      for (int split = 1; split <= std::min<int64_t>(warps, steps); split *= 2) {
-        const int64_t own = ceil_div(steps, split);
-        for (int stages : {1, 2, 3, 4, 6, 7, 8})
-          for (bool pulls : {false, true})
-            for (bool prologue : {false, true})
-              if (stages <= own && (stages > 1 || own == 1) &&
-                  (!pulls || (stages < own && task.is_constant(w.slot))) &&
-                  (!prologue || step.prologue()))
-                propose({rows, warps, split, stages, pulls, prologue});
-      }
-    }
-  }
+  for (int rows = most; rows > 0 && tactics.empty(); rows /= 2)
+    for (const Variant& v : variants_for(task, rows)) add_settings(task, v, sizes, tactics);
   return tactics;
 }
 

@@ -5,8 +5,31 @@
 namespace kiln::cuda {
 namespace {
 
+// The constants of kernels/tiled.cuh.
 struct Tile {
-  int rows, columns, threads, warps_m, slice, stages;
+  int rows, columns, threads;
+  int warps_m = 0;  // Warps along the rows, or 0 without tensor cores.
+  int slice, stages;
+};
+
+constexpr Tile kTensorCoreTiles[] = {
+    {.rows = 128, .columns = 128, .threads = 256, .warps_m = 2, .slice = 64, .stages = 4},
+    {.rows = 128, .columns = 128, .threads = 128, .warps_m = 2, .slice = 128, .stages = 2},
+    {.rows = 128, .columns = 64, .threads = 128, .warps_m = 2, .slice = 64, .stages = 4},
+    {.rows = 64, .columns = 64, .threads = 128, .warps_m = 2, .slice = 128, .stages = 3},
+    {.rows = 128, .columns = 16, .threads = 128, .warps_m = 4, .slice = 64, .stages = 3},
+    {.rows = 32, .columns = 64, .threads = 128, .warps_m = 2, .slice = 128, .stages = 4},
+    {.rows = 32, .columns = 32, .threads = 128, .warps_m = 2, .slice = 128, .stages = 6},
+    {.rows = 32, .columns = 32, .threads = 128, .warps_m = 2, .slice = 64, .stages = 2},
+    {.rows = 16, .columns = 32, .threads = 64, .warps_m = 1, .slice = 128, .stages = 8},
+};
+constexpr Tile kScalarTiles[] = {
+    {.rows = 128, .columns = 128, .threads = 256, .slice = 64, .stages = 3},
+    {.rows = 128, .columns = 64, .threads = 256, .slice = 64, .stages = 3},
+    {.rows = 64, .columns = 64, .threads = 256, .slice = 64, .stages = 3},
+    {.rows = 128, .columns = 16, .threads = 128, .slice = 64, .stages = 3},
+    {.rows = 32, .columns = 32, .threads = 128, .slice = 128, .stages = 4},
+    {.rows = 8, .columns = 16, .threads = 128, .slice = 128, .stages = 8},
 };
 
 // Where element k of a row lies, and what must not be negative for it to be there.
@@ -79,26 +102,9 @@ class TiledTactic : public Tactic {
                        tile.stages, tile.slice);
     blocks_ =
         c.batches * ceil_div(c.rows, Expr(tile.rows)) * ceil_div(c.columns, Expr(tile.columns));
-    const int size = byte_size(c.operand);
     const int sum_bytes = byte_size(compute_type(task.step.dtype));
     shared_bytes = smem::Tiled{tile.rows, tile.columns, tile.slice, tile.stages, sum_bytes}.bytes();
-
-    // In cycles: a stage is bound by arithmetic, by fetching its operands, or by their latency.
-    const double area = tile.rows * tile.columns, edges = tile.rows + tile.columns;
-    const double products = area * tile.slice / size;
-    const double arithmetic = tile.warps_m ? products * size / 2400 : products / 100;
-    const double run = static_cast<double>(run_length(task.step, Role::x) * size);
-    const double fetching = edges * tile.slice / std::min(32.0, 4 * run);
-    const auto steps = static_cast<double>(ceil_div(sizes(c.depth) * size, tile.slice));
-    const auto waves =
-        static_cast<double>(ceil_div(sizes(blocks_), task.architecture.multiprocessors));
-    // Beside 8-bit operands the epilogue, which also converts, is most of the work.
-    const double epilogue = area / (size == 1 ? 4 : 16);
-    const double busy = waves * (steps * (arithmetic + fetching / 2) + epilogue);
-    const Shape &x = task.step.operand(Role::x).shape, &w = task.step.operand(Role::w).shape;
-    const auto bytes =
-        static_cast<double>(sizes(numel(x) + numel(w) + numel(task.step.shape)) * size);
-    estimate = 2 + std::hypot(std::max(busy, steps * 800 / tile.stages) / 1700, bytes / 2.3e6);
+    estimate = microseconds(task, sizes);
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
@@ -121,6 +127,34 @@ class TiledTactic : public Tactic {
   int shared_bytes;
 
  private:
+  // A stage is bound by arithmetic, by fetching its operands, or by their latency.
+  double microseconds(const Task& task, const Sizes& sizes) const {
+    const Rates& r = task.architecture.rates;
+    const Step& step = task.step;
+    const Contraction c(step);
+    const int size = byte_size(c.operand);
+    const auto steps = static_cast<double>(ceil_div(sizes(c.depth) * size, tile_.slice));
+    const auto waves =
+        static_cast<double>(ceil_div(sizes(blocks_), task.architecture.multiprocessors));
+    const double area = tile_.rows * tile_.columns, edges = tile_.rows + tile_.columns;
+    const double products = area * tile_.slice / size;
+    const auto run_bytes = static_cast<double>(run_length(step, Role::x) * size);
+
+    // In cycles.
+    const double arithmetic =
+        tile_.warps_m ? products * size / r.tiled_tensor_cores : products / r.tiled_scalar;
+    const double fetching =
+        edges * tile_.slice / std::min(r.tiled_fetch, r.tiled_fetch_runs * run_bytes);
+    const double epilogue = area / (size == 1 ? r.tiled_8_bit_epilogue : r.tiled_epilogue);
+    const double busy = waves * (steps * (arithmetic + fetching / 2) + epilogue);
+    const double latency = steps * r.tiled_latency / tile_.stages;
+
+    const Shape &x = step.operand(Role::x).shape, &w = step.operand(Role::w).shape;
+    const auto bytes = static_cast<double>(sizes(numel(x) + numel(w) + numel(step.shape)) * size);
+    return r.tiled_launch +
+           std::hypot(std::max(busy, latency) / r.clock, bytes / r.tiled_bandwidth);
+  }
+
   Tile tile_;
   Expr blocks_;
 };
@@ -131,17 +165,11 @@ Tactics tiled_tactics(const Task& task, const Sizes& sizes) {
   const Step& step = task.step;
   if (step.op != Op::matmul && step.op != Op::conv) return {};
   if (step.dequantizes()) return after_unpacking(task, sizes, tiled_tactics);
-  static const std::vector<Tile> tensor = {
-      {128, 128, 256, 2, 64, 4}, {128, 128, 128, 2, 128, 2}, {128, 64, 128, 2, 64, 4},
-      {64, 64, 128, 2, 128, 3},  {128, 16, 128, 4, 64, 3},   {32, 64, 128, 2, 128, 4},
-      {32, 32, 128, 2, 128, 6},  {32, 32, 128, 2, 64, 2},    {16, 32, 64, 1, 128, 8}};
-  static const std::vector<Tile> scalar = {{128, 128, 256, 0, 64, 3}, {128, 64, 256, 0, 64, 3},
-                                           {64, 64, 256, 0, 64, 3},   {128, 16, 128, 0, 64, 3},
-                                           {32, 32, 128, 0, 128, 4},  {8, 16, 128, 0, 128, 8}};
   const DType dtype = step.operand(Role::x).dtype;
   const bool has_cores = task.architecture.multiplies(dtype) && (dtype != DType::f32 || step.tf32);
   Tactics tactics;
-  for (const Tile& tile : has_cores ? tensor : scalar) {
+  using Tiles = std::span<const Tile>;
+  for (const Tile& tile : has_cores ? Tiles(kTensorCoreTiles) : Tiles(kScalarTiles)) {
     auto tactic = std::make_shared<TiledTactic>(task, tile, sizes);
     const bool spills =
         !has_cores && byte_size(dtype) != 4 && tile.rows * tile.columns > 32 * tile.threads;

@@ -1,5 +1,5 @@
-// A matmul of many rows is bound by arithmetic. So its codes are decoded once, into scratch memory,
-// for a tactic that takes plain weights.
+// A matmul of many rows is bound by arithmetic. So its quantized weights are decoded once, into
+// scratch memory, for a tactic that takes plain weights.
 #include "cuda/codegen/contraction.h"
 
 namespace kiln::cuda {
@@ -30,11 +30,13 @@ struct Unpacked {
 
 class AfterUnpacking : public Tactic {
  public:
-  AfterUnpacking(std::shared_ptr<const Tactic> rest, std::shared_ptr<const Unpacked> unpacked)
+  AfterUnpacking(std::shared_ptr<const Tactic> rest, std::shared_ptr<const Unpacked> unpacked,
+                 const Rates& rates)
       : rest_(std::move(rest)), unpacked_(std::move(unpacked)) {
     static_cast<Tactic&>(*this) = *rest_;
     name += ", unpacked";
-    estimate += 1.5 + static_cast<double>(unpacked_->bytes) / 2e6;
+    estimate +=
+        rates.unpacking_launch + static_cast<double>(unpacked_->bytes) / rates.unpacking_bandwidth;
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
@@ -61,7 +63,8 @@ class AfterUnpacking : public Tactic {
 Tactics after_unpacking(const Task& task, const Sizes& sizes, Family family) {
   const auto unpacked = std::make_shared<const Unpacked>(task, sizes);
   return mapped(family(unpacked->task(task), sizes), [&](const auto& rest) {
-    return std::shared_ptr<const Tactic>(std::make_shared<AfterUnpacking>(rest, unpacked));
+    return std::shared_ptr<const Tactic>(
+        std::make_shared<AfterUnpacking>(rest, unpacked, task.architecture.rates));
   });
 }
 

@@ -1,4 +1,4 @@
-// The tactics of kernels/wgmma.cuh and kernels/wgmma_codes.cuh.
+// The tactics of kernels/wgmma.cuh and kernels/wgmma_decoding.cuh.
 #include "cuda/tactics/wgmma_cost.h"
 #include "ir/packed_weights.h"
 
@@ -48,7 +48,7 @@ struct Problem : Contraction {
     return {m, {{{own, 1}, down, {sizes(taps), own}, batch}}};
   }
 
-  // How many of a column's scales and offsets cover any block's share of the codes, from a multiple
+  // How many of a column's scales and offsets cover any block's share of the depth, from a multiple
   // of 8 on.
   int held_terms(const WgmmaBlock& v) const {
     if (!step.has_groups()) return 0;
@@ -119,12 +119,13 @@ class WgmmaTactic : public Tactic {
   WgmmaTactic(const std::shared_ptr<const Problem>& problem, const Variant& v)
       : p_(problem), v_(v) {
     family = "wgmma";
+    rivals_libraries = suits_few_rows = true;
     const char* form = v.sparse ? "sparse " : v.spread > 1 ? "decoding " : "";
     code = fmt::format("wgmma {}{} depth {}{}{}", form, v.name(), v.depth,
                        v.rows_first ? " down" : "", v.kept_steps ? ", keeps weights" : "");
     name = code + v.settings();
     WgmmaTile single = v;
-    single.twins = 1;
+    single.multicast = 1;
     likeness = form + single.name();
   }
 
@@ -146,7 +147,7 @@ class WgmmaTactic : public Tactic {
     write_decoding(out);
     out.line("constexpr bool BY_WARPS = {};", v_.decodes_by_warps());
     write_wgmma(out, "wgmma_of_registers", p.operand, v_.rows, {.a_in_registers = true});
-    return {v_.finish(out, "wgmma_codes.cuh", operand_bytes, 2)};
+    return {v_.finish(out, "wgmma_decoding.cuh", operand_bytes, 2)};
   }
 
   bool accepts(const Task&, const Sizes& sizes) const override { return p_->fits(sizes); }
@@ -167,7 +168,7 @@ class WgmmaTactic : public Tactic {
     if (v.split > 1 || tiles <= task.architecture.multiprocessors)
       v.stages = std::min<int64_t>(v.stages, flow.steps);
     Launch launch = v.launch(task, kernels[0], sizes, tiles, v.operands().bytes(v.stages),
-                             v.kept_steps ? ceil_div(sizes(p.columns), v.columns) : v.twins);
+                             v.kept_steps ? ceil_div(sizes(p.columns), v.columns) : v.multicast);
     const int slices = p.ragged ? 1 : v_.depth;
     if (p.convolves) {
       const auto c = mapped(p.corners(sizes), [](int64_t v) { return static_cast<int>(v); });
@@ -182,9 +183,9 @@ class WgmmaTactic : public Tactic {
       launch.maps.push_back(values.tiled(sizes, {v_.columns, v_.depth / 2, 1}));
       launch.maps.push_back(positions.tiled(sizes, {v_.depth, v_.columns / 16, 1}));
     } else {
-      const int own = p.ragged || v_.twins > 1 ? 1 : v_.depth / v_.spread;
+      const int own = p.ragged || v_.multicast > 1 ? 1 : v_.depth / v_.spread;
       launch.maps.push_back(
-          p.matrix(p.w, p.columns, sizes).tiled(sizes, {v_.columns / v_.twins, own, 1}));
+          p.matrix(p.w, p.columns, sizes).tiled(sizes, {v_.columns / v_.multicast, own, 1}));
     }
     return {launch};
   }
@@ -213,18 +214,25 @@ class Proposer {
     if (together > slices || (shape.split > 1 && shape.split == slices)) return;
     const int next_smaller = shape.spread > 1 && shape.rows > 8 ? shape.rows / 2 : shape.rows - 8;
     if (shape.swap && next_smaller >= p_->rows.range().max) return;
-    if (shape.twins > 1 && rows <= shape.rows) return;
+    if (shape.multicast > 1 && rows <= shape.rows) return;
     // A matmul reads zeros past its depth, but a convolution would read past its window.
     if (slices % together != 0 && (p_->convolves || slices < 6L * together)) return;
     Flow flow = p_->flow(shape, sizes_);
     if (!shape.suits(task_, flow.tiles)) return;
-    add_settings({shape, columns > rows, 0, p_->held_terms(shape)}, flow, to);
+    Variant streaming{shape};
+    streaming.rows_first = columns > rows;
+    streaming.held_terms = p_->held_terms(shape);
+    add_settings(streaming, flow, to);
+
     const int64_t processors = task_.architecture.multiprocessors;
     flow.keeps_weights = load_.constant_weights && shape.spread == 1 &&
                          p_->batch_stride(p_->w) == 0 && p_->slices.constant() &&
-                         shape.split * shape.twins == 1 && flow.steps <= 32 &&
+                         shape.split * shape.multicast == 1 && flow.steps <= 32 &&
                          flow.tiles > processors && across <= processors / 8;
-    if (flow.keeps_weights) add_settings({shape, false, static_cast<int>(flow.steps)}, flow, to);
+    if (!flow.keeps_weights) return;
+    Variant keeping{shape};
+    keeping.kept_steps = static_cast<int>(flow.steps);
+    add_settings(keeping, flow, to);
   }
 
  private:

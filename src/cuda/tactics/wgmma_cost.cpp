@@ -1,5 +1,3 @@
-// The constants are a least-squares fit to the tuner's times on an H100, over CNNs and
-// transformers. Those of decoding are counts of instructions, and have not been fitted.
 #include "cuda/tactics/wgmma_cost.h"
 
 namespace kiln::cuda {
@@ -12,73 +10,141 @@ double soft_max(std::initializer_list<double> limits) {
   return std::sqrt(std::sqrt(sum));
 }
 
+class Model {
+ public:
+  Model(const Load& load, const Flow& flow, const WgmmaBlock& v)
+      : r_(load.rates), load_(load), flow_(flow), v_(v), steps_(static_cast<double>(flow.steps)) {
+    const auto blocks = static_cast<double>(flow.tiles * v.split);
+    const double usable = v.split > 2 ? load.processors * r_.wgmma_cluster_fit : load.processors;
+    waves_ = std::ceil(blocks / usable);
+    occupied_ = std::min(blocks / load.processors, 1.0);
+    resident_ = std::min<double>(v.resident, waves_);
+    density_ = v.sparse ? r_.wgmma_sparse : 1;
+    weight_stages_ = flow.keeps_weights ? steps_ : steps_ * waves_;
+    // Weights that arrive while the previous kernel runs cost nothing, if there is room beside it.
+    const double held = flow.keeps_weights ? 1 : std::min(1.0, v.stages / weight_stages_);
+    early_ = load.constant_weights ? std::min(1.0, held * (r_.wgmma_early_room - occupied_)) : 0;
+  }
+
+  double microseconds() const {
+    const double busy = busy_cycles() / r_.wgmma_clock;
+    const double memory =
+        (density_ * load_.weight_bytes * (1 - early_) + load_.other_bytes) / r_.wgmma_bandwidth;
+    const double launch = r_.wgmma_launch + r_.wgmma_full_launch * occupied_ +
+                          (v_.multicast > 1 ? r_.wgmma_cluster_launch : 0);
+    const double exchange =
+        v_.split > 1 ? r_.wgmma_exchange + v_.accumulators() * v_.groups * r_.wgmma_exchanged_sum
+                     : 0;
+    return launch + exchange + std::cbrt(std::pow(busy, 3) + std::pow(memory, 3)) +
+           (v_.release == kAfterWait ? 0 : kTieBreak);
+  }
+
+ private:
+  // Of a multiprocessor, for all of its tiles.
+  double busy_cycles() const {
+    const double loop = steps_ * stage_cycles(), store = store_cycles();
+    // Warpgroups that take turns hide each other's epilogues, except for the last.
+    const double turns = v_.teams * resident_;
+    const double in_turns =
+        (loop + r_.wgmma_overlapped_store * store) / std::pow(turns, r_.wgmma_overlap);
+    const double each = turns > 1 ? soft_max({loop, in_turns}) : loop + store;
+    return (waves_ - 1) * each + loop + store;
+  }
+
+  // What a stage fetches of the weights once the kernel has begun, on average.
+  double late_weight_bytes() const {
+    // Parts of cache lines that all blocks read again and again are slow to come.
+    const bool is_slow = load_.is_ragged && !flow_.keeps_weights && waves_ > 1;
+    return (is_slow ? r_.wgmma_ragged_weights : 1) * (1 - early_) * weight_stages_ / steps_ /
+           waves_ * v_.depth * kSliceBytes * v_.columns * density_ / v_.spread;
+  }
+
+  double stage_cycles() const {
+    // An instruction of n columns takes n / 2 cycles of the tensor cores, and reads its operands
+    // from shared memory in 16 + n / 4.
+    const double n = v_.mma_columns();
+    const double instructions = density_ * flow_.filled * v_.depth * v_.mma_rows() / 16;
+    const double products = instructions * n / 2, reading = instructions * (16 + n / 4);
+    const double tensor = v_.spread > 1 ? with_decoding(products) : products;
+
+    const double weights = late_weight_bytes();
+    const double shared_memory = reading + (flow_.x_bytes + weights) / r_.wgmma_shared_writes;
+    const double l2 = (flow_.x_bytes + weights / v_.multicast) / r_.wgmma_l2_reads;
+    const double issue = (r_.wgmma_stage_issue + std::max(tensor, reading) / v_.groups) / resident_;
+    return soft_max({tensor + r_.wgmma_stage_gap, shared_memory, l2, latency_cycles(), issue});
+  }
+
+  double with_decoding(double products) const {
+    const double handover = v_.decodes_by_warps() ? v_.mma_columns() : r_.wgmma_decode_handover;
+    const double decoding = v_.depth * v_.groups * (load_.decoding + handover);
+    // A warpgroup that is alone leaves the tensor cores idle between its turns.
+    const bool idles = v_.groups == 1 && !v_.decodes_by_warps();
+    return std::max(products + (idles ? r_.wgmma_decode_idle * v_.depth : 0), decoding);
+  }
+
+  // The latency of a fetch is shared among the stages that are under way.
+  double latency_cycles() const {
+    constexpr double kLeastUnderWay = 0.3;
+    const bool refills = v_.stages < (flow_.has_halo ? steps_ : steps_ * waves_);
+    const double under_way = std::max(v_.stages - r_.wgmma_stages_in_use, kLeastUnderWay);
+    return refills ? r_.wgmma_latency / under_way / resident_ : 0;
+  }
+
+  double store_cycles() const {
+    return r_.wgmma_store_setup + v_.accumulators() * load_.epilogue / v_.split *
+                                      (v_.swap ? r_.wgmma_swapped_store : 1) *
+                                      (v_.groups > 1 ? r_.wgmma_cooperative_store : 1);
+  }
+
+  const Rates& r_;
+  const Load& load_;
+  const Flow& flow_;
+  const WgmmaBlock& v_;
+  double steps_, waves_;
+  double occupied_;       // The share of the multiprocessors that have a block.
+  double resident_;       // Blocks on each.
+  double density_;        // The cost of the weights, relative to dense ones.
+  double weight_stages_;  // How many of its stages a block fills with weights.
+  double early_;          // The share of those that come before the dependency wait.
+};
+
+double cycles_of(const Instruction& x, const Rates& rates) {
+  if (x.kind != Instruction::map) return rates.wgmma_other;
+  return arity(x.fn) == 1 ? rates.wgmma_unary : rates.wgmma_binary;
+}
+
 }  // namespace
 
 Load::Load(const Task& task, const Sizes& sizes)
-    : processors(task.architecture.multiprocessors),
+    : rates(task.architecture.rates),
+      processors(task.architecture.multiprocessors),
+      epilogue(rates.wgmma_store),
       constant_weights(task.is_constant(task.step.operand(Role::w).slot)) {
   const Step& step = task.step;
-  const Loop& tail = step.loops[0];
-  const Shape& filter = step.operand(Role::w).shape;
-  auto bytes = [&](const Shape& shape) {
-    return static_cast<double>(sizes(numel(shape)) * byte_size(step.operand(Role::x).dtype));
-  };
-  const DType code = step.operand(Role::w).dtype;
-  weight_bytes = static_cast<double>(sizes(numel(filter)) * byte_size(code));
-  is_ragged = sizes(filter.back()) * byte_size(code) % kSliceBytes != 0;
-  if (step.dequantizes()) decoding = (code == DType::i8 ? 56 : 72) + (step.has_groups() ? 20 : 0);
-  double activations = bytes(step.operand(Role::x).shape) + bytes(step.shape);
-  for (const Instruction& x : tail.code) {
-    const double cost = x.kind != Instruction::map ? 1.3 : arity(x.fn) == 1 ? 12.5 : 1.8;
-    epilogue += tail.gated ? cost / 2 : cost;
-    if (x.kind == Instruction::load && !task.is_constant(x.slot)) activations += bytes(step.shape);
+  const Operand &x = step.operand(Role::x), &w = step.operand(Role::w);
+  weight_bytes = static_cast<double>(sizes(numel(w.shape)) * byte_size(w.dtype));
+  is_ragged = sizes(w.shape.back()) * byte_size(w.dtype) % kSliceBytes != 0;
+  if (step.dequantizes()) {
+    decoding = w.dtype == DType::i8 ? rates.wgmma_decode_int8 : rates.wgmma_decode_other;
+    if (step.has_groups()) decoding += rates.wgmma_decode_groups;
   }
-  other_bytes = activations > 24e6 ? activations : activations / 2.4;  // Those fit in L2.
+
+  auto bytes = [&](const Shape& shape) {
+    return static_cast<double>(sizes(numel(shape)) * byte_size(x.dtype));
+  };
+  double activations = bytes(x.shape) + bytes(step.shape);
+  const Loop& tail = step.loops[0];
+  for (const Instruction& each : tail.code) {
+    epilogue += cycles_of(each, rates) / (tail.gated ? 2 : 1);
+    if (each.kind == Instruction::load && !task.is_constant(each.slot))
+      activations += bytes(step.shape);
+  }
+  const bool fit_in_l2 = activations <= rates.wgmma_l2_room;
+  other_bytes = fit_in_l2 ? activations / rates.wgmma_l2_speedup : activations;
 }
 
 double estimate(const Load& load, const Flow& flow, const WgmmaBlock& v) {
-  const auto blocks = static_cast<double>(flow.tiles * v.split);
-  const auto steps = static_cast<double>(flow.steps);
-  const double usable = v.split > 2 ? load.processors * 0.9 : load.processors;
-  const double waves = std::ceil(blocks / usable), share = std::min(blocks / load.processors, 1.0);
-  const double resident = std::min<double>(v.resident, waves);
-
-  const double kept = v.sparse ? 0.56 : 1;
-  // Weights that arrive while the previous kernel runs cost nothing, if there is room beside it.
-  const double fetched = flow.keeps_weights ? steps : steps * waves;
-  const double held = flow.keeps_weights ? 1 : std::min(1.0, v.stages / fetched);
-  const double early = load.constant_weights ? std::min(1.0, held * (1.5 - share)) : 0;
-  // Parts of cache lines that all blocks read again and again are slow to come.
-  const double crowding = load.is_ragged && !flow.keeps_weights && waves > 1 ? 1.9 : 1;
-  const double weights = crowding * (1 - early) * fetched / steps / waves * v.depth * kSliceBytes *
-                         v.columns * kept / v.spread;
-  const double bytes = flow.x_bytes + weights, requested = flow.x_bytes + weights / v.twins;
-
-  // In cycles, for one stage.
-  const double n = v.mma_columns(), instructions = kept * flow.filled * v.depth * v.mma_rows() / 16;
-  double tensor = instructions * n / 2, reading = instructions * (16 + n / 4);
-  if (v.spread > 1) {
-    const double decoding = v.depth * v.groups * (load.decoding + (v.decodes_by_warps() ? n : 48));
-    // A warpgroup that is alone leaves the tensor cores idle between its turns.
-    tensor = std::max(tensor + (v.groups > 1 ? 0 : 60 * v.depth * !v.decodes_by_warps()), decoding);
-  }
-  const bool refills = v.stages < (flow.has_halo ? steps : steps * waves);
-  const double latency = refills ? 1320 / std::max(v.stages - 0.93, 0.3) / resident : 0;
-  const double issue = (100 + std::max(tensor, reading) / v.groups) / resident;
-  const double loop =
-      steps * soft_max({tensor + 36, reading + bytes / 178, requested / 58, latency, issue});
-
-  const double store = 460 + v.accumulators() * load.epilogue / v.split * (v.swap ? 1.1 : 1) *
-                                 (v.groups > 1 ? 1.5 : 1);
-  const double turns = v.teams * resident;
-  const double each =
-      turns > 1 ? soft_max({loop, (loop + 1.2 * store) / std::pow(turns, 0.6)}) : loop + store;
-  const double busy = ((waves - 1) * each + loop + store) / 1780;
-  const double memory = (kept * load.weight_bytes * (1 - early) + load.other_bytes) / 3.04e6;
-  const double exchange = v.split > 1 ? 0.49 + v.accumulators() * v.groups * 0.021 : 0;
-  const double pairing = v.twins > 1 ? 0.4 : 0;  // A cluster starts later than a block.
-  return 0.88 + 0.74 * share + pairing + exchange +
-         std::cbrt(std::pow(busy, 3) + std::pow(memory, 3)) + (v.release == kAfterWait ? 0 : 0.01);
+  return Model(load, flow, v).microseconds();
 }
 
 }  // namespace kiln::cuda

@@ -8,9 +8,10 @@ namespace kiln::cuda {
 // What a step costs whatever its tiles.
 struct Load {
   Load(const Task& task, const Sizes& sizes);
+  const Rates& rates;
   double processors, weight_bytes, other_bytes;
-  double epilogue = 15;  // Cycles for each result.
-  double decoding = 0;   // Cycles that a warp takes for 16 columns of a slice of x.
+  double epilogue;      // Cycles for each result.
+  double decoding = 0;  // Cycles that a warp takes for 16 columns of a slice of x.
   bool constant_weights, is_ragged;
 };
 
@@ -22,7 +23,7 @@ struct Flow {
   bool keeps_weights = false, has_halo = false;
 };
 
-// In microseconds, within a chain of our own kernels on an H100.
+// In microseconds, within a chain of our own kernels.
 double estimate(const Load& load, const Flow& flow, const WgmmaBlock& v);
 
 }  // namespace kiln::cuda

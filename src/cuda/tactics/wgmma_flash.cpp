@@ -6,8 +6,16 @@ namespace kiln::cuda {
 namespace {
 
 struct Variant {
-  int groups, keys;
+  int groups, keys;  // Warpgroups of 64 rows each, and keys in a step.
   Release release = kAfterWait;
+};
+
+// The order breaks ties between equal estimates.
+constexpr Variant kVariants[] = {
+    {.groups = 1, .keys = 128}, {.groups = 2, .keys = 128}, {.groups = 3, .keys = 128},
+    {.groups = 1, .keys = 96},  {.groups = 3, .keys = 96},  {.groups = 1, .keys = 80},
+    {.groups = 1, .keys = 64},  {.groups = 2, .keys = 64},  {.groups = 3, .keys = 64},
+    {.groups = 1, .keys = 32},  {.groups = 2, .keys = 32},
 };
 
 bool fits(const Step& step, const Sizes& sizes) {
@@ -25,7 +33,7 @@ class WgmmaFlashTactic : public Tactic {
         layout_{problem_.head, 64 * v.groups, v.keys, 0},
         trims_(problem_.is_worth_trimming(sizes)) {
     const Attention& p = problem_;
-    const int64_t keys = sizes(p.keys), processors = task.architecture.multiprocessors;
+    const int64_t keys = sizes(p.keys);
     const int stage_bytes = layout_.stage_bytes();
     const int registers =
         static_cast<int>(round_up(26 + (p.head + v.keys) * 3 / 4 + p.mask_registers(v.keys, 1), 8));
@@ -37,18 +45,11 @@ class WgmmaFlashTactic : public Tactic {
         std::min<int64_t>({(room / resident_ - 1024) / stage_bytes, most, v.groups + 2}));
     blocks_ = p.problems() * ceil_div(p.rows(), Expr(64 * v.groups));
     family = "flash";
+    rivals_libraries = true;
     code =
         fmt::format("flash wgmma {}x64 rows, {} keys{}", v.groups, v.keys, trims_ ? ", trims" : "");
     name = fmt::format("{}; release {}", code, int{v.release});
-
-    // In cycles, for one step of one warpgroup: of the multiprocessor's time, and of its own.
-    const double seen = static_cast<double>(task.step.causal ? (keys + v.keys) / 2 : keys);
-    const double steps = std::ceil(seen / v.keys), masking = p.has_mask && !p.mask_by_key ? 3 : 0;
-    const double issue = v.keys * (std::max(p.head / 16.0, 4.0) + 1.5 + masking) + 200;
-    const auto waves = static_cast<double>(ceil_div(sizes(blocks_), processors));
-    const double busy = waves * v.groups * (steps * issue + 200);
-    const double chain = std::ceil(waves / resident_) * (steps * (1.3 * issue + 100) + 1800);
-    estimate = 1.2 + std::hypot(busy, 0.7 * chain) / 1700 + 0.01 * int{v.release};
+    estimate = microseconds(task, sizes);
   }
 
   bool is_possible() const { return layout_.stages > 0; }
@@ -80,6 +81,29 @@ class WgmmaFlashTactic : public Tactic {
   }
 
  private:
+  // A warpgroup's step takes its share of the multiprocessor, and also has a latency.
+  double microseconds(const Task& task, const Sizes& sizes) const {
+    const Rates& r = task.architecture.rates;
+    const Attention& p = problem_;
+    const int64_t keys = sizes(p.keys);
+    const double seen = static_cast<double>(task.step.causal ? (keys + v_.keys) / 2 : keys);
+    const double steps = std::ceil(seen / v_.keys);
+    const auto waves =
+        static_cast<double>(ceil_div(sizes(blocks_), task.architecture.multiprocessors));
+
+    // In cycles. The first three are for one key.
+    const double multiplying = p.head / 16.0;
+    const double masking = p.has_mask && !p.mask_by_key ? r.wgmma_flash_mask : 0;
+    const double key = std::max(multiplying, r.wgmma_flash_softmax) + r.wgmma_flash_key + masking;
+    const double issue = v_.keys * key + r.wgmma_flash_step;
+    const double busy = waves * v_.groups * (steps * issue + r.wgmma_flash_block);
+    const double step_latency = r.wgmma_flash_stalls * issue + r.wgmma_flash_step_latency;
+    const double latency =
+        std::ceil(waves / resident_) * (steps * step_latency + r.wgmma_flash_block_latency);
+    return r.wgmma_flash_launch + std::hypot(busy, r.wgmma_flash_exposed * latency) / r.clock +
+           kTieBreak * int{v_.release};
+  }
+
   Variant v_;
   Attention problem_;
   smem::WgmmaFlash layout_;
@@ -92,8 +116,6 @@ class WgmmaFlashTactic : public Tactic {
 
 Tactics wgmma_flash_tactics(const Task& task, const Sizes& sizes) {
   if (!task.architecture.has_wgmma || !fits(task.step, sizes)) return {};
-  constexpr Variant kVariants[] = {{1, 128}, {2, 128}, {3, 128}, {1, 96}, {3, 96}, {1, 80},
-                                   {1, 64},  {2, 64},  {3, 64},  {1, 32}, {2, 32}};
   Tactics tactics;
   for (Variant v : kVariants) {
     for (Release release : {kAtEntry, kAfterWait}) {

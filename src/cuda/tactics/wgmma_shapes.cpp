@@ -1,62 +1,88 @@
-// The tiles and stages that are worth trying for a matmul or convolution.
+// The tiles and stages that are worth trying for a matmul or convolution. Their order breaks ties
+// between equal estimates.
 #include "cuda/tactics/wgmma_tile.h"
 
 namespace kiln::cuda {
+namespace {
+
+// Multicast saves reads of the weights from L2, which bound only tiles that are large and wide.
+bool gains_from_multicast(const WgmmaTile& tile) {
+  return tile.rows * tile.columns >= 128 * 96 && tile.columns >= 96;
+}
+
+// For problems that have a tile for every multiprocessor.
+std::vector<WgmmaTile> large_tiles() {
+  std::vector<WgmmaTile> tiles;
+  for (int n : {80, 128, 160, 192, 256}) tiles.push_back(tile_of(128, n).cooperative());
+  for (int n : {16, 32, 64, 80, 96, 128}) tiles.push_back(tile_of(256, n).cooperative());
+  for (int n : {16, 32, 48, 64, 96, 128, 160, 192}) tiles.push_back(tile_of(128, n).ping_pong());
+  for (int n : {64, 96, 128, 160, 192, 256}) tiles.push_back(tile_of(64, n).ping_pong());
+  for (int n : {16, 32, 64}) tiles.push_back(tile_of(256, n).ping_pong());
+  tiles.push_back(tile_of(256, 64).swapped().ping_pong());
+  for (int n : {64, 96, 128}) tiles.push_back(tile_of(128, n));
+  return tiles;
+}
+
+// For the others, whose blocks may also split the depth.
+std::vector<WgmmaTile> small_tiles() {
+  std::vector<WgmmaTile> tiles;
+  for (int n : {8, 16, 24, 32, 48, 64, 96, 128}) tiles.push_back(tile_of(64, n));
+  for (int n : {16, 32, 48, 64, 96}) tiles.push_back(tile_of(128, n).cooperative());
+  for (int m : {8, 16, 24, 32, 40, 48, 56}) tiles.push_back(tile_of(m, 64).swapped());
+  for (int m : {8, 16, 32, 40, 72}) tiles.push_back(tile_of(m, 128).swapped().cooperative());
+  return tiles;
+}
+
+}  // namespace
 
 std::vector<WgmmaBlock> dense_shapes() {
   std::vector<WgmmaBlock> shapes;
-  for (int n : {80, 128, 160, 192, 256}) shapes.push_back({{128, n, false, 2}});
-  for (int n : {16, 32, 64, 80, 96, 128}) shapes.push_back({{256, n, false, 2}});
-  for (int n : {16, 32, 48, 64, 96, 128, 160, 192}) shapes.push_back({{128, n, false, 1, 2}});
-  for (int n : {64, 96, 128, 160, 192, 256}) shapes.push_back({{64, n, false, 1, 2}});
-  for (int n : {16, 32, 64}) shapes.push_back({{256, n, false, 1, 2}});
-  shapes.insert(shapes.end(), {{{256, 64, true, 1, 2}}, {{128, 64}}, {{128, 96}}, {{128, 128}}});
-  for (WgmmaBlock shape : std::vector(shapes)) {
-    shape.twins = 2;
-    if (shape.rows * shape.columns >= 12288 && shape.columns >= 96) shapes.push_back(shape);
-  }
-  for (int n : {64, 96}) shapes.push_back({{128, n, false, 2, 1, 1, 2}, 2});
-  for (int split : {1, 2, 3, 4, 6, 8}) {
-    for (int depth : {1, 2, 3, 4}) {
-      for (int n : {8, 16, 24, 32, 48, 64, 96, 128})
-        shapes.push_back({{64, n, false, 1, 1, split}, depth});
-      for (int n : {16, 32, 48, 64, 96}) shapes.push_back({{128, n, false, 2, 1, split}, depth});
-      for (int m : {8, 16, 24, 32, 40, 48, 56})
-        shapes.push_back({{m, 64, true, 1, 1, split}, depth});
-      for (int m : {8, 16, 32, 40, 72}) shapes.push_back({{m, 128, true, 2, 1, split}, depth});
-    }
-  }
+  auto add = [&](const WgmmaTile& tile, int depth = 1) { shapes.emplace_back(tile, depth); };
+  for (const WgmmaTile& tile : large_tiles()) add(tile);
+  for (const WgmmaTile& tile : large_tiles())
+    if (gains_from_multicast(tile)) add(tile.multicasting());
+  for (int n : {64, 96}) add(tile_of(128, n).cooperative().multicasting(), /*depth=*/2);
+  for (int split : {1, 2, 3, 4, 6, 8})
+    for (int depth : {1, 2, 3, 4})
+      for (const WgmmaTile& tile : small_tiles()) add(tile.split_by(split), depth);
   for (int split : {2, 3, 4})
-    for (int n : {128, 160}) shapes.push_back({{128, n, false, 2, 1, split}});
+    for (int n : {128, 160}) add(tile_of(128, n).cooperative().split_by(split));
   return shapes;
 }
 
-// The weights are the sparse operand, which is wgmma's first.
+// Only wgmma's first operand can be sparse, so all tiles are swapped. A slice of the kept weights
+// meets two of x.
 std::vector<WgmmaBlock> sparse_shapes() {
   std::vector<WgmmaBlock> shapes;
-  auto add = [&](const WgmmaTile& tile, int depth) { shapes.push_back({tile, depth, true}); };
-  for (int m : {64, 96, 128}) add({m, 256, true, 2}, 2);
-  for (int m : {128, 192, 256}) add({m, 128, true, 2}, 2);
+  auto add = [&](const WgmmaTile& tile, int depth = 2) {
+    shapes.emplace_back(tile.swapped(), depth).sparse = true;
+  };
+  for (int m : {64, 96, 128}) add(tile_of(m, 256).cooperative());
+  for (int m : {128, 192, 256}) add(tile_of(m, 128).cooperative());
   for (int split : {1, 2, 4})
     for (int m : {8, 16, 32, 64, 128})
-      for (int depth : {2, 4}) add({m, 64, true, 1, 1, split}, depth);
+      for (int depth : {2, 4}) add(tile_of(m, 64).split_by(split), depth);
   return shapes;
 }
 
-// Codes are decoded into the registers of the first operand.
+// Only wgmma's first operand can be in registers, where quantized weights are decoded. So all tiles
+// are swapped.
 std::vector<WgmmaBlock> decoding_shapes(int spread) {
   std::vector<WgmmaBlock> shapes;
-  auto add = [&](const WgmmaTile& tile, int own) {
-    shapes.push_back({tile, own * spread, false, spread});
+  auto add = [&](const WgmmaTile& tile, int weight_slices = 1) {
+    shapes.emplace_back(tile.swapped(), weight_slices * spread).spread = spread;
   };
   for (int groups : {1, 2}) {
     for (int split : {1, 2, 3, 4, 6, 8}) {
-      for (int m : {8, 16, 32, 64}) add({m, 64 * groups, true, groups, 1, split}, 1);
-      for (int m : {8, 16}) add({m, 64 * groups, true, groups, 1, split}, 2);
+      auto tile = [&](int m) {
+        return WgmmaTile{.rows = m, .columns = 64 * groups, .groups = groups, .split = split};
+      };
+      for (int m : {8, 16, 32, 64}) add(tile(m));
+      for (int m : {8, 16}) add(tile(m), /*weight_slices=*/2);
     }
   }
   for (int m : {96, 128, 192, 256})
-    for (int split : {1, 2}) add({m, 128, true, 2, 1, split}, 1);
+    for (int split : {1, 2}) add(tile_of(m, 128).cooperative().split_by(split));
   return shapes;
 }
 

@@ -45,10 +45,24 @@ smem::Tile WgmmaTile::layout(const Step& step) const {
           .has_affine = step.operand(Role::bias) || step.operand(Role::scale)};
 }
 
+WgmmaTile WgmmaTile::with(int WgmmaTile::* field, int value) const {
+  WgmmaTile changed = *this;
+  changed.*field = value;
+  return changed;
+}
+
+WgmmaTile WgmmaTile::swapped() const {
+  WgmmaTile changed = *this;
+  changed.swap = true;
+  return changed;
+}
+
 std::string WgmmaTile::name() const {
+  // Stored names say "pair" for cooperative, "teams" for ping-pong and "twins" for multicast.
   return fmt::format("{}x{}{}{}{}{}{}", rows, columns, swap ? " swap" : "",
                      groups > 1 ? " pair" : "", teams > 1 ? " teams" : "",
-                     twins > 1 ? " twins" : "", split > 1 ? fmt::format(" split {}", split) : "");
+                     multicast > 1 ? " twins" : "",
+                     split > 1 ? fmt::format(" split {}", split) : "");
 }
 
 void WgmmaTile::write(Source& out) const {
@@ -56,8 +70,8 @@ void WgmmaTile::write(Source& out) const {
   write_contraction(out);
   out.line("constexpr int TILE_M = {}, TILE_N = {}, GROUPS = {}, TEAMS = {};", rows, columns,
            groups, teams);
-  out.line("constexpr int SPLIT = {}, OWNERS = {}, TWINS = {}, CHUNK = {};", split,
-           owners(*this, step), twins, chunk(*this, step));
+  out.line("constexpr int SPLIT = {}, OWNERS = {}, MULTICAST = {}, CHUNK = {};", split,
+           owners(*this, step), multicast, chunk(*this, step));
   out.line("constexpr bool SWAP = {};", swap);
   write_wgmma(out, "wgmma", step.operand(Role::x).dtype, mma_columns());
 }
@@ -69,7 +83,7 @@ bool WgmmaBlock::suits(const Task& task, int64_t tiles) const {
   if (task.step.operand(Role::x).dtype == DType::i8 && across > 24 && across % 16 != 0)
     return false;
   if (promotes(task.step) && accumulators() > (threads() == 288 ? 32 : 64)) return false;
-  if (twins > 1 && task.step.op != Op::matmul) return false;
+  if (multicast > 1 && task.step.op != Op::matmul) return false;
   if (split == 1) return teams == 1 || tiles > processors;
   return teams == 1 && mma_rows() == 64 * groups && tiles * split <= 2 * processors;
 }
@@ -95,7 +109,7 @@ Launch WgmmaBlock::launch(const Task& task, const Kernel& kernel, const Sizes& s
   const int64_t blocks =
       split > 1 ? tiles * split : std::clamp(fit / period * period, period, tiles);
   Launch launch(kernel, sizes, blocks, operand_bytes + layout(task.step).bytes());
-  launch.cluster = split * twins;
+  launch.cluster = split * multicast;
   launch.control.stages = stages;
   launch.control.release = release;
   return launch;

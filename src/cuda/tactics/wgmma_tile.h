@@ -12,24 +12,43 @@ using smem::kMaxStages;
 struct WgmmaTile {
   int rows = 0, columns = 0;
   bool swap = false;
-  int groups = 1, teams = 1, split = 1, twins = 1;
+  int groups = 1, teams = 1, split = 1, multicast = 1;
+
+  // The same tile, with the weights as wgmma's 64-row operand.
+  WgmmaTile swapped() const;
+  // Two warpgroups share each tile.
+  WgmmaTile cooperative() const { return with(&WgmmaTile::groups, 2); }
+  // Two warpgroups alternate tiles: one multiplies while the other stores.
+  WgmmaTile ping_pong() const { return with(&WgmmaTile::teams, 2); }
+  // The blocks of a cluster share each tile's depth.
+  WgmmaTile split_by(int blocks) const { return with(&WgmmaTile::split, blocks); }
+  // The two blocks of a cluster have the same columns, and each fetches half of their weights.
+  WgmmaTile multicasting() const { return with(&WgmmaTile::multicast, 2); }
 
   int mma_rows() const { return swap ? columns : rows; }
   int mma_columns() const { return swap ? rows : columns; }
   int accumulators() const { return rows * columns / 128 / groups; }
-  int64_t tiles_down(int64_t all) const { return round_up(ceil_div(all, rows), twins); }
+  int64_t tiles_down(int64_t all) const { return round_up(ceil_div(all, rows), multicast); }
   int threads() const;
   smem::Tile layout(const Step& step) const;
   std::string name() const;
   // Includes write_contraction.
   void write(Source& out) const;
+
+ private:
+  WgmmaTile with(int WgmmaTile::* field, int value) const;
 };
+
+// A tile for one warpgroup.
+inline WgmmaTile tile_of(int rows, int columns) { return {.rows = rows, .columns = columns}; }
 
 // How a kernel of kernels/wgmma_block.cuh runs its tiles.
 struct WgmmaBlock : WgmmaTile {
-  int depth = 1;  // Slices of x in a stage.
+  WgmmaBlock(const WgmmaTile& tile, int depth) : WgmmaTile(tile), depth(depth) {}
+
+  int depth;  // Slices of x in a stage.
   bool sparse = false;
-  int spread = 1;  // Slices of x for each of the weights, which are codes if this is more than 1.
+  int spread = 1;  // Slices of x for each slice of the weights. More than 1 if those are quantized.
   int stages = 0, resident = 1;
   Release release = kAfterWait;
 
@@ -47,7 +66,7 @@ struct WgmmaBlock : WgmmaTile {
                 int operand_bytes, int64_t period = 1) const;
 };
 
-// Those worth trying.
+// The choices that are worth trying.
 std::vector<WgmmaBlock> dense_shapes();
 std::vector<WgmmaBlock> sparse_shapes();
 std::vector<WgmmaBlock> decoding_shapes(int spread);

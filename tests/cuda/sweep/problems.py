@@ -130,23 +130,26 @@ def convolution(p, *_):
 
 
 def quantized_weights(p, *_):
-    dtype, code = p.one_of("f16", "bf16", "f16", "bf16", "f32"), p.one_of("u8", "u8", "i8", "e4m3")
+    dtype, stored = (
+        p.one_of("f16", "bf16", "f16", "bf16", "f32"),
+        p.one_of("u8", "u8", "i8", "e4m3"),
+    )
     group = p.one_of(0, 16, 32, 32, 64, 96, 128)
     depth = p.size(400, group or p.one_of(2, 16, 32))
     x = rows_of(p, dtype, 1, depth)
-    p.finish(p.decoding(x, p.size(140), code, group, terms=p.one_of(1, 2)))
+    p.finish(p.decoding(x, p.size(140), stored, group, terms=p.one_of(1, 2)))
 
 
 def eight_bit(p, *_):
-    code = p.one_of("i8", "e4m3")
-    result = p.one_of("f16", "bf16", "f32", "i32" if code == "i8" else "f32")
+    stored = p.one_of("i8", "e4m3")
+    result = p.one_of("f16", "bf16", "f32", "i32" if stored == "i8" else "f32")
     depth, columns = p.size(p.one_of(48, 144), p.one_of(1, 16, 16)), p.size(100)
     if p.chance(0.5):
-        y = convolve(p, code, depth, columns, dtype=result)
+        y = convolve(p, stored, depth, columns, dtype=result)
     else:
-        x = p.strided(code, [1, p.varying(150), depth])
-        y = p.matmul(x, p.weight(code, [1, columns, depth]), p.one_of(0, 1, 2), dtype=result)
-    p.output(p.quantize(y, code)) if result == "f32" and p.chance(0.5) else p.finish(y)
+        x = p.strided(stored, [1, p.varying(150), depth])
+        y = p.matmul(x, p.weight(stored, [1, columns, depth]), p.one_of(0, 1, 2), dtype=result)
+    p.output(p.quantize(y, stored)) if result == "f32" and p.chance(0.5) else p.finish(y)
 
 
 def sparse(p, *_):

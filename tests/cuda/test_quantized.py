@@ -1,9 +1,9 @@
-"""The kernels for 8-bit and 4-bit codes that every GPU runs, against the oracle."""
+"""The kernels for 8-bit and 4-bit values that every GPU runs, against the oracle."""
 
 import pytest
 import torch
 from ir_cases import DEVICE, DTYPES, HAS_GPU, Case, on_gpu
-from test_tactics import coded, eight_bit, every_code
+from problems import eight_bit, every_value, weight_only
 
 __test__ = HAS_GPU
 pytestmark = on_gpu
@@ -36,17 +36,17 @@ def test_every_conversion(width, arch):
     ids=str,
 )
 def test_weights_are_decoded(problem, dtype, family):
-    coded(dtype, *problem).check(family=family)
+    weight_only(dtype, *problem).check(family=family)
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
-@pytest.mark.parametrize("code", ["i8", "u8", "e4m3"])
-def test_every_code_is_decoded_exactly(code, dtype):
-    every_code(dtype, code, 8).check(family="thin")
+@pytest.mark.parametrize("stored", ["i8", "u8", "e4m3"])
+def test_every_value_is_decoded_exactly(stored, dtype):
+    every_value(dtype, stored, 8).check(family="thin")
 
 
 def test_an_infinite_scale_spoils_only_its_own_column():
-    g = coded("f16", 1, 24, 160, "u8", 32)
+    g = weight_only("f16", 1, 24, 160, "u8", 32)
     g.weights[1][0] = torch.inf
     arguments, (expected, *_) = g.answer(0, {})
     (actual,) = g.engine(tactics=["thin"])(*(x.to(DEVICE) for x in arguments))
@@ -54,7 +54,7 @@ def test_an_infinite_scale_spoils_only_its_own_column():
 
 
 def test_float32_activations_take_codes_too():
-    coded("f32", 70, 40, 96, "u8", 32, 2).check(family="tiled")
+    weight_only("f32", 70, 40, 96, "u8", 32, 2).check(family="tiled")
 
 
 def test_rows_come_and_go():
@@ -64,10 +64,10 @@ def test_rows_come_and_go():
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80"])
-@pytest.mark.parametrize("code", ["i8", "e4m3"])
-def test_eight_bit_products(code, arch):
-    eight_bit(code, [2, 70, 144], [2, 40, 144], "f16").check(family="tiled", arch=arch)
-    eight_bit(code, [2, 9, 7, 24], [20, 3, 3, 24], "f32", padding=1).check(
+@pytest.mark.parametrize("stored", ["i8", "e4m3"])
+def test_eight_bit_products(stored, arch):
+    eight_bit(stored, [2, 70, 144], [2, 40, 144], "f16").check(family="tiled", arch=arch)
+    eight_bit(stored, [2, 9, 7, 24], [20, 3, 3, 24], "f32", padding=1).check(
         family="tiled", arch=arch
     )
 

@@ -1,0 +1,162 @@
+// Every rate of the cost models, as KILN_RATE(name, value, unit). rates.h includes this list.
+//
+// The values are from an H100. `python -m benchmarks.fit_costs` measures tactics on a GPU and fits
+// the rates again. A cycle is one of a multiprocessor's, and "factor" and "share" have no unit.
+
+// Shared by several models.
+KILN_RATE(clock, 1700, "cycles/us")
+KILN_RATE(prologue_overlapped, 1, "us")  // A norm as a kernel of its own, with dependent launch.
+KILN_RATE(prologue_alone, 2, "us")       // The same without.
+KILN_RATE(unpacking_launch, 1.5, "us")
+KILN_RATE(unpacking_bandwidth, 2e6, "bytes/us")  // Of the dequantized weights.
+
+// tactics/loops.cpp
+KILN_RATE(loops_launch, 1.5, "us")
+KILN_RATE(loops_bandwidth, 2.5e6, "bytes/us")
+// Loops over windows: pools and depthwise convolutions.
+KILN_RATE(windows_setup, 40, "instructions")
+KILN_RATE(windows_address, 12, "instructions")  // For each load or store.
+KILN_RATE(windows_unary, 5, "instructions")     // For each element of a function such as exp.
+KILN_RATE(windows_binary, 0.6, "instructions")  // The same for add or max.
+KILN_RATE(windows_latency, 2, "warps")          // A scheduler takes as long as with this many more.
+
+// codegen/dots.cpp: a matmul as a loop.
+KILN_RATE(dots_launch, 1.3, "us")
+KILN_RATE(dots_product, 4, "instructions")
+KILN_RATE(dots_unaligned_product, 12, "instructions")
+KILN_RATE(dots_dequantize, 2,
+          "instructions")  // More for each product, with 8-bit or 4-bit weights.
+KILN_RATE(dots_group_scale, 8, "instructions")  // And more still if they have groups.
+KILN_RATE(dots_result, 300, "instructions")
+KILN_RATE(dots_issue, 1000, "instructions/us")  // Of each of a multiprocessor's 128 lanes.
+KILN_RATE(dots_cache_bandwidth, 3e6, "bytes/us")
+KILN_RATE(dots_bandwidth, 2.5e6, "bytes/us")
+
+// tactics/tiled.cpp
+KILN_RATE(tiled_launch, 2, "us")
+KILN_RATE(tiled_tensor_cores, 2400, "bytes/cycle")  // Products, times the size of an operand.
+KILN_RATE(tiled_scalar, 100, "products/cycle")
+KILN_RATE(tiled_fetch, 32, "bytes/cycle")
+KILN_RATE(tiled_fetch_runs, 4, "runs/cycle")  // The limit for operands with short aligned runs.
+KILN_RATE(tiled_epilogue, 16, "results/cycle")
+KILN_RATE(tiled_8_bit_epilogue, 4, "results/cycle")  // It also converts.
+KILN_RATE(tiled_latency, 800, "cycles")              // Of a stage's fetch.
+KILN_RATE(tiled_bandwidth, 2.3e6, "bytes/us")
+
+// tactics/stem.cpp
+KILN_RATE(stem_launch, 2, "us")
+KILN_RATE(stem_issue, 3, "instructions/cycle")    // Of all of a multiprocessor's warps.
+KILN_RATE(stem_latency, 3, "cycles/instruction")  // Of one warp.
+KILN_RATE(stem_bandwidth, 2.8e6, "bytes/us")
+
+// tactics/thin.cpp
+KILN_RATE(thin_launch, 1.7, "us")
+KILN_RATE(thin_bandwidth, 3e6, "bytes/us")
+KILN_RATE(thin_early_limit, 135e3,
+          "bytes")  // What a multiprocessor fetches during the kernel before.
+KILN_RATE(thin_early_saving, 0.6, "share")     // Of the time of those bytes.
+KILN_RATE(thin_l2_room, 36e6, "bytes")         // For prefetched weights.
+KILN_RATE(thin_eviction, 0.3, "share")         // More time for each doubling beyond that.
+KILN_RATE(thin_late_waves, 1.1, "factor")      // For many waves of blocks that do not prefetch.
+KILN_RATE(thin_refill, 0.9, "us")              // To fill all stages again from memory.
+KILN_RATE(thin_prefetched_refill, 0.5, "us")   // The same from L2.
+KILN_RATE(thin_imbalance, 0.4, "blocks")       // More on the busiest multiprocessor.
+KILN_RATE(thin_issue, 120e3, "weights/us")     // Of a multiprocessor, with quantized weights.
+KILN_RATE(thin_plain_weights, 0.7, "factor")   // Of that time, with 16-bit weights.
+KILN_RATE(thin_rows_to_double, 16, "rows")     // More rows that double it.
+KILN_RATE(thin_warps_to_fill, 9, "warps")      // Fewer leave the multiprocessor idle at times.
+KILN_RATE(thin_copy, 0.15, "us")               // A block's start, in which it copies its rows of x.
+KILN_RATE(thin_prologue, 0.25, "us")           // The same if it computes them.
+KILN_RATE(thin_x_to_double, 8192, "elements")  // Of x, that double either.
+KILN_RATE(thin_crowding, 0.5, "us")            // If the blocks take this much shared memory:
+KILN_RATE(thin_small_room, 110e3, "bytes")     // for a small matrix,
+KILN_RATE(thin_large_room, 170e3, "bytes")     // and for one of at least
+KILN_RATE(thin_large_matrix, 12e6, "bytes")
+
+// tactics/wgmma_cost.cpp. These are a least-squares fit to the tuner's times over CNNs and
+// transformers, except those of decoding, which are counts of instructions.
+KILN_RATE(wgmma_clock, 1780, "cycles/us")
+KILN_RATE(wgmma_launch, 0.88, "us")
+KILN_RATE(wgmma_full_launch, 0.74, "us")    // More if the blocks fill the GPU.
+KILN_RATE(wgmma_cluster_launch, 0.4, "us")  // More for a cluster that multicasts.
+KILN_RATE(wgmma_cluster_fit, 0.9, "share")  // Of the multiprocessors that large clusters can use.
+KILN_RATE(wgmma_bandwidth, 3.04e6, "bytes/us")
+KILN_RATE(wgmma_l2_room, 24e6, "bytes")     // For activations.
+KILN_RATE(wgmma_l2_speedup, 2.4, "factor")  // If they fit.
+KILN_RATE(wgmma_early_room, 1.5, "share")   // Less what the blocks fill: weights that come early.
+KILN_RATE(wgmma_ragged_weights, 1.9, "factor")  // For rows that end within a cache line.
+KILN_RATE(wgmma_sparse, 0.56, "factor")         // Of the bytes and instructions of dense weights.
+KILN_RATE(wgmma_shared_writes, 178, "bytes/cycle")
+KILN_RATE(wgmma_l2_reads, 58, "bytes/cycle")
+KILN_RATE(wgmma_latency, 1320, "cycles")        // Of a stage's fetch.
+KILN_RATE(wgmma_stages_in_use, 0.93, "stages")  // Being read, and so not being fetched.
+KILN_RATE(wgmma_stage_gap, 36, "cycles")        // For which the tensor cores idle between stages.
+KILN_RATE(wgmma_stage_issue, 100, "cycles")     // That a warpgroup spends on a stage's barriers.
+KILN_RATE(wgmma_exchange, 0.49, "us")           // Of partial sums, when blocks split the depth.
+KILN_RATE(wgmma_exchanged_sum, 0.021, "us")     // More for each sum of a thread.
+// The epilogue. Most are for each of a thread's results.
+KILN_RATE(wgmma_store_setup, 460, "cycles")
+KILN_RATE(wgmma_store, 15, "cycles")
+KILN_RATE(wgmma_unary, 12.5, "cycles")  // More for a function such as GELU,
+KILN_RATE(wgmma_binary, 1.8, "cycles")  // for one such as add,
+KILN_RATE(wgmma_other, 1.3, "cycles")   // and for a load, a cast or a store.
+KILN_RATE(wgmma_swapped_store, 1.1, "factor")
+KILN_RATE(wgmma_cooperative_store, 1.5, "factor")
+KILN_RATE(wgmma_overlapped_store, 1.2, "factor")  // While another warpgroup multiplies.
+KILN_RATE(wgmma_overlap, 0.6, "exponent")         // n warpgroups in turn are n^this times as fast.
+// Decoding, for a warp's 16 columns of a slice.
+KILN_RATE(wgmma_decode_int8, 56, "cycles")
+KILN_RATE(wgmma_decode_other, 72, "cycles")
+KILN_RATE(wgmma_decode_groups, 20, "cycles")    // More with group scales.
+KILN_RATE(wgmma_decode_handover, 48, "cycles")  // More to pass the registers to wgmma.
+KILN_RATE(wgmma_decode_idle, 60, "cycles")      // Of the tensor cores, under a single warpgroup.
+
+// tactics/flash.cpp. A step's are for one warp.
+KILN_RATE(flash_launch, 1.2, "us")
+KILN_RATE(flash_softmax, 3.5, "cycles")  // For each key and slab of 16 rows.
+KILN_RATE(flash_fetch, 0.06, "cycles")   // For each element of a key.
+KILN_RATE(flash_step, 60, "cycles")
+KILN_RATE(flash_block, 200, "cycles")
+KILN_RATE(flash_stalls, 1.6, "factor")        // A step's latency over its cycles of issue.
+KILN_RATE(flash_step_latency, 600, "cycles")  // The least that this can be.
+KILN_RATE(flash_block_latency, 800, "cycles")
+KILN_RATE(flash_join, 250, "cycles")
+KILN_RATE(flash_join_part, 12, "cycles")
+KILN_RATE(flash_join_cluster, 500, "cycles")
+
+// tactics/wgmma_flash.cpp. A step's are for one warpgroup.
+KILN_RATE(wgmma_flash_launch, 1.2, "us")
+KILN_RATE(wgmma_flash_softmax, 4, "cycles")  // For each key. The products run beside it.
+KILN_RATE(wgmma_flash_key, 1.5, "cycles")    // More for each key.
+KILN_RATE(wgmma_flash_mask, 3, "cycles")     // And more, for a mask that differs by row.
+KILN_RATE(wgmma_flash_step, 200, "cycles")
+KILN_RATE(wgmma_flash_block, 200, "cycles")
+KILN_RATE(wgmma_flash_stalls, 1.3, "factor")  // A step's latency over its cycles of issue.
+KILN_RATE(wgmma_flash_step_latency, 100, "cycles")
+KILN_RATE(wgmma_flash_block_latency, 1800, "cycles")
+KILN_RATE(wgmma_flash_exposed, 0.7, "share")  // Of all that latency.
+
+// tactics/scan.cpp. A round is four elements for each thread.
+KILN_RATE(scan_launch, 1.5, "us")
+KILN_RATE(scan_round, 0.6, "us")
+KILN_RATE(scan_strided_round, 2, "us")
+
+// tactics/sort.cpp
+KILN_RATE(sort_launch, 2, "us")
+KILN_RATE(sort_stage, 0.05, "us")       // Of the bitonic network.
+KILN_RATE(sort_stage_item, 3e-7, "us")  // More for each item.
+KILN_RATE(sort_merge, 4, "us")
+KILN_RATE(sort_merge_item, 2e-5, "us")
+KILN_RATE(nms_launch, 4, "us")
+KILN_RATE(nms_walk, 32, "boxes/us")
+
+// vendor/staged.cpp: cuBLASLt and cuDNN.
+KILN_RATE(vendor_launch, 4, "us")
+KILN_RATE(vendor_unoverlapped_launch, 7, "us")  // Among kernels that use dependent launch.
+KILN_RATE(vendor_wgmma, 5000, "bytes/cycle")    // Products, times the size of an operand.
+KILN_RATE(vendor_tensor_cores, 1900, "bytes/cycle")
+KILN_RATE(vendor_scalar, 110, "products/cycle")
+KILN_RATE(vendor_attention, 0.5, "share")  // Of those rates.
+KILN_RATE(vendor_bandwidth, 2.5e6, "bytes/us")
+KILN_RATE(vendor_staging_launch, 2, "us")  // Of a loop before or after the call.
+KILN_RATE(vendor_staging_bandwidth, 1.25e6, "bytes/us")

@@ -1,0 +1,23 @@
+// The numbers from which the cost models estimate a tactic's time. rate_table.h lists them.
+#pragma once
+
+#include "base/common.h"
+
+namespace kiln::cuda {
+
+struct Rates {
+#define KILN_RATE(name, value, unit) double name = (value);
+#include "cuda/rate_table.h"
+#undef KILN_RATE
+};
+
+// For the tool that fits them.
+struct NamedRate {
+  const char *name, *unit;
+  double Rates::* member;
+};
+std::span<const NamedRate> named_rates();
+// The usual rates, except for those that are given. Throws InputError if a name is unknown.
+Rates rates_with(const std::map<std::string, double>& changes);
+
+}  // namespace kiln::cuda

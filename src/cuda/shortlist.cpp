@@ -1,0 +1,73 @@
+#include "cuda/shortlist.h"
+
+#include "cuda/families.h"
+
+namespace kiln::cuda {
+namespace {
+
+// A tactic that is estimated to be this much slower than the best is not worth its compilation.
+constexpr double kHopeless = 1.8;
+// The factor by which a kernel ranks lower for each better one that is like it.
+constexpr double kAlike = 1.08;
+// Opening a library takes a second and hundreds of megabytes, so only a search of this many kernels
+// tries one against a tactic that `rivals_libraries`.
+constexpr int kKernelsWithLibraries = 10;
+
+// `all` is sorted by estimate.
+void drop_needless_libraries(Tactics& all) {
+  const auto best_own = std::ranges::find(all, false, &Tactic::is_vendor);
+  if (best_own != all.end() && (*best_own)->rivals_libraries)
+    std::erase_if(all, std::mem_fn(&Tactic::is_vendor));
+}
+
+// Estimates err in the same way for kernels that are alike, so a search should not spend all of its
+// turns on them. `all` is sorted by estimate, and afterwards has each kernel's tactics together.
+void rank_for_variety(Tactics& all) {
+  std::map<std::string, double> ranks, penalties;
+  for (const auto& tactic : all) {
+    if (ranks.contains(tactic->code_name())) continue;
+    double& penalty = penalties.try_emplace(tactic->likeness, 1).first->second;
+    ranks[tactic->code_name()] = tactic->estimate * penalty;
+    if (!tactic->likeness.empty()) penalty *= kAlike;
+  }
+  std::ranges::stable_sort(all, {}, [&](const auto& tactic) { return ranks[tactic->code_name()]; });
+}
+
+// Where the steps around decide which family is faster, estimates cannot. This gives the best
+// kernel of each family that has a chance there.
+std::set<std::string> kernels_to_time_anyway(const Tactics& ranked) {
+  std::set<std::string> families, kernels;
+  if (!any_depends_on_neighbours(ranked)) return kernels;
+  for (const auto& tactic : ranked)
+    if (tactic->suits_few_rows && families.insert(tactic->family).second)
+      kernels.insert(tactic->code_name());
+  return kernels;
+}
+
+}  // namespace
+
+Tactics propose_tactics(const Task& task, const Sizes& sizes) {
+  Tactics all;
+  for (const NamedFamily& family : kFamilies) all = joined(all, family.propose(task, sizes));
+  add_prologues(task, sizes, all);
+  return all;
+}
+
+Tactics best_tactics(Tactics all, int kernels) {
+  std::ranges::stable_sort(all, {}, &Tactic::estimate);
+  if (kernels < kKernelsWithLibraries) drop_needless_libraries(all);
+  const double limit = kHopeless * all[0]->estimate;
+  if (kernels < kAllKernels) std::erase_if(all, [&](const auto& t) { return t->estimate > limit; });
+  rank_for_variety(all);
+
+  std::set<std::string> taken;
+  if (kernels > 1) taken = kernels_to_time_anyway(all);
+  Tactics best;
+  for (const auto& tactic : all) {
+    if (taken.size() < kernels) taken.insert(tactic->code_name());
+    if (taken.contains(tactic->code_name())) best.push_back(tactic);
+  }
+  return best;
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,164 @@
+"""Builders of the small problems that several test modules share. Each gives a `Case`."""
+
+import math
+
+import torch
+from ir_cases import DTYPES, Case, among, two_of_four
+
+# (input, filter, window)
+CONVOLUTIONS = [
+    ([2, 9, 11, 16], [24, 3, 3, 16], {"padding": 1}),
+    ([1, 12, 12, 40], [72, 1, 1, 40], {"stride": 2}),
+    ([2, 15, 14, 3], [10, 7, 7, 3], {"stride": 2, "padding": 3}),
+    ([1, 64, 64, 3], [32, 7, 7, 3], {"stride": 2, "padding": 3}),
+    ([1, 13, 10, 8], [8, 3, 2, 8], {"stride": (1, 2), "dilation": (2, 3), "padding": (2, 0)}),
+    ([1, 8, 8, 8], [8, 4, 4, 8], {"padding": 1, "after": 2}),
+    ([1, 8, 8, 8], [8, 3, 3, 8], {"stride": 2, "padding": 2, "after": 0}),
+    ([2, 7, 7, 32], [48, 3, 3, 8], {"padding": 1}),
+    ([1, 7, 7, 6], [9, 3, 3, 2], {"padding": 1}),
+    ([2, 9, 9, 16], [16, 3, 3, 1], {"padding": 1}),
+    ([3, 50, 8], [16, 5, 8], {"stride": 3, "padding": 2}),
+    ([2, 5, 6, 7, 8], [16, 3, 3, 3, 8], {"stride": (1, 2, 1), "padding": 1}),
+]
+
+
+def matmul(dtype, batch, m, n, k, affine, tail=None, shared=False):
+    g = Case()
+    attributes = "tf32" * (dtype == "f32")
+    x = g.input(dtype, [batch, m, k])
+    w = g.input(dtype, [batch, n, k]) if batch > 1 else g.weight(dtype, [1, n, k])
+    if shared:
+        x = g.spread(g.input(dtype, [1, m, k]), [batch, m, k])
+    y = g.matmul(x, w, affine, attributes, dtype="f32" if tail == "wide" else None)
+    if tail == "residual":
+        y = g.cast(g.map("add", g.map("abs", y), g.input(dtype, y.shape)), dtype)
+    if tail == "gate":
+        y = g.cast(
+            g.map("mul", y, g.map("abs", g.matmul(x, g.weight(dtype, w.shape), affine))), dtype
+        )
+    return g.output(g.permute(y, [0, 2, 1]) if tail == "transpose" else y)
+
+
+def conv(dtype, x, w, affine=1, residual=False, **window):
+    g = Case()
+    attributes = "tf32" * (dtype == "f32")
+    y = g.conv(
+        g.input(dtype, x), g.weight(dtype, w), affine=affine, attributes=attributes, **window
+    )
+    if residual:
+        y = g.cast(g.map("add", g.map("abs", y), g.input(dtype, y.shape)), dtype)
+    return g.output(y)
+
+
+def every_value(dtype, stored, rows):
+    """Each row of the result is a column of the decoded weights, which hold all finite values."""
+    g = Case()
+    bits = torch.arange(256 * 256).view(1, 256, 256).add(torch.arange(256)[:, None]).byte()
+    if stored == "e4m3":
+        bits[bits % 128 == 127] = 0
+    w = g.weight(stored, bits.shape, lambda _: bits.view(DTYPES[stored]))
+    depth = 512 if stored == "u8" else 256
+    x = g.input(dtype, [1, rows, depth], lambda shape: torch.eye(rows, depth)[None])
+    return g.output(g.node("matmul", [x, w], "f32", [1, rows, 256]))
+
+
+def weight_only(dtype, m, n, k, stored, group=0, terms=1):
+    g = Case()
+    y = g.decoding(g.input(dtype, [1, m, k]), n, stored, group, terms)
+    return g.output(g.map("add", y, g.input(dtype, y.shape)))
+
+
+def eight_bit(stored, x, w, result, attributes="", **window):
+    """With a quantized residual, and a result that is quantized again."""
+    g = Case()
+    x, w = g.input(stored, x), g.weight(stored, w)
+    product = g.conv if len(x.shape) == 4 else g.matmul
+    y = product(x, w, affine=2, attributes=attributes, dtype=result, **window)
+    if result == "i32":
+        return g.output(y)
+    total = g.map("add", y, g.cast(g.input(stored, y.shape), "f32"))
+    return g.output(g.quantize(g.map("mul", total, g.constant(1.5, total)), stored))
+
+
+def sparse(dtype, x, w, **window):
+    g = Case()
+    product = g.conv if len(x) == 4 else g.matmul
+    x, w = g.input(dtype, x), g.weight(dtype, w, two_of_four)
+    return g.output(product(x, w, affine=1, attributes="sparse", **window))
+
+
+def reduction(shape, axes, fn="add"):
+    g = Case()
+    x = g.input("f16", shape)
+    total = g.reduce(fn, x, axes)
+    return g.output(total if "arg" in fn else g.map("sub", x, g.spread(total, shape)))
+
+
+def scan(shape):
+    g = Case()
+    return g.output(g.node("scan", [g.input("i32", shape)], "i32", shape, "fn=add axes=[1]"))
+
+
+def attention(g, dtype, heads, queries, keys, size, mask=None, causal=False):
+    """Heads lie side by side in memory, as projections leave them."""
+    shapes = [[2, n, h, size] for n, h in [(queries, heads[0]), (keys, heads[1]), (keys, heads[1])]]
+    operands = [g.permute(g.input(dtype, s, torch.randn), [0, 2, 1, 3]) for s in shapes]
+    scores = [2, heads[0], queries, keys]
+    if mask == "padding":
+        operands.append(g.view(g.input("b8", [2, keys], among([1, 1, 0])), scores, "i0, i3"))
+    elif mask == "sparse":
+        operands.append(g.input("b8", scores, among([1] + [0] * 40)))
+    elif mask:
+        bias = g.input(mask, scores[1:], among([0.0, 1.0, -2.0, -math.inf]))
+        operands.append(g.view(bias, scores, "i1, i2, i3"))
+    attributes = f"value={2 / math.sqrt(size)} {'causal' * causal}"
+    y = g.node("attention", operands, dtype, [2, heads[0], queries, size], attributes)
+    return g.output(g.permute(y, [0, 2, 1, 3]))
+
+
+def attend(*arguments):
+    return attention(Case(), *arguments)
+
+
+# Problems with NaN and infinity in their inputs.
+
+NOT_FINITE = torch.tensor([math.nan, math.inf, -math.inf])
+
+
+def spoiled(shape):
+    x = torch.randint(-2, 3, shape).float()
+    x.view(-1)[torch.randperm(x.numel())[:3]] = NOT_FINITE
+    return x
+
+
+def with_gaps(dtype, filters, groups=2):
+    g = Case()
+    x = g.input(dtype, [2, 9, 10, filters[3] * groups], spoiled)
+    w = g.weight(dtype, filters, among([-0.0, -0.0, -0.0, 0.0, 1.0, -1.0]))
+    attributes = "gaps" + " tf32" * (dtype == "f32")
+    return g.output(g.conv(x, w, padding=1, affine=2, attributes=attributes))
+
+
+def spoiled_keys(shape):
+    k = torch.randn(shape)
+    k[:, :, -3:, 0] = NOT_FINITE
+    return k
+
+
+def visible(shape):
+    """The first sequence hides its spoiled keys, the second all keys, and the third none."""
+    counts = torch.tensor([shape[3] - 5, 0, shape[3]]).view(3, 1, 1, 1)
+    return (torch.arange(shape[3]) < counts).expand(shape)
+
+
+def filling(shape):
+    numbers = torch.where(visible(shape), torch.randn(shape), -1e4)
+    return numbers.view(torch.int32) & ~1 | (~visible(shape)).int()
+
+
+def masked(mask, kind, rows):
+    g, shape = Case(), [3, 1, 70, 64]
+    q, k, v = (g.input("f16", shape, fill) for fill in (torch.randn, spoiled_keys, torch.randn))
+    given = g.input(mask, [3, 1, rows, 70], visible if mask == "b8" else filling)
+    operands = [q, k, v, g.spread(given, [3, 1, 70, 70])]
+    return g.output(g.node("attention", operands, "f16", shape, f"value=0.125 {kind}"))
