@@ -24,8 +24,7 @@ KILN_RATE(windows_latency, 2, "warps")          // A scheduler takes as long as 
 KILN_RATE(dots_launch, 1.3, "us")
 KILN_RATE(dots_product, 4, "instructions")
 KILN_RATE(dots_unaligned_product, 12, "instructions")
-KILN_RATE(dots_dequantize, 2,
-          "instructions")  // More for each product, with 8-bit or 4-bit weights.
+KILN_RATE(dots_dequantize, 2, "instructions")   // More for each product with quantized weights.
 KILN_RATE(dots_group_scale, 8, "instructions")  // And more still if they have groups.
 KILN_RATE(dots_result, 300, "instructions")
 KILN_RATE(dots_issue, 1000, "instructions/us")  // Of each of a multiprocessor's 128 lanes.
@@ -52,8 +51,7 @@ KILN_RATE(stem_bandwidth, 2.8e6, "bytes/us")
 // tactics/thin.cpp
 KILN_RATE(thin_launch, 1.7, "us")
 KILN_RATE(thin_bandwidth, 3e6, "bytes/us")
-KILN_RATE(thin_early_limit, 135e3,
-          "bytes")  // What a multiprocessor fetches during the kernel before.
+KILN_RATE(thin_early_limit, 135e3, "bytes")    // A multiprocessor's, during the kernel before.
 KILN_RATE(thin_early_saving, 0.6, "share")     // Of the time of those bytes.
 KILN_RATE(thin_l2_room, 36e6, "bytes")         // For prefetched weights.
 KILN_RATE(thin_eviction, 0.3, "share")         // More time for each doubling beyond that.
@@ -68,10 +66,11 @@ KILN_RATE(thin_warps_to_fill, 9, "warps")      // Fewer leave the multiprocessor
 KILN_RATE(thin_copy, 0.15, "us")               // A block's start, in which it copies its rows of x.
 KILN_RATE(thin_prologue, 0.25, "us")           // The same if it computes them.
 KILN_RATE(thin_x_to_double, 8192, "elements")  // Of x, that double either.
-KILN_RATE(thin_crowding, 0.5, "us")            // If the blocks take this much shared memory:
-KILN_RATE(thin_small_room, 110e3, "bytes")     // for a small matrix,
-KILN_RATE(thin_large_room, 170e3, "bytes")     // and for one of at least
-KILN_RATE(thin_large_matrix, 12e6, "bytes")
+// Shared memory that the blocks of a multiprocessor take from the kernels beside them.
+KILN_RATE(thin_crowding, 0.5, "us")  // If they take all of their room. It grows with the square.
+KILN_RATE(thin_small_room, 110e3, "bytes")
+KILN_RATE(thin_large_room, 170e3, "bytes")
+KILN_RATE(thin_large_matrix, 12e6, "bytes")  // The least weights that get the large room.
 
 // tactics/wgmma_cost.cpp. These are a least-squares fit to the tuner's times over CNNs and
 // transformers, except those of decoding, which are counts of instructions.

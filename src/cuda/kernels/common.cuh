@@ -202,7 +202,7 @@ template <int Bytes, class T, int N>
 void store_quantized(T* to, const float (&x)[N]) {
   Pack<T, N> packed;
   EACH(l, N / 4)
-  packed.words[l] = pack_quantized(x[4 * l], x[4 * l + 1], x[4 * l + 2], x[4 * l + 3], T{});
+    packed.words[l] = pack_quantized(x[4 * l], x[4 * l + 1], x[4 * l + 2], x[4 * l + 3], T{});
   packed.template store<Bytes>(to);
 }
 

@@ -30,8 +30,8 @@ constexpr bool kHoldsQueries = kDepth * SLABS <= 128;
 using Queries = LeftFragment[SLABS][kDepth / 16];
 using Scores = SumFragment[SLABS][KEYS / 8];
 using Sums = SumFragment[SLABS][kDepth / 8];
-constexpr int kMasks =
-    MASK_BY_KEY ? 1 : SLABS;  // Slabs share a mask that is the same for all rows.
+// Slabs share a mask that is the same for all rows.
+constexpr int kMasks = MASK_BY_KEY ? 1 : SLABS;
 using Masks = Softmax::Masks<KEYS / 8>[kMasks];
 
 // Has the block start to copy `Count` rows into shared memory, in pieces of 8 elements. A row for
@@ -178,7 +178,7 @@ KERNEL(RESIDENT) {
   __syncthreads();
   if constexpr (kSplitsKeys) {
     EACH(slab, SLABS)
-    joiner.store_partial(key_warp, first_row + slab * 16, softmax[slab], sums[slab]);
+      joiner.store_partial(key_warp, first_row + slab * 16, softmax[slab], sums[slab]);
     __syncthreads();
     joiner.finish();
   } else {

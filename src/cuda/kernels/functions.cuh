@@ -157,7 +157,8 @@ void fold(T (&x)[N], char* scratch, Combine combine) {
     const int thread = threadIdx.x, part = thread % kSpan / kPart;
     T* parts =
         reinterpret_cast<T*>(scratch) + thread / kSpan * kParts * N * Stride + thread % Stride;
-    if (thread % kPart < Stride) EACH(l, N) parts[(part * N + l) * Stride] = x[l];
+    if (thread % kPart < Stride)
+      EACH(l, N) parts[(part * N + l) * Stride] = x[l];
     __syncthreads();
     EACH(l, N) {
       x[l] = parts[l * Stride];

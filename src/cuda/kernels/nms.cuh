@@ -17,7 +17,7 @@ struct Box {
   bool overlaps(const Box& other) const {
     T sides[2];
     EACH(l, 2)
-    sides[l] = ::fmax(::fmin(high[l], other.high[l]) - ::fmax(low[l], other.low[l]), T(0));
+      sides[l] = ::fmax(::fmin(high[l], other.high[l]) - ::fmax(low[l], other.low[l]), T(0));
     const T both = rounded::mul(sides[0], sides[1]);
     return both / (area() + other.area() - both) > THRESHOLD;
   }

@@ -193,7 +193,7 @@ void store_rows(const Rows& rows, int first_row, const Softmax& softmax, const f
     const float scale = Softmax::normalizer(rows.a, softmax.total[half]);
     u32* to = reinterpret_cast<u32*>(staged + (lane / 4 + half * 8) * Pitch) + lane % 4;
     EACH(l, HEAD / 8)
-    to[l * 4] = pack(sums[l][half * 2] * scale, sums[l][half * 2 + 1] * scale, T{});
+      to[l * 4] = pack(sums[l][half * 2] * scale, sums[l][half * 2 + 1] * scale, T{});
   }
   __syncwarp();
   EACH(l, ceil_div(HEAD * 2, 32)) {

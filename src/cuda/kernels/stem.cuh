@@ -123,8 +123,10 @@ struct Warp {
     UNROLL for (int j = 0; j < TILE_N / 8; j += 2) {
       u32 ws[4];
       load_matrices(ws, w + j * 8 * kWeightPitch + step * 32);
-      if (IsLast) EACH(l, 4) ws[l] &= inside[l % 2];
-      if constexpr (kPerWord == 1) EACH(l, 4) ws[l] = round_to_tf32(ws[l]);
+      if (IsLast)
+        EACH(l, 4) ws[l] &= inside[l % 2];
+      if constexpr (kPerWord == 1)
+        EACH(l, 4) ws[l] = round_to_tf32(ws[l]);
       EACH(l, SLABS) {
         mma(sums[l][j], x[l], ws[0], ws[1], Operand{});
         mma(sums[l][j + 1], x[l], ws[2], ws[3], Operand{});

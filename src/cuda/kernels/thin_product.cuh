@@ -88,7 +88,8 @@ struct Product {
         shared_memory() + x_offset + step * 2 * with_gaps(kSlice) + run * 2 * kRun;
     EACH(slab, kSlabs) {
       EACH(piece, kRun / 8) {  // Of 8 elements, which make two instructions.
-        if (!exists) EACH(word, 4) x[piece][word] = 0;
+        if (!exists)
+          EACH(word, 4) x[piece][word] = 0;
         load_if(quad < ROWS && exists, x[piece], x_run + slab * 16 * kRowPitch + piece * 16);
         EACH(chain, 2) {
           const int k = 4 * piece + 2 * chain;

@@ -47,7 +47,8 @@ struct Multiplier {
 
   static void load(u32 (&x)[4], const char* from) {
     load_matrices(x, from);
-    if constexpr (kSame<T, f32>) EACH(l, 4) x[l] = round_to_tf32(x[l]);
+    if constexpr (kSame<T, f32>)
+      EACH(l, 4) x[l] = round_to_tf32(x[l]);
   }
   void add(const char* x, const char* w) {
     x += (row + lane % 16) * kPitch + lane / 16 * 16;
@@ -155,7 +156,7 @@ KERNEL(1) {
       const int i = first + k * kDown;
       Wide<Result> x[Piece::kColumns];
       EACH(l, Piece::kColumns)
-      x[l] = cast<Result>(affine[l](sums[i * kSumPitch + piece_column + l]));
+        x[l] = cast<Result>(affine[l](sums[i * kSumPitch + piece_column + l]));
       pieces[k].finish(a, batch, row + i, column + piece_column, x);
     }
   }

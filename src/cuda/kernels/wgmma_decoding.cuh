@@ -110,23 +110,25 @@ class ByWarpgroups {
         const int column = tile_.lane / 4 + 8 * half;
         u32 pairs[8];
         EACH(l, kBytesOfSlice / 16)
-        decode<true>(own_word(weights_.address_of(w, slice, column, l * 16)),
-                     pairs + l * kPairsInWord);
+          decode<true>(own_word(weights_.address_of(w, slice, column, l * 16)),
+                       pairs + l * kPairsInWord);
         EACH(l, 2)
-        weights_.scale<4>(column, (step * DEPTH + slice) * kSlice + l * 32, pairs + 4 * l);
+          weights_.scale<4>(column, (step * DEPTH + slice) * kSlice + l * 32, pairs + 4 * l);
         EACH(l, 8) pin(left[slice % 2][l / 2][l % 2 * 2 + half] = pairs[l]);
       }
       if (slice > 0) wait_for(left[(slice + 1) % 2]);
       mma_begin();
       EACH(l, 4)
-      wgmma_of_registers(tile_.sums[0], left[slice % 2][l],
-                         describe(x) + slice * TILE_M * 8 + l * 2);
+        wgmma_of_registers(tile_.sums[0], left[slice % 2][l],
+                           describe(x) + slice * TILE_M * 8 + l * 2);
       mma_commit();
     }
     wait_for(left[(DEPTH + 1) % 2]);
   }
 
-  void finish() { EACH(l, 4 * kFragments) tile_.sums[0][l] *= kUnitOfSums; }
+  void finish() {
+    EACH(l, 4 * kFragments) tile_.sums[0][l] *= kUnitOfSums;
+  }
 
  private:
   // Of each four pairs of weights, the lane takes pair lane % 4.

@@ -28,7 +28,8 @@ class Pipeline {
 
   void start(int steps) {
     steps_ = steps;
-    if (threadIdx.x < 32 && elect_one()) EACH(l, STAGES) load(l, l);
+    if (threadIdx.x < 32 && elect_one())
+      EACH(l, STAGES) load(l, l);
   }
   void wait_for_first() const { barrier_wait(full(0), 0); }
   void wait_for_next() const {
@@ -105,7 +106,7 @@ KERNEL(RESIDENT) {
   Softmax::Masks<KEYS / 8> masks;
   auto start_scores = [&] {
     EACH(l, kDepthSteps)
-    score(scores[0], q[l], pipeline.keys() + l / 4 * (kSliceBytes / 16) + l % 4 * 2, l > 0);
+      score(scores[0], q[l], pipeline.keys() + l / 4 * (kSliceBytes / 16) + l % 4 * 2, l > 0);
     mma_commit();
   };
   auto start_sums = [&] {

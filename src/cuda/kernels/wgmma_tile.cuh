@@ -71,7 +71,8 @@ struct Tile {
   // Loads a tile's scales and biases. It comes one tile before the `take_affine` that uses them.
   template <class Place>
   void fetch_affine(const Place& place) {
-    if constexpr (kHasAffine) EACH(l, kAffines) {
+    if constexpr (kHasAffine)
+      EACH(l, kAffines) {
         const int column =
             SWAP ? mma_row(l / 2) + l % 2 * 8 + lane / 4 : l * 128 + threadIdx.x % 128;
         next_affine[l] = Affine::of(a, place.batch, place.column + column);
@@ -96,7 +97,9 @@ struct Tile {
     pin_all();
   }
 
-  void pin_all() { EACH(l, kAccumulators) pin(sums[l / (kFragments * 4)][l % (kFragments * 4)]); }
+  void pin_all() {
+    EACH(l, kAccumulators) pin(sums[l / (kFragments * 4)][l % (kFragments * 4)]);
+  }
 
   // Adds `Bytes` of depth, given the descriptors of the first rows of both operands. The groups of
   // 8 rows of x lie `Pitch` rows apart.
@@ -118,7 +121,7 @@ struct Tile {
       if (owner == rank) continue;
       const u32 to = in_block(owner, shared_address(slot(rank - (rank > owner), 0)));
       EACH(l, kOwned)
-      send(to + l * GROUPS * 2048, in_block(owner, arrived), &sums[0][(owner * kOwned + l) * 4]);
+        send(to + l * GROUPS * 2048, in_block(owner, arrived), &sums[0][(owner * kOwned + l) * 4]);
     }
     if (rank >= OWNERS) return;
     UNROLL for (int owner = 1; owner < OWNERS; owner++) {
@@ -160,7 +163,8 @@ struct Tile {
 
   template <class Place>
   void load_ahead(const Place& place) {
-    if (rank < OWNERS) EACH(l, kChunksAhead) load(place, l);
+    if (rank < OWNERS)
+      EACH(l, kChunksAhead) load(place, l);
   }
 
   // Rounds a chunk to the result's type, and lays it out by rows.
@@ -191,7 +195,7 @@ struct Tile {
       const u32 first =
           shared_address(to) + (SWAP ? lane % 8 * kPitch + lane / 8 % 2 * 16 : lane % 16 * kPitch);
       EACH(l, CHUNK)
-      store_matrices<SWAP>(first + l * (SWAP ? 8 * kPitch : 16), packed[l][0], packed[l][1]);
+        store_matrices<SWAP>(first + l * (SWAP ? 8 * kPitch : 16), packed[l][0], packed[l][1]);
     }
   }
 
