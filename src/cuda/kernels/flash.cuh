@@ -79,6 +79,8 @@ inline void rescale(SumFragment (&sums)[kDepth / 8], const float (&factors)[2]) 
   EACH(i, kDepth / 2) sums[i / 4][i % 4] *= factors[half_of(i % 4)];
 }
 
+// The two products are written out in the loop. In functions of their own they compile to another
+// schedule and allocation of registers.
 KERNEL(RESIDENT) {
   a.control.release_if(kAtEntry);
   char* const query_rows = shared_memory();
@@ -138,13 +140,13 @@ KERNEL(RESIDENT) {
 
     // scores = queries keys^T
     const char* const own_keys = stages + stage * kStageBytes + key_warp * KEYS * kPitch;
-    const RightTile<kPitch> key_tile(own_keys, lane);
     Scores scores = {};
     EACH(d, kDepth / 16) {
       if (!kHoldsQueries) load_queries(queries, query_tile, d);
       UNROLL for (int j = 0; j < KEYS / 8; j += 2) {
         RightFragments k;
-        key_tile.load(k, j * 8, d * 16);
+        const int key = j * 8 + right_row_to_load(lane);
+        load_matrices(k, own_keys + key * kPitch + d * 32 + right_byte_to_load(lane));
         EACH(slab, SLABS) mma_twice<T>(scores[slab][j], scores[slab][j + 1], queries[slab][d], k);
       }
     }

@@ -28,6 +28,9 @@ void mma_twice(SumFragment& first, SumFragment& second, const LeftFragment& left
 // operand, or a transposed right one, those are at this row and byte of the block.
 inline int row_to_load(int lane) { return lane % 16; }
 inline int byte_to_load(int lane) { return lane / 16 * 16; }
+// The same for a right operand, which has a row for each column of the result.
+inline int right_row_to_load(int lane) { return lane % 8 + lane / 16 * 8; }
+inline int right_byte_to_load(int lane) { return lane / 8 % 2 * 16; }
 
 // The tiles below are matrices in shared memory, whose rows lie `Pitch` bytes apart. Each loads the
 // block that starts at a row and a column.
@@ -47,23 +50,7 @@ class LeftTile {
   const char* own_;
 };
 
-// Each row is a column of the result, and the depth runs along it.
-template <int Pitch>
-class RightTile {
- public:
-  RightTile(const char* start, int lane) : start_(start), lane_(lane) {}
-
-  void load(RightFragments& to, int row, int column) const {
-    const int own_row = row + lane_ % 8 + lane_ / 16 * 8;
-    load_matrices(to, start_ + own_row * Pitch + column * 2 + lane_ / 8 % 2 * 16);
-  }
-
- private:
-  const char* start_;
-  int lane_;
-};
-
-// The depth runs down the rows.
+// A right operand whose depth runs down its rows.
 template <int Pitch>
 class TransposedRightTile {
  public:
