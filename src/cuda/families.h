@@ -5,6 +5,23 @@
 
 namespace kiln::cuda {
 
+// Each gives the tactics of its family that can run the task at these sizes, or none.
+Tactics loop_tactics(const Task& task, const Sizes& sizes);
+Tactics scan_tactics(const Task& task, const Sizes& sizes);
+Tactics sort_tactics(const Task& task, const Sizes& sizes);
+Tactics user_tactics(const Task& task, const Sizes& sizes);
+Tactics nms_tactics(const Task& task, const Sizes& sizes);
+Tactics nccl_tactics(const Task& task, const Sizes& sizes);
+Tactics cufft_tactics(const Task& task, const Sizes& sizes);
+Tactics tiled_tactics(const Task& task, const Sizes& sizes);
+Tactics thin_tactics(const Task& task, const Sizes& sizes);
+Tactics stem_tactics(const Task& task, const Sizes& sizes);
+Tactics wgmma_tactics(const Task& task, const Sizes& sizes);
+Tactics flash_tactics(const Task& task, const Sizes& sizes);
+Tactics wgmma_flash_tactics(const Task& task, const Sizes& sizes);  // Part of flash_tactics.
+Tactics cublaslt_tactics(const Task& task, const Sizes& sizes);
+Tactics cudnn_tactics(const Task& task, const Sizes& sizes);
+
 struct NamedFamily {
   const char* name;  // The first word of its tactics' names, by which users can ask for it.
   Family propose;

@@ -21,7 +21,7 @@ void drop_needless_libraries(Tactics& all) {
 }
 
 // Estimates err in the same way for kernels that are alike, so a search should not spend all of its
-// turns on them. `all` is sorted by estimate, and afterwards has each kernel's tactics together.
+// turns on them. `all` is sorted by estimate.
 void rank_for_variety(Tactics& all) {
   std::map<std::string, double> ranks, penalties;
   for (const auto& tactic : all) {

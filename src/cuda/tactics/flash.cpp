@@ -1,5 +1,6 @@
 // The tactics of kernels/flash.cuh.
 #include "cuda/codegen/attention.h"
+#include "cuda/families.h"
 
 namespace kiln::cuda {
 namespace {

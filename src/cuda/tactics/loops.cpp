@@ -6,6 +6,7 @@
 #include "cuda/codegen/body.h"
 #include "cuda/codegen/dots.h"
 #include "cuda/codegen/windows.h"
+#include "cuda/families.h"
 
 namespace kiln::cuda {
 namespace {

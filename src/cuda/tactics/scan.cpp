@@ -1,5 +1,6 @@
 // The tactics of kernels/scan.cuh.
 #include "cuda/codegen/contraction.h"
+#include "cuda/families.h"
 
 namespace kiln::cuda {
 namespace {

@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "cuda/codegen/contraction.h"
+#include "cuda/families.h"
 
 namespace kiln::cuda {
 namespace {

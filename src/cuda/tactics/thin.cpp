@@ -3,6 +3,7 @@
 
 #include "cuda/codegen/contraction.h"
 #include "cuda/codegen/loops.h"
+#include "cuda/families.h"
 #include "cuda/tactics/tensor_view.h"
 #include "ir/packed_weights.h"
 

@@ -1,6 +1,7 @@
 // The tactics of kernels/tiled.cuh.
 #include "cuda/codegen/body.h"
 #include "cuda/codegen/contraction.h"
+#include "cuda/families.h"
 
 namespace kiln::cuda {
 namespace {

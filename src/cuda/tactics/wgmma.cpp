@@ -1,4 +1,5 @@
 // The tactics of kernels/wgmma.cuh and kernels/wgmma_decoding.cuh.
+#include "cuda/families.h"
 #include "cuda/tactics/wgmma_cost.h"
 #include "ir/packed_weights.h"
 

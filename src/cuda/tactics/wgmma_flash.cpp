@@ -1,5 +1,6 @@
 // The tactics of kernels/wgmma_flash.cuh.
 #include "cuda/codegen/attention.h"
+#include "cuda/families.h"
 #include "cuda/tactics/wgmma_tile.h"
 
 namespace kiln::cuda {
