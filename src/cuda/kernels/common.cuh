@@ -1,17 +1,20 @@
 // What every generated kernel starts from. No CUDA header is included, which keeps NVRTC fast.
 #pragma once
 
-#include "codes.cuh"
+#include "float8.cuh"
 
 #define UNROLL _Pragma("unroll")
-// Runs the next statement for each lane `l` of a vector.
-#define EACH(lanes) UNROLL for (int l = 0; l < (lanes); l++)
+// An unrolled loop in which `i` goes from 0 to `count`, which is known at compile time.
+#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
 // The entry point, with registers for this many blocks on a multiprocessor.
 #define KERNEL(blocks)                                          \
   extern "C" __global__ void __launch_bounds__(THREADS, blocks) \
       kernel(const __grid_constant__ Args a)
 
-// As in launch.h.
+// The device's side of Release and Control in launch.h, which describes their fields.
+//
+// With dependent launch a kernel starts before the one before it has ended. It may then fetch
+// constants, but must come to its "dependency wait" before it touches any other memory.
 enum Release { kAtEntry, kAfterWait, kBeforeEpilogue };
 struct Control {
   u64* stamp;
@@ -25,16 +28,19 @@ struct Control {
   void release_if(Release now) const {
     if (release == now) release_next_kernel();
   }
-  // Until this returns, a kernel may touch no memory but constants.
+  // The dependency wait.
   void wait() const {
     wait_for_inputs();
     release_if(kAfterWait);
   }
   void wait_for_inputs() const { overtakes ? see_finished_kernels() : wait_for_previous_kernel(); }
+  // Prefetches the block's share of a later kernel's weights into L2. See look_ahead.h.
   void look_ahead() const {
     if (bytes_ahead && threadIdx.x == blockDim.x - 1)
       prefetch_run(ahead + blockIdx.x * bytes_ahead, bytes_ahead);
   }
+  // Every kernel ends with this. A kernel that overtook the one before it waits for that one now,
+  // so that its own end implies the other's. Only late blocks can be last, so only they stamp.
   void finish() const {
     if (overtakes && threadIdx.x == 0 && blockIdx.x + 1 == gridDim.x) wait_for_previous_kernel();
     if (stamp && threadIdx.x % 128 == 0 && blockIdx.x + 512 >= gridDim.x)
@@ -133,7 +139,7 @@ struct Pack {
   }
 
   void set(const Wide<T>* x) {
-    EACH(kWords) {
+    EACH(l, kWords) {
       if constexpr (kIsHalf<T>) {
         words[l] = pack(x[2 * l], x[2 * l + 1], T{});
       } else if constexpr (sizeof(T) >= 4) {
@@ -151,7 +157,7 @@ struct Pack {
   // `Bytes` (4, 8 or 16) is the size of each access, and what the address is a multiple of.
   template <int Bytes>
   void load(const void* from, bool guard = true) {
-    EACH(kBytes / Bytes) {
+    EACH(l, kBytes / Bytes) {
       u32* to = words + l * Bytes / 4;
       if constexpr (Bytes == 16) {
         const uint4 x = guard ? static_cast<const uint4*>(from)[l] : uint4{};
@@ -167,7 +173,7 @@ struct Pack {
 
   template <int Bytes>
   void store(void* to) const {
-    EACH(kBytes / Bytes) {
+    EACH(l, kBytes / Bytes) {
       const u32* x = words + l * Bytes / 4;
       if constexpr (Bytes == 16) {
         static_cast<uint4*>(to)[l] = uint4{x[0], x[1], x[2], x[3]};
@@ -187,18 +193,21 @@ void store(T* to, const Wide<T> (&x)[N]) {
   packed.template store<Bytes>(to);
 }
 
+// Rounds to the nearest value of an 8-bit type, and saturates.
 template <class T>
 Wide<T> quantize(float x) {
-  return widen(bit_cast<T>(u8(pack_codes(x, 0, 0, 0, T{}))));
+  return widen(bit_cast<T>(u8(pack_quantized(x, 0, 0, 0, T{}))));
 }
 template <int Bytes, class T, int N>
 void store_quantized(T* to, const float (&x)[N]) {
   Pack<T, N> packed;
-  EACH(N / 4) packed.words[l] = pack_codes(x[4 * l], x[4 * l + 1], x[4 * l + 2], x[4 * l + 3], T{});
+  EACH(l, N / 4)
+    packed.words[l] = pack_quantized(x[4 * l], x[4 * l + 1], x[4 * l + 2], x[4 * l + 3], T{});
   packed.template store<Bytes>(to);
 }
 
-// Whether `position` may be used. Where it is wanted and out of range, that is a fault.
+// Whether an index that comes from data may be used. If it is `wanted` but out of range, this
+// reports a fault at the step's `site`.
 inline bool check_position(const Control& control, u32 site, bool wanted, i64 position,
                            i64 extent) {
   const bool inside = u64(position) < u64(extent);

@@ -2,8 +2,8 @@
 //
 // The generator defines the types Operand and Result; the sizes batches, rows, columns and depth;
 // bias_at and scale_at; Tail, whose `load` and `finish` take TAIL_WIDTH columns of one row; and the
-// Factors of those columns. If the filters have GAPS, `term` is one product of a sum, or 0 at a
-// gap.
+// Factors of those columns. GAPS says that some zeros of the filters are only filling, which must
+// not turn an infinite input into NaN. `term` is then one product of a sum, or 0 at such a gap.
 #pragma once
 
 using Sum = Wide<Result>;
@@ -30,27 +30,28 @@ struct alignas(2 * sizeof(Sum)) Affine {
   }
 };
 
-// Tensor cores multiply a gap in the filters like any weight, which shows only if the sum is NaN.
-// Those of x that are NaN are computed again, one term at a time.
+// Tensor cores multiply a gap in the filters like any weight, which matters only if it makes the
+// sum NaN. So each sum in `x` that is NaN is computed again, one term at a time.
 template <int N>
 void sum_again_without_gaps(const Args& a, Index batch, Index row, Index column, Sum (&x)[N]) {
   bool any = false;
-  EACH(N) any |= x[l] != x[l];
+  EACH(l, N) any |= x[l] != x[l];
   if (!any || row >= rows(a) || a.control.worst_case) return;
 #pragma unroll 1
   for (int i = 0; i < N && column + i < columns(a); i++) {
     bool is_nan = false;
-    EACH(N) is_nan |= l == i && x[l] != x[l];
+    EACH(l, N) is_nan |= l == i && x[l] != x[l];
     if (!is_nan) continue;
     Sum sum = 0;
 #pragma unroll 1
     for (Index k = 0; k < depth(a); k++) sum += term(a, batch, row, column + i, k);
     sum = Affine::of(a, batch, column + i)(sum);
-    EACH(N) x[l] = l == i ? sum : x[l];
+    EACH(l, N) x[l] = l == i ? sum : x[l];
   }
 }
 
-// Neighbouring columns of one row, starting at a multiple of kColumns. They may lie past the edge.
+// What a thread passes through the epilogue at a time: neighbouring columns of one row, from a
+// multiple of kColumns on. They may lie past the edge.
 struct Piece {
   static constexpr int kColumns = GATED ? 16 : 8, kTails = 8 / TAIL_WIDTH;
   Tail tails[kTails];
@@ -62,7 +63,7 @@ struct Piece {
   struct Columns {
     Factors factors[kTails];
     Columns(const Args& a, Index batch, Index column) {
-      EACH(kTails) {
+      EACH(l, kTails) {
         if (column + l * TAIL_WIDTH < columns(a))
           factors[l].load(a, first_vector(a, batch, column) + l);
       }
@@ -73,11 +74,12 @@ struct Piece {
   void each_tail(const Args& a, Index batch, Index row, Index column, Visit visit) {
     const Index result_row = CONVOLVES ? row : batch * rows(a) + row;
     const Index first = first_vector(a, batch, column);
-    EACH(kTails) {
+    EACH(l, kTails) {
       if (row < rows(a) && column + l * TAIL_WIDTH < columns(a)) visit(l, result_row, first + l);
     }
   }
-  // May come long before `finish`, but not before the dependency wait.
+  // Loads the epilogue's operands, such as a residual. It may come long before `finish`, but not
+  // before the dependency wait.
   void load(const Args& a, Index batch, Index row, Index column) {
     each_tail(a, batch, row, column, [&](int i, Index r, Index v) { tails[i].load(a, r, v); });
   }
@@ -85,7 +87,7 @@ struct Piece {
               const Columns& shared) {
     Sum mended[kColumns];
     if constexpr (GAPS) {
-      EACH(kColumns) mended[l] = x[l];
+      EACH(l, kColumns) mended[l] = x[l];
       sum_again_without_gaps(a, batch, row, column, mended);
       x = mended;
     }

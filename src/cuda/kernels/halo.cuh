@@ -30,7 +30,8 @@ struct Shared : Workspace {
   u32 x_empty(int stage) const { return empty(stages + stage); }
 };
 
-// Columns change first, so a block keeps its own if their count divides that of the blocks.
+// Where a tile lies. Successive tiles differ in their columns first. So a block keeps its columns,
+// and can keep their weights, if the tiles across divide the number of blocks.
 struct Place {
   const Args* a;
   int batch, column, image, y, x;
@@ -99,7 +100,8 @@ inline void produce(const Args& a, Shared shared) {
   }
 }
 
-// A warp's way through the stages of one tile. It frees each when the next has been started.
+// Takes a warp through the stages of one tile. It frees a stage once it has queued the next one's
+// instructions.
 struct Reader {
   Shared shared;
   Ring w_ring, x_ring;
@@ -120,7 +122,7 @@ struct Reader {
       const u64 w = describe(shared.w(w_ring.stage));
       barrier_wait(shared.full(w_ring.stage), w_ring.phase);
       mma_begin();
-      EACH(DEPTH) {
+      EACH(l, DEPTH) {
         const u32 line = DEPTH == 1 ? step / TAPS.x : step * (DEPTH / TAPS.x) + l / TAPS.x;
         const u32 pixel = (DEPTH == 1 ? step : l) % TAPS.x;
         tile.multiply<Bytes, kHaloWidth>(

@@ -3,10 +3,11 @@
 // Beside what epilogue.cuh needs, the generator defines wgmma() for the tile's width, and:
 //   TILE_M, TILE_N  rows and columns of a tile
 //   SWAP            the weights are wgmma's 64-row operand, so TILE_M can be any multiple of 8
-//   GROUPS          warpgroups that share a tile
+//   GROUPS          warpgroups that share a tile (cooperative)
 //   TEAMS           2: two warpgroups alternate tiles, one multiplying while the other stores
+//                   (ping-pong)
 //   SPLIT, OWNERS   blocks of a cluster that share a tile's depth, and how many of them finish it
-//   TWINS           2: the blocks of a cluster have the same columns, and each fetches half of the
+//   MULTICAST       2: the blocks of a cluster have the same columns, and each fetches half of the
 //                   weights for both
 //   CHUNK           fragments that pass through shared memory at a time
 #pragma once
@@ -33,7 +34,7 @@ constexpr int kStagedRows = kTileLayout.staged_rows(), kPitch = kTileLayout.pitc
 constexpr int kPiecesAcross = kTileLayout.staged_columns() / Piece::kColumns;
 constexpr int kPieces = kStagedRows * kPiecesAcross, kRounds = ceil_div(kPieces, 32);
 
-// How many chunks' operands fit in registers beside the accumulators.
+// For how many chunks the epilogue's operands fit in registers beside the accumulators.
 constexpr int kSpareRegisters = (kBorrowsRegisters ? 196
                                  : THREADS == 160  ? 160
                                                    : 64) -
@@ -46,7 +47,7 @@ constexpr int kPartialBytes = kTileLayout.partial_bytes();
 constexpr int kAffineStart = kTileLayout.affine_start();
 constexpr int kBarriersStart = kTileLayout.barriers_start();
 static_assert(sizeof(Affine) == 8);
-constexpr bool kHasPeers = SPLIT * TWINS > 1;
+constexpr bool kHasPeers = SPLIT * MULTICAST > 1;
 static_assert(SPLIT == 1 || kSlabs * TEAMS == 1);
 
 // One warp's share of each tile. A `Place` has the tile's `batch` and first `column`, and gives the
@@ -67,10 +68,11 @@ struct Tile {
     return reinterpret_cast<Affine*>(memory + kAffineStart) + (warp / 4 * 2 + parity) * TILE_N;
   }
 
-  // Comes a tile ahead of the `take_affine` that uses it.
+  // Loads a tile's scales and biases. It comes one tile before the `take_affine` that uses them.
   template <class Place>
   void fetch_affine(const Place& place) {
-    if constexpr (kHasAffine) EACH(kAffines) {
+    if constexpr (kHasAffine)
+      EACH(l, kAffines) {
         const int column =
             SWAP ? mma_row(l / 2) + l % 2 * 8 + lane / 4 : l * 128 + threadIdx.x % 128;
         next_affine[l] = Affine::of(a, place.batch, place.column + column);
@@ -80,22 +82,24 @@ struct Tile {
   void take_affine() {
     if constexpr (kSharesAffine) {
       parity ^= 1;
-      EACH(kAffines) {
+      EACH(l, kAffines) {
         const int column = l * 128 + threadIdx.x % 128;
         if (column < TILE_N) shared_affine()[column] = next_affine[l];
       }
       sync_warpgroup(warp / 4);
     } else if constexpr (kHasAffine) {
-      EACH(kAffines) affine[l] = next_affine[l];
+      EACH(l, kAffines) affine[l] = next_affine[l];
     }
   }
 
   void start() {
-    EACH(kAccumulators) sums[l / (kFragments * 4)][l % (kFragments * 4)] = 0;
+    EACH(l, kAccumulators) sums[l / (kFragments * 4)][l % (kFragments * 4)] = 0;
     pin_all();
   }
 
-  void pin_all() { EACH(kAccumulators) pin(sums[l / (kFragments * 4)][l % (kFragments * 4)]); }
+  void pin_all() {
+    EACH(l, kAccumulators) pin(sums[l / (kFragments * 4)][l % (kFragments * 4)]);
+  }
 
   // Adds `Bytes` of depth, given the descriptors of the first rows of both operands. The groups of
   // 8 rows of x lie `Pitch` rows apart.
@@ -103,7 +107,7 @@ struct Tile {
   void multiply(u64 x, u64 w) {
     constexpr int kRow = SWAP ? 8 : Pitch;
     const u64 left = (SWAP ? w : x) + first_mma_row(0) * kRow, right = SWAP ? x : w;
-    UNROLL for (int k = 0; k < Bytes / 16; k += 2) EACH(kSlabs)
+    UNROLL for (int k = 0; k < Bytes / 16; k += 2) EACH(l, kSlabs)
         wgmma(sums[l], left + l * 64 * kRow + k, right + k);
   }
 
@@ -116,19 +120,19 @@ struct Tile {
     UNROLL for (int owner = 0; owner < OWNERS; owner++) {
       if (owner == rank) continue;
       const u32 to = in_block(owner, shared_address(slot(rank - (rank > owner), 0)));
-      EACH(kOwned)
-      send(to + l * GROUPS * 2048, in_block(owner, arrived), &sums[0][(owner * kOwned + l) * 4]);
+      EACH(l, kOwned)
+        send(to + l * GROUPS * 2048, in_block(owner, arrived), &sums[0][(owner * kOwned + l) * 4]);
     }
     if (rank >= OWNERS) return;
     UNROLL for (int owner = 1; owner < OWNERS; owner++) {
-      EACH(kOwned * 4) sums[0][l] = owner == rank ? sums[0][owner * kOwned * 4 + l] : sums[0][l];
+      EACH(l, kOwned * 4) sums[0][l] = owner == rank ? sums[0][owner * kOwned * 4 + l] : sums[0][l];
     }
     barrier_wait_long(arrived, 0);
     UNROLL for (int i = 0; i < kOwned; i++) {
       UNROLL for (int from = 0; from < SPLIT - 1; from++) {
         Pack<Accumulator, 4> partial;
         partial.load<16>(slot(from, i));
-        EACH(4) sums[0][i * 4 + l] += partial[l];
+        EACH(l, 4) sums[0][i * 4 + l] += partial[l];
       }
     }
   }
@@ -140,7 +144,7 @@ struct Tile {
   template <class Place, class Visit>
   void each_piece(const Place& place, int chunk, Visit visit) {
     const int down = mma_row(slab_of(chunk)), across = mma_column(chunk);
-    EACH(kRounds) {
+    EACH(l, kRounds) {
       const int i = l * 32 + lane, row = i / kPiecesAcross,
                 column = i % kPiecesAcross * Piece::kColumns;
       if (kPieces % 32 == 0 || i < kPieces)
@@ -159,28 +163,29 @@ struct Tile {
 
   template <class Place>
   void load_ahead(const Place& place) {
-    if (rank < OWNERS) EACH(kChunksAhead) load(place, l);
+    if (rank < OWNERS)
+      EACH(l, kChunksAhead) load(place, l);
   }
 
   // Rounds a chunk to the result's type, and lays it out by rows.
   template <class T = Result>
   void stage(int chunk, char* to) {
     const int slab = slab_of(chunk);
-    u32 packed[CHUNK][2];  // Stored last, since no load of factors can pass a store.
+    u32 packed[CHUNK][2];  // Stored last: the compiler cannot move a load of a scale above a store.
     UNROLL for (int i = 0; i < CHUNK; i++) {
       Sum v[4];
-      EACH(4) v[l] = sums[slab][(chunk * CHUNK % kOwned + i) * 4 + l];
+      EACH(l, 4) v[l] = sums[slab][(chunk * CHUNK % kOwned + i) * 4 + l];
       if constexpr (kSharesAffine) {
         Pack<Sum, 4> two;
         two.load<16>(shared_affine() + mma_column(chunk) + i * 8 + lane % 4 * 2);
-        EACH(4) v[l] = Affine{two[l % 2 * 2], two[l % 2 * 2 + 1]}(v[l]);
+        EACH(l, 4) v[l] = Affine{two[l % 2 * 2], two[l % 2 * 2 + 1]}(v[l]);
       } else if constexpr (kHasAffine) {
-        EACH(4) v[l] = affine[slab * 2 + l / 2](v[l]);
+        EACH(l, 4) v[l] = affine[slab * 2 + l / 2](v[l]);
       }
       if constexpr (kIsHalf<T>) {
-        EACH(2) packed[i][l] = pack(v[2 * l], v[2 * l + 1], T{});
+        EACH(l, 2) packed[i][l] = pack(v[2 * l], v[2 * l + 1], T{});
       } else {
-        EACH(4) {
+        EACH(l, 4) {
           const int down = lane / 4 + l / 2 * 8, across = i * 8 + lane % 4 * 2 + l % 2;
           reinterpret_cast<Sum*>(to + (SWAP ? across : down) * kPitch)[SWAP ? down : across] = v[l];
         }
@@ -189,8 +194,8 @@ struct Tile {
     if constexpr (kIsHalf<T>) {
       const u32 first =
           shared_address(to) + (SWAP ? lane % 8 * kPitch + lane / 8 % 2 * 16 : lane % 16 * kPitch);
-      EACH(CHUNK)
-      store_matrices<SWAP>(first + l * (SWAP ? 8 * kPitch : 16), packed[l][0], packed[l][1]);
+      EACH(l, CHUNK)
+        store_matrices<SWAP>(first + l * (SWAP ? 8 * kPitch : 16), packed[l][0], packed[l][1]);
     }
   }
 
@@ -200,7 +205,7 @@ struct Tile {
     char* const staged = memory + kPartialBytes + warp * kStagedRows * kPitch;
     UNROLL for (int chunk = 0; chunk < kChunks; chunk++) {
       if (chunk + kChunksAhead < kChunks) load(place, chunk + kChunksAhead);
-      // If a round is whole rows, a lane keeps its columns.
+      // If each round covers whole rows, a lane has the same columns in all of them.
       const int first = (SWAP ? mma_row(slab_of(chunk)) : mma_column(chunk)) +
                         lane % kPiecesAcross * Piece::kColumns;
       const Piece::Columns own(a, place.batch, place.column + first);
@@ -213,7 +218,7 @@ struct Tile {
       });
       each_piece(place, chunk, [&](int round, Index row, Index column, int) {
         Sum x[Piece::kColumns];
-        EACH(Piece::kColumns) x[l] = packs[round][l];
+        EACH(l, Piece::kColumns) x[l] = packs[round][l];
         pieces[chunk][round].finish(
             a, place.batch, row, column, x,
             32 % kPiecesAcross ? Piece::Columns(a, place.batch, column) : own);
@@ -243,14 +248,15 @@ struct Workspace {
   u32 partials_arrived() const { return turn(2); }
   u32 inputs_ready() const { return turn(3); }
 
+  // Tells each producer that fills the stage that this warp has read it.
   void free(int stage, int lane) const {
-    if (lane >= TWINS) return;
-    TWINS > 1 ? barrier_arrive_in_cluster(in_block(lane, empty(stage)))
-              : barrier_arrive(empty(stage));
+    if (lane >= MULTICAST) return;
+    MULTICAST > 1 ? barrier_arrive_in_cluster(in_block(lane, empty(stage)))
+                  : barrier_arrive(empty(stage));
   }
   void wait_as_producer(const Args& a) const {
-    // It has no need of these peers, but racecheck ends a cluster's wait only once all threads
-    // wait.
+    // The producer needs nothing of the other blocks. But under compute-sanitizer's racecheck, a
+    // cluster's barrier completes only once all of its threads wait on it.
     if (SPLIT > 1) cluster_wait();
     a.control.wait_for_inputs();
     barrier_arrive(inputs_ready());

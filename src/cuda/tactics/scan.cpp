@@ -1,5 +1,6 @@
 // The tactics of kernels/scan.cuh.
 #include "cuda/codegen/contraction.h"
+#include "cuda/families.h"
 
 namespace kiln::cuda {
 namespace {
@@ -15,7 +16,10 @@ class ScanTactic : public Tactic {
     const int64_t rounds = ceil_div(sizes(shape[1]), 4L * team);
     const int64_t waves = ceil_div(sizes(lines_) * team, 2048L * task.architecture.multiprocessors);
     const bool coalesced = (team == 1) == (sizes(shape[2]) >= 8);
-    estimate = 1.5 + static_cast<double>(rounds * waves) * (coalesced ? 0.6 : 2) + team * 1e-4;
+    const Rates& r = task.architecture.rates;
+    const double round = coalesced ? r.scan_round : r.scan_strided_round;
+    const double smaller_first = team * 1e-4;  // Breaks ties.
+    estimate = r.scan_launch + static_cast<double>(rounds * waves) * round + smaller_first;
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
@@ -26,8 +30,8 @@ class ScanTactic : public Tactic {
     out.size_function("along", step.shape[1]);
     out.size_function("after", step.shape[2]);
     out.size_function("lines", lines_);
-    write_accessor(out, "x_at", step.operands[0], 3);
-    write_accessor(out, "result_at", step.operands[1], 3);
+    write_accessor(out, "x_at", step.operand(Role::x), 3);
+    write_accessor(out, "result_at", step.operand(Role::result), 3);
     out.line("inline Wide<T> combine(Wide<T> x, Wide<T> y) {{ return fn::{}(x, y); }}",
              name_of(step.fn));
     out.line("inline Wide<T> identity() {{ return {}; }}",

@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "cuda/codegen/contraction.h"
+#include "cuda/families.h"
 
 namespace kiln::cuda {
 namespace {
@@ -21,23 +22,27 @@ class SortTactic : public Tactic {
  public:
   SortTactic(const Task& task, int tile, const Sizes& sizes)
       : tile_(tile),
-        layout_{std::max(tile, 256), byte_size(task.step.operands[0].dtype)},
+        layout_{std::max(tile, 256), byte_size(task.step.operand(Role::x).dtype)},
         lines_(task.step.shape[0] * task.step.shape[2]),
-        along_(task.step.operands[0].shape[1]),
+        along_(task.step.operand(Role::x).shape[1]),
         kept_(task.step.shape[1]) {
     family = "sort";
     name = fmt::format("sort in tiles of {}", tile);
     const double items = static_cast<double>(sizes(lines_ * along_)), levels = std::log2(tile);
     const double share = static_cast<double>(sizes(kept_)) / tile;
-    estimate = 2 + levels * (levels + 1) / 2 * (0.05 + items * 3e-7);
-    for (int64_t length = tile; length < sizes(along_); length *= 2)
-      estimate += 4 + items * 2e-5 * std::min(1.0, share * tile / static_cast<double>(length));
+    const Rates& r = task.architecture.rates;
+    const double stages = levels * (levels + 1) / 2;
+    estimate = r.sort_launch + stages * (r.sort_stage + items * r.sort_stage_item);
+    for (int64_t length = tile; length < sizes(along_); length *= 2) {
+      const double still_kept = std::min(1.0, share * tile / static_cast<double>(length));
+      estimate += r.sort_merge + items * r.sort_merge_item * still_kept;
+    }
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
     const Step& step = task.step;
     Source out(task, wide);
-    out.line("using T = {};", step.operands[0].dtype);
+    out.line("using T = {};", step.operand(Role::x).dtype);
     out.line("constexpr bool DESCENDING = {};", step.fn == Fn::max);
     out.line("constexpr int TILE = {}, HELD = {};", tile_, layout_.items);
     out.size_function("along", along_);
@@ -45,8 +50,8 @@ class SortTactic : public Tactic {
     out.size_function("lines", lines_);
     out.size_function("kept", kept_);
     out.uses(lines_ * along_ * 2);
-    write_accessor(out, "x_at", step.operands[0], 3);
-    write_accessor(out, "result_at", step.operands[1], 3);
+    write_accessor(out, "x_at", step.operand(Role::x), 3);
+    write_accessor(out, "result_at", step.operand(Role::result), 3);
     write_scratch(out);
     const int threads = std::min(layout_.items / 2, 1024);
     return {out.finish("functions.cuh", "sort.cuh", threads, layout_.bytes())};
@@ -81,18 +86,19 @@ class NmsTactic : public Tactic {
  public:
   NmsTactic(const Task& task, const Sizes& sizes) : boxes_(task.step.shape[0]) {
     family = name = "nms";
-    estimate = 4 + static_cast<double>(sizes(boxes_)) / 32;
+    const Rates& r = task.architecture.rates;
+    estimate = r.nms_launch + static_cast<double>(sizes(boxes_)) / r.nms_walk;
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
-    const Operand& boxes = task.step.operands[0];
+    const Operand& boxes = task.step.operand(Role::x);
     Source out(task, wide);
     out.line("using T = {};", boxes.dtype);
     out.line("#define THRESHOLD {}", literal(task.step.value, boxes.dtype));
     out.size_function("boxes", boxes_);
     out.uses(warps());
     write_accessor(out, "box_at", boxes, 1);
-    write_accessor(out, "result_at", task.step.operands[1], 1);
+    write_accessor(out, "result_at", task.step.operand(Role::result), 1);
     write_scratch(out);
     Kernel kernel = out.finish("functions.cuh", "nms.cuh", kThreads);
     kernel.prefers_l1 = true;
@@ -119,8 +125,8 @@ class NmsTactic : public Tactic {
 
 Tactics sort_tactics(const Task& task, const Sizes& sizes) {
   if (task.step.op != Op::sort) return {};
-  const auto length =
-      static_cast<uint64_t>(std::clamp<int64_t>(sizes(task.step.operands[0].shape[1]), 8, 2048));
+  const auto length = static_cast<uint64_t>(
+      std::clamp<int64_t>(sizes(task.step.operand(Role::x).shape[1]), 8, 2048));
   const auto whole = static_cast<int>(std::bit_ceil(length));
   Tactics tactics{std::make_shared<SortTactic>(task, whole, sizes)};
   if (whole > 512) tactics.push_back(std::make_shared<SortTactic>(task, 512, sizes));
@@ -128,7 +134,7 @@ Tactics sort_tactics(const Task& task, const Sizes& sizes) {
 }
 
 Tactics nms_tactics(const Task& task, const Sizes& sizes) {
-  if (task.step.op != Op::call || task.step.name != kNms) return {};
+  if (!task.step.calls<Nms>()) return {};
   return {std::make_shared<NmsTactic>(task, sizes)};
 }
 

@@ -1,5 +1,5 @@
-// A matmul of many rows is bound by arithmetic. So its codes are decoded once, into scratch memory,
-// for a tactic that takes plain weights.
+// A matmul of many rows is bound by arithmetic. So its quantized weights are decoded once, into
+// scratch memory, for a tactic that takes plain weights.
 #include "cuda/codegen/contraction.h"
 
 namespace kiln::cuda {
@@ -7,14 +7,14 @@ namespace {
 
 struct Unpacked {
   Unpacked(const Task& original, const Sizes& sizes) : step(original.step) {
-    const Shape shape{1, step.shape[2], step.operands[0].shape[2]};
+    const Shape shape{1, step.shape[2], step.operand(Role::x).shape[2]};
     LoopDraft loop(numel(shape));
     const Index at = unflatten(loop.outer[0].variable, shape);
     const int weight = loop.weight(step, 0, at[1], at[2]);
-    step.operands.resize(4);
-    const DType dtype = step.operands[0].dtype;
-    step.operands[1] = {original.scratch_slot(), dtype, shape, dense_strides(shape)};
-    loop.store(step.operands[1], loop.outer[0].variable, weight);
+    step.set_operand(Role::group_scales, {});
+    const DType dtype = step.operand(Role::x).dtype;
+    step.set_operand(Role::w, {original.scratch_slot(), dtype, shape, dense_strides(shape)});
+    loop.store(step.operand(Role::w), loop.outer[0].variable, weight);
     decoder =
         generate_loops(original, std::array<Loop, 1>{loop}, sizes, numel(shape).hint() >= 1 << 28);
     bytes = numel(shape).hint() * byte_size(dtype);
@@ -30,11 +30,13 @@ struct Unpacked {
 
 class AfterUnpacking : public Tactic {
  public:
-  AfterUnpacking(std::shared_ptr<const Tactic> rest, std::shared_ptr<const Unpacked> unpacked)
+  AfterUnpacking(std::shared_ptr<const Tactic> rest, std::shared_ptr<const Unpacked> unpacked,
+                 const Rates& rates)
       : rest_(std::move(rest)), unpacked_(std::move(unpacked)) {
     static_cast<Tactic&>(*this) = *rest_;
     name += ", unpacked";
-    estimate += 1.5 + static_cast<double>(unpacked_->bytes) / 2e6;
+    estimate +=
+        rates.unpacking_launch + static_cast<double>(unpacked_->bytes) / rates.unpacking_bandwidth;
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
@@ -61,7 +63,8 @@ class AfterUnpacking : public Tactic {
 Tactics after_unpacking(const Task& task, const Sizes& sizes, Family family) {
   const auto unpacked = std::make_shared<const Unpacked>(task, sizes);
   return mapped(family(unpacked->task(task), sizes), [&](const auto& rest) {
-    return std::shared_ptr<const Tactic>(std::make_shared<AfterUnpacking>(rest, unpacked));
+    return std::shared_ptr<const Tactic>(
+        std::make_shared<AfterUnpacking>(rest, unpacked, task.architecture.rates));
   });
 }
 

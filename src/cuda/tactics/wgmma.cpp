@@ -1,4 +1,5 @@
-// The tactics of kernels/wgmma.cuh and kernels/wgmma_codes.cuh.
+// The tactics of kernels/wgmma.cuh and kernels/wgmma_decoding.cuh.
+#include "cuda/families.h"
 #include "cuda/tactics/wgmma_cost.h"
 #include "ir/packed_weights.h"
 
@@ -10,12 +11,12 @@ struct Problem : Contraction {
   explicit Problem(const Step& step)
       : Contraction(step),
         step(step),
-        x(step.operands[0]),
-        w(step.operands[1]),
+        x(step.operand(Role::x)),
+        w(step.operand(Role::w)),
         convolves(step.op == Op::conv),
         slice(kSliceBytes / byte_size(operand)),
-        spread(byte_size(operand) * codes_per_element(operand, w.dtype) / byte_size(w.dtype)),
-        channels(step.decodes() ? depth : w.shape.back()),
+        spread(byte_size(operand) * weights_per_element(operand, w.dtype) / byte_size(w.dtype)),
+        channels(step.dequantizes() ? depth : w.shape.back()),
         taps(convolves ? w.shape[1] * w.shape[2] : 1),
         ragged(channels % (int64_t{slice} * spread) != 0),
         slices(taps * ceil_div(channels, Expr(slice))) {}
@@ -48,11 +49,11 @@ struct Problem : Contraction {
     return {m, {{{own, 1}, down, {sizes(taps), own}, batch}}};
   }
 
-  // How many of a column's scales and offsets cover any block's share of the codes, from a multiple
+  // How many of a column's scales and offsets cover any block's share of the depth, from a multiple
   // of 8 on.
   int held_terms(const WgmmaBlock& v) const {
     if (!step.has_groups()) return 0;
-    const Shape& groups = step.operands[kGroups].shape;
+    const Shape& groups = step.operand(Role::group_scales).shape;
     const int64_t size = depth.hint() / groups[1].hint(), terms = groups[2].hint();
     const int64_t share = ceil_div(slices.hint(), int64_t{v.split} * v.depth) * v.depth * slice;
     int64_t most = 0;
@@ -71,8 +72,8 @@ struct Problem : Contraction {
 
   // The two maps of sparse weights.
   std::array<TensorView, 2> sparse_form(const Sizes& sizes) const {
-    const Operand &values = step.operands[kSparseValues],
-                  &positions = step.operands[kSparsePositions];
+    const Operand &values = step.operand(Role::sparse_values),
+                  &positions = step.operand(Role::sparse_positions);
     const int64_t count = sizes(slices), n = sizes(columns);
     return {{{values, {{{slice, 1}, {n, sizes(values.strides[0])}, {count / 2, slice}, {}}}},
              {positions, {{{32, 1}, {count, 32}, {n / 16, 32 * count}, {}}}}}};
@@ -119,12 +120,13 @@ class WgmmaTactic : public Tactic {
   WgmmaTactic(const std::shared_ptr<const Problem>& problem, const Variant& v)
       : p_(problem), v_(v) {
     family = "wgmma";
+    rivals_libraries = suits_few_rows = true;
     const char* form = v.sparse ? "sparse " : v.spread > 1 ? "decoding " : "";
     code = fmt::format("wgmma {}{} depth {}{}{}", form, v.name(), v.depth,
                        v.rows_first ? " down" : "", v.kept_steps ? ", keeps weights" : "");
     name = code + v.settings();
     WgmmaTile single = v;
-    single.twins = 1;
+    single.multicast = 1;
     likeness = form + single.name();
   }
 
@@ -146,7 +148,7 @@ class WgmmaTactic : public Tactic {
     write_decoding(out);
     out.line("constexpr bool BY_WARPS = {};", v_.decodes_by_warps());
     write_wgmma(out, "wgmma_of_registers", p.operand, v_.rows, {.a_in_registers = true});
-    return {v_.finish(out, "wgmma_codes.cuh", operand_bytes, 2)};
+    return {v_.finish(out, "wgmma_decoding.cuh", operand_bytes, 2)};
   }
 
   bool accepts(const Task&, const Sizes& sizes) const override { return p_->fits(sizes); }
@@ -167,7 +169,7 @@ class WgmmaTactic : public Tactic {
     if (v.split > 1 || tiles <= task.architecture.multiprocessors)
       v.stages = std::min<int64_t>(v.stages, flow.steps);
     Launch launch = v.launch(task, kernels[0], sizes, tiles, v.operands().bytes(v.stages),
-                             v.kept_steps ? ceil_div(sizes(p.columns), v.columns) : v.twins);
+                             v.kept_steps ? ceil_div(sizes(p.columns), v.columns) : v.multicast);
     const int slices = p.ragged ? 1 : v_.depth;
     if (p.convolves) {
       const auto c = mapped(p.corners(sizes), [](int64_t v) { return static_cast<int>(v); });
@@ -182,9 +184,9 @@ class WgmmaTactic : public Tactic {
       launch.maps.push_back(values.tiled(sizes, {v_.columns, v_.depth / 2, 1}));
       launch.maps.push_back(positions.tiled(sizes, {v_.depth, v_.columns / 16, 1}));
     } else {
-      const int own = p.ragged || v_.twins > 1 ? 1 : v_.depth / v_.spread;
+      const int own = p.ragged || v_.multicast > 1 ? 1 : v_.depth / v_.spread;
       launch.maps.push_back(
-          p.matrix(p.w, p.columns, sizes).tiled(sizes, {v_.columns / v_.twins, own, 1}));
+          p.matrix(p.w, p.columns, sizes).tiled(sizes, {v_.columns / v_.multicast, own, 1}));
     }
     return {launch};
   }
@@ -198,7 +200,7 @@ class WgmmaTactic : public Tactic {
 bool can_decode_in_registers(const Task& task) {
   const Step& step = task.step;
   return suits_decoding(step) &&
-         (!step.has_groups() || task.is_constant(step.operands[kGroups].slot));
+         (!step.has_groups() || task.is_constant(step.operand(Role::group_scales).slot));
 }
 
 class Proposer {
@@ -213,18 +215,25 @@ class Proposer {
     if (together > slices || (shape.split > 1 && shape.split == slices)) return;
     const int next_smaller = shape.spread > 1 && shape.rows > 8 ? shape.rows / 2 : shape.rows - 8;
     if (shape.swap && next_smaller >= p_->rows.range().max) return;
-    if (shape.twins > 1 && rows <= shape.rows) return;
+    if (shape.multicast > 1 && rows <= shape.rows) return;
     // A matmul reads zeros past its depth, but a convolution would read past its window.
     if (slices % together != 0 && (p_->convolves || slices < 6L * together)) return;
     Flow flow = p_->flow(shape, sizes_);
     if (!shape.suits(task_, flow.tiles)) return;
-    add_settings({shape, columns > rows, 0, p_->held_terms(shape)}, flow, to);
+    Variant streaming{shape};
+    streaming.rows_first = columns > rows;
+    streaming.held_terms = p_->held_terms(shape);
+    add_settings(streaming, flow, to);
+
     const int64_t processors = task_.architecture.multiprocessors;
     flow.keeps_weights = load_.constant_weights && shape.spread == 1 &&
                          p_->batch_stride(p_->w) == 0 && p_->slices.constant() &&
-                         shape.split * shape.twins == 1 && flow.steps <= 32 &&
+                         shape.split * shape.multicast == 1 && flow.steps <= 32 &&
                          flow.tiles > processors && across <= processors / 8;
-    if (flow.keeps_weights) add_settings({shape, false, static_cast<int>(flow.steps)}, flow, to);
+    if (!flow.keeps_weights) return;
+    Variant keeping{shape};
+    keeping.kept_steps = static_cast<int>(flow.steps);
+    add_settings(keeping, flow, to);
   }
 
  private:
@@ -259,7 +268,7 @@ class Proposer {
 
 Tactics wgmma_tactics(const Task& task, const Sizes& sizes) {
   if (!suits_wgmma(task)) return {};
-  const bool decodes = task.step.decodes();
+  const bool decodes = task.step.dequantizes();
   Tactics tactics =
       decodes ? after_unpacking(task, sizes, wgmma_tactics) : halo_tactics(task, sizes);
   if (decodes && !can_decode_in_registers(task)) return tactics;
