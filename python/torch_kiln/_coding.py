@@ -33,9 +33,6 @@ class Coding:
     tied: tuple[str, ...] = ()
     means: tuple[float, ...] = ()
 
-    def names_of_weight(self) -> tuple[str, ...]:
-        return self.weight, *self.tied
-
     def names(self) -> list[str]:
         """Of what `encode` gives."""
         return self._native().parts()

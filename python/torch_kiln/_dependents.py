@@ -7,7 +7,6 @@ so it is refused.
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -73,24 +72,6 @@ def find_dependents(program: ExportedProgram, capture: Capture) -> list[Dependen
             parts = [name for name in read if name.startswith(f"{weight}.")]
             found += [Dependent(min(parts), weight, "part")] if parts else []
     return found
-
-
-def after_refit(
-    dependents: Sequence[Dependent], weights: Mapping[str, torch.Tensor]
-) -> list[Dependent]:
-    """Raises if `weights` change a weight and lack a tensor that depends on it."""
-    digests: dict[str, int] = {}
-    result = []
-    for each in dependents:
-        if (value := weights.get(each.weight)) is not None:
-            if each.weight not in digests:
-                digests[each.weight] = _digest(value, getattr(torch, each.dtype))
-            is_changed = digests[each.weight] != each.digest
-            if each.kind == "part" or (is_changed and each.name not in weights):
-                rules = _core.RefitRules.parse(json.dumps({"dependents": [vars(each)]}))
-                rules.dependents[0].refuse()
-        result.append(dataclasses.replace(each, digest=digests.get(each.weight, each.digest)))
-    return result
 
 
 def _tables(
@@ -174,10 +155,10 @@ def _is_plain(x: torch.Tensor) -> bool:
 
 def _stamp(x: torch.Tensor) -> tuple[str, int]:
     dtype = x.dtype.to_real() if x.is_complex() else x.dtype
-    return str(dtype).removeprefix("torch."), _digest(x, dtype)
+    return str(dtype).removeprefix("torch."), digest_of(x, dtype)
 
 
-def _digest(x: torch.Tensor, dtype: torch.dtype) -> int:
+def digest_of(x: torch.Tensor, dtype: torch.dtype) -> int:
     x = x.detach().resolve_conj().resolve_neg()
     real = torch.view_as_real(x) if x.is_complex() else x
     return _core.digest(real.to("cpu", dtype).contiguous())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import json
 import os
 import weakref
 from collections import defaultdict
@@ -18,7 +19,7 @@ from . import _core
 from ._caching import Cache
 from ._checkpoints import read_as_transformers, read_checkpoint
 from ._core import InputError
-from ._dependents import after_refit
+from ._dependents import digest_of
 from ._engine import EngineModule, open_program
 from ._export import capture_program, gather_inputs
 from ._gate import refitting
@@ -53,9 +54,7 @@ def refit(compiled: torch.nn.Module, weights: Weights) -> None:
         raise TypeError(f"refit takes a state dict or a path, not a {type(weights).__name__}")
     with refitting, torch.no_grad():
         given = _with_known_names(module, weights)
-        dependents = after_refit(module._interface.dependents, given)
-        given |= _encoded(module, given)
-        values = _values(module, given)
+        values, dependents = _Tensors(module, given).plan()
         with module._gate.closed():
             _drop_lost_sparsity(module, given)
             held = _held(module)
@@ -94,47 +93,59 @@ def _held(module: CompiledModule) -> dict[str, torch.Tensor]:
     return held | dict(module.named_parameters(remove_duplicate=False))
 
 
-def _encoded(module: CompiledModule, weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """The codes and scales of the quantized ones. The ranges of activations stay."""
-    interface, held = module._interface, _held(module)
-    codes: dict[str, torch.Tensor] = {}
-    for coding in interface.codings:
-        if not (names := [name for name in coding.names_of_weight() if name in weights]):
-            continue
-        dtype = getattr(torch, coding.source)
-        for name in names:
-            _check(name, weights[name], torch.Size(coding.shape), dtype)
-            _require_same_values(names[0], name, weights, dtype)
+class _Tensors:
+    """The RefitTensors of src/engine/refitting.h. The slot of a module's tensor is its `id`."""
+
+    def __init__(self, module: CompiledModule, given: dict[str, torch.Tensor]) -> None:
+        self._interface, self._held, self._given = module._interface, _held(module), given
+        self._paths: dict[int, str] = {}
+        self._types = {id(x): (x.shape, x.dtype) for x in self._held.values()}
+        # One that is a view of its packed form has more axes than in the model.
+        for each in module.engines():
+            for weight, shape in zip(each.weights(), each.engine.weight_shapes(), strict=True):
+                self._types[id(weight)] = torch.Size(shape), weight.dtype
+        for k, x in enumerate(self._interface.codings):
+            self._types[self.slot_of_coding(k)] = torch.Size(x.shape), getattr(torch, x.source)
+
+    def plan(self) -> tuple[dict[str, torch.Tensor], list[Any]]:
+        """The new value for one path of each tensor that changes, and the dependents after that."""
+        codings, dependents = self._interface.codings, self._interface.dependents
+        text = json.dumps({"codings": codings, "dependents": dependents}, default=vars)
+        writes, digests = _core.plan_refit(_core.RefitRules.parse(text), list(self._given), self)
+        values = {self._paths[slot]: self._given[name] for slot, name in writes}
+        pairs = zip(dependents, digests, strict=True)
+        return values, [dataclasses.replace(each, digest=digest) for each, digest in pairs]
+
+    def slots_named(self, name: str) -> list[int]:
+        paths = self._interface.weights[name]
+        for path in paths:
+            self._paths.setdefault(id(self._held[path]), path)
+        return [id(self._held[path]) for path in paths]
+
+    def slot_of_coding(self, coding: int) -> int:
+        return -1 - coding
+
+    def check(self, name: str, slot: int) -> None:
+        _check(name, self._given[name], *self._types[slot])
+
+    def are_equal(self, first: str, second: str, slot: int) -> bool:
+        a, b = self._given[first], self._given[second]
+        is_one_tensor = a.device == b.device and a.dtype == b.dtype and a.is_set_to(b)
+        return is_one_tensor or _have_same_bits(a.to(self._types[slot][1]), b)
+
+    def digest(self, name: str, dtype: str) -> int:
+        return digest_of(self._given[name], getattr(torch, dtype))
+
+    def quantize(self, name: str, position: int) -> None:
+        """Adds the results to the given values. The ranges of activations stay."""
+        interface, coding = self._interface, self._interface.codings[position]
         factors = [
-            weights.get(name, held[interface.weights[name][0]]).float()
-            for name in coding.names_of_factors()
+            self._given.get(factor, self._held[interface.weights[factor][0]]).float()
+            for factor in coding.names_of_factors()
         ]
-        value = weights[names[0]].to(interface.device, dtype)
+        value = self._given[name].to(interface.device, getattr(torch, coding.source))
         parts = coding.encode(value, factors, Cache.of(interface.settings))
-        codes.update(zip(coding.names(), parts, strict=True))
-    return codes
-
-
-def _values(module: CompiledModule, weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """By one path of each tensor of the module that changes: its value, ready to be copied."""
-    held = _held(module)
-    # One that is a view of its packed form has more axes than in the model.
-    shapes = {
-        id(weight): torch.Size(shape)
-        for each in module.engines()
-        for weight, shape in zip(each.weights(), each.engine.weight_shapes(), strict=True)
-    }
-    given_as: dict[int, str] = {}
-    values = {}
-    for name, value in weights.items():
-        for path in module._interface.weights[name]:
-            old = held[path]
-            _check(name, value, shapes.get(id(old), old.shape), old.dtype)
-            if id(old) in given_as:
-                _require_same_values(given_as[id(old)], name, weights, old.dtype)
-            else:
-                given_as[id(old)], values[path] = name, value
-    return values
+        self._given.update(zip(coding.names(), parts, strict=True))
 
 
 def _check(name: str, value: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> None:
@@ -149,17 +160,6 @@ def _check(name: str, value: torch.Tensor, shape: torch.Size, dtype: torch.dtype
     _core.require_castable(name, *(str(x).removeprefix("torch.") for x in (value.dtype, dtype)))
     if not dtype.is_floating_point and not torch.equal(value.to(dtype).double(), value.double()):
         raise InputError(f"weight '{name}' has values that do not fit the model's {dtype}")
-
-
-def _require_same_values(
-    first: str, second: str, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
-) -> None:
-    """For two names of a tied weight."""
-    a, b = weights[first], weights[second]
-    if a.device == b.device and a.dtype == b.dtype and a.is_set_to(b):
-        return
-    if not _have_same_bits(a.to(dtype), b):
-        _core.refuse_untying(first, second)
 
 
 def _have_same_bits(held: torch.Tensor, value: torch.Tensor) -> bool:

@@ -1,5 +1,7 @@
-// The rules of a refit, for torch_kiln._refit.
+// engine/refitting.h, for Python's refit.
 #include "engine/refitting.h"
+
+#include <nanobind/stl/pair.h>
 
 #include "base/digest.h"
 #include "bindings/bindings.h"
@@ -21,6 +23,32 @@ DType dtype_named(const std::string& weight, const std::string& name) {
   fail<InputError>("weight '{}' has dtype {}, which Kiln does not take", weight, name);
 }
 
+// Passes each call on to a Python object's method of the same name.
+class PythonTensors final : public RefitTensors {
+ public:
+  explicit PythonTensors(nb::handle tensors) : tensors_(tensors) {}
+
+  Ints slots_named(const std::string& name) override {
+    return nb::cast<Ints>(tensors_.attr("slots_named")(name));
+  }
+  int64_t slot_of_coding(size_t coding) override {
+    return nb::cast<int64_t>(tensors_.attr("slot_of_coding")(coding));
+  }
+  void check(const std::string& name, int64_t slot) override { tensors_.attr("check")(name, slot); }
+  bool are_equal(const std::string& first, const std::string& second, int64_t slot) override {
+    return nb::cast<bool>(tensors_.attr("are_equal")(first, second, slot));
+  }
+  uint64_t digest(const std::string& name, DType dtype) override {
+    return nb::cast<uint64_t>(tensors_.attr("digest")(name, long_name(dtype)));
+  }
+  void quantize(const std::string& name, size_t coding) override {
+    tensors_.attr("quantize")(name, coding);
+  }
+
+ private:
+  nb::handle tensors_;
+};
+
 }  // namespace
 
 void bind_refitting(nb::module_& m) {
@@ -29,14 +57,20 @@ void bind_refitting(nb::module_& m) {
       .def("encoder_key", &Coding::encoder_key)
       .def("factors", &Coding::factors)
       .def("parts", &Coding::parts);
-  nb::class_<Dependent>(m, "Dependent").def("refuse", &Dependent::refuse);
   nb::class_<RefitRules>(m, "RefitRules")
       .def_static("parse", &RefitRules::parse, "text"_a)
-      .def_ro("codings", &RefitRules::codings)
-      .def_ro("dependents", &RefitRules::dependents);
+      .def_ro("codings", &RefitRules::codings);
 
   m.def("resolve_names", &resolve_names, "given"_a, "known"_a);
-  m.def("refuse_untying", &refuse_untying, "first"_a, "second"_a);
+  m.def(
+      "plan_refit",
+      [](const RefitRules& rules, const Strings& names, nb::handle tensors) {
+        PythonTensors adapter(tensors);
+        RefitPlan plan = plan_refit(rules, names, adapter);
+        return std::pair(std::move(plan.writes), std::move(plan.digests));
+      },
+      "rules"_a, "names"_a, "tensors"_a,
+      "`tensors` has the methods of RefitTensors. Gives the writes and the digests.");
   m.def(
       "require_castable",
       [](const std::string& name, const std::string& given, const std::string& held) {

@@ -10,6 +10,7 @@ constexpr size_t kMostListed = 10;
 constexpr std::string_view kParallel = "module.", kCompiled = "_orig_mod.";
 
 using Names = std::vector<std::string>;
+using NameSet = std::unordered_set<std::string>;
 
 // torch.compile may have wrapped any submodule.
 std::string uncompiled(std::string name) {
@@ -60,15 +61,14 @@ Dependent dependent_in(const Json& json) {
           json.at("digest")};
 }
 
-}  // namespace
-
-void Dependent::refuse() const {
-  if (kind == Kind::alias)
+[[noreturn]] void refuse_change(const Dependent& dependent) {
+  const std::string &weight = dependent.weight, &name = dependent.name;
+  if (dependent.kind == Dependent::Kind::alias)
     fail<InputError>(
         "weight '{}' shares memory with '{}' in the model, but the engine holds the two apart. "
         "Give both",
         weight, name);
-  if (kind == Kind::part)
+  if (dependent.kind == Dependent::Kind::part)
     fail<InputError>(
         "weight '{}' was quantized by another tool, into tensors such as '{}'. Quantize the new "
         "one in the same way",
@@ -78,6 +78,72 @@ void Dependent::refuse() const {
       "it.\n  Give that too, or compile the model before a call has cached it. If '{0}' is only "
       "unused, leave it out of the refit.",
       weight, name);
+}
+
+// The digest of each dependent's weight after the refit. Refuses to leave a dependent out of date.
+std::vector<uint64_t> new_digests(const std::vector<Dependent>& dependents, const NameSet& given,
+                                  RefitTensors& tensors) {
+  std::map<std::string, uint64_t> by_weight;
+  return mapped(dependents, [&](const Dependent& each) {
+    if (!given.contains(each.weight)) return each.digest;
+    if (each.kind == Dependent::Kind::part) refuse_change(each);
+    if (!by_weight.contains(each.weight))
+      by_weight[each.weight] = tensors.digest(each.weight, each.dtype);
+    const uint64_t now = by_weight[each.weight];
+    if (now != each.digest && !given.contains(each.name)) refuse_change(each);
+    return now;
+  });
+}
+
+// Checks the new values that go to each slot, and that all that go to one slot are equal.
+class SlotClaims {
+ public:
+  explicit SlotClaims(RefitTensors& tensors) : tensors_(tensors) {}
+
+  // Gives whether `name` is the first for this slot.
+  bool claim(int64_t slot, const std::string& name) {
+    tensors_.check(name, slot);
+    const auto [first, is_first] = first_names_.try_emplace(slot, name);
+    if (!is_first && !tensors_.are_equal(first->second, name, slot))
+      fail<InputError>(
+          "weights '{}' and '{}' are one tensor in the model, but their new values differ",
+          first->second, name);
+    return is_first;
+  }
+
+ private:
+  RefitTensors& tensors_;
+  std::unordered_map<int64_t, std::string> first_names_;
+};
+
+// Quantizes the new values of weights that are held quantized. Gives the names of the results.
+Names quantize_given(const std::vector<Coding>& codings, const NameSet& given,
+                     RefitTensors& tensors) {
+  Names parts;
+  SlotClaims claims(tensors);
+  for (size_t k = 0; k < codings.size(); k++) {
+    Names names = joined({codings[k].weight}, codings[k].tied);
+    std::erase_if(names, [&](const std::string& name) { return !given.contains(name); });
+    if (names.empty()) continue;
+    for (const std::string& name : names) claims.claim(tensors.slot_of_coding(k), name);
+    tensors.quantize(names[0], k);
+    parts = joined(std::move(parts), codings[k].parts());
+  }
+  return parts;
+}
+
+}  // namespace
+
+RefitPlan plan_refit(const RefitRules& rules, const Names& names, RefitTensors& tensors) {
+  const NameSet given(names.begin(), names.end());
+  RefitPlan plan{.digests = new_digests(rules.dependents, given, tensors)};
+  Names parts = quantize_given(rules.codings, given, tensors);
+  std::erase_if(parts, [&](const std::string& name) { return given.contains(name); });
+  SlotClaims claims(tensors);
+  for (const std::string& name : joined(names, parts))
+    for (int64_t slot : tensors.slots_named(name))
+      if (claims.claim(slot, name)) plan.writes.emplace_back(slot, name);
+  return plan;
 }
 
 RefitRules RefitRules::parse(const std::string& text) {
@@ -90,10 +156,10 @@ RefitRules RefitRules::parse(const std::string& text) {
 }
 
 void require_castable(const std::string& name, DType given, DType held) {
-  auto is_wide_float = [](DType type) { return is_float(type) && !is_float8(type); };
+  auto is_plain_float = [](DType type) { return is_float(type) && !is_float8(type); };
   // Checkpoints hold masks and positions in all dtypes.
   const bool is_mask_or_position = given == DType::b8 || held == DType::b8 || held == DType::i64;
-  if (given == held || is_mask_or_position || (is_wide_float(given) && is_wide_float(held)) ||
+  if (given == held || is_mask_or_position || (is_plain_float(given) && is_plain_float(held)) ||
       (is_integer(given) && is_integer(held)))
     return;
   fail<InputError>(
@@ -102,13 +168,8 @@ void require_castable(const std::string& name, DType given, DType held) {
       name, long_name(given), long_name(held));
 }
 
-void refuse_untying(const std::string& first, const std::string& second) {
-  fail<InputError>("weights '{}' and '{}' are one tensor in the model, but their new values differ",
-                   first, second);
-}
-
 Names resolve_names(const Names& given, const Names& known) {
-  const std::unordered_set<std::string> exact(known.begin(), known.end());
+  const NameSet exact(known.begin(), known.end());
   if (std::ranges::all_of(given, [&](auto& name) { return exact.contains(name); })) return given;
 
   std::unordered_map<std::string, std::string> by_plain_name;
@@ -136,10 +197,9 @@ Ints indexing_weights(const Graph& graph) {
   std::vector<bool> indexes(graph.nodes.size());
   for (size_t id = graph.nodes.size(); id-- > 0;) {
     const Node& node = *graph.nodes[id];
-    for (size_t k = 0; k < node.in.size(); k++) {
-      Value x = node.in[k];
+    for (Value x : node.in) {
       const bool is_position =
-          (node.op == Op::gather && k >= 1) || (node.op == Op::scatter && k >= 2);
+          (node.op == Op::gather || node.op == Op::scatter) && contains(node.positions(), x);
       const bool may_index_in_body = !node.bodies.empty() && is_integer(x->dtype);
       if (indexes[id] || ((is_position || may_index_in_body) && is_constant[x->id]))
         indexes[x->id] = true;

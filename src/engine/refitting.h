@@ -1,4 +1,6 @@
-// The rules that a refit follows, whether Python or libkiln does it.
+// Decides what a refit writes where, and what it refuses, for Python and libkiln alike. They hold
+// their tensors in different ways, so each supplies the few operations of RefitTensors, and then
+// carries out the RefitPlan.
 #pragma once
 
 #include "engine/coding.h"
@@ -17,9 +19,6 @@ struct Dependent {
   Kind kind = Kind::table;
   DType dtype = DType::f32;  // Of the weight.
   uint64_t digest = 0;       // Of the weight's elements, in row-major order.
-
-  // Throws InputError that says why a refit without `name` cannot change the weight.
-  [[noreturn]] void refuse() const;
 };
 
 // What a refit must know of a model, beside the names of its weights.
@@ -31,11 +30,40 @@ struct RefitRules {
   static RefitRules parse(const std::string& text);
 };
 
+// The new values of a refit, by name, and the "slots" that they can go to. A slot is any number
+// that stands for one tensor of the compiled model. Tied weights have several names for one slot.
+class RefitTensors {
+ public:
+  virtual ~RefitTensors() = default;
+
+  // The slots that hold the weight of this name. It has none if it is unused, or held quantized.
+  virtual Ints slots_named(const std::string& name) = 0;
+  // A slot that is never written, with the shape and dtype of the weight that this coding takes.
+  virtual int64_t slot_of_coding(size_t coding) = 0;
+  // Throws InputError unless the new value has the slot's shape and can be cast to its dtype.
+  virtual void check(const std::string& name, int64_t slot) = 0;
+  // Whether two new values have the same bits in the slot's dtype.
+  virtual bool are_equal(const std::string& first, const std::string& second, int64_t slot) = 0;
+  // As in Dependent.
+  virtual uint64_t digest(const std::string& name, DType dtype) = 0;
+  // Runs the coding's encoder on a new value. The results become the new values of its `parts()`.
+  virtual void quantize(const std::string& name, size_t coding) = 0;
+};
+
+struct RefitPlan {
+  // Each slot that changes, once, with the name of its new value.
+  std::vector<std::pair<int64_t, std::string>> writes;
+  std::vector<uint64_t> digests;  // For each dependent, that of its weight after the refit.
+};
+
+// `names` are those of the new values, as `resolve_names` gives them. Throws InputError if the
+// refit has to be refused. It changes nothing in the model.
+RefitPlan plan_refit(const RefitRules& rules, const std::vector<std::string>& names,
+                     RefitTensors& tensors);
+
 // Throws InputError if a cast would lose the values' meaning, as one to or from quantized values
 // does.
 void require_castable(const std::string& name, DType given, DType held);
-// For two names of one tensor that come with different values.
-[[noreturn]] void refuse_untying(const std::string& first, const std::string& second);
 
 // For each given name, the known name that it stands for. Either side may have the prefixes that
 // DataParallel and torch.compile add. Throws InputError if a name is unknown.

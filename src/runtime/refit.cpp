@@ -1,4 +1,4 @@
-// Gives a loaded engine new weights. The rules are those of engine/refitting.h.
+// Gives a loaded engine new weights. engine/refitting.h decides what is written where.
 #include "base/digest.h"
 #include "engine/checkpoints.h"
 #include "runtime/state.h"
@@ -23,18 +23,6 @@ NamedTensors with_known_names(const NamedTensors& weights, const Manifest& manif
   NamedTensors renamed;
   for (size_t k = 0; const auto& [name, x] : weights) renamed[names[k++]] = x;
   return renamed;
-}
-
-// Gives the dependents as they are after a refit from `weights`.
-std::vector<Dependent> checked(std::vector<Dependent> dependents, const NamedTensors& weights) {
-  for (Dependent& each : dependents) {
-    const auto weight = weights.find(each.weight);
-    if (weight == weights.end()) continue;
-    if (each.kind == Dependent::Kind::part) each.refuse();
-    const uint64_t now = digest(content_of(cast(each.weight, weight->second, each.dtype)));
-    if (std::exchange(each.digest, now) != now && !weights.contains(each.name)) each.refuse();
-  }
-  return dependents;
 }
 
 // Runs encoders on the host, so that a refit compiles no kernel.
@@ -68,85 +56,86 @@ class Encoders {
   std::map<std::string, std::optional<kiln::Engine>> engines_;
 };
 
-// The values that the tensors of a file have after a refit.
-class Draft {
+// The slots are the positions of the file's tensors, and then one for each coding.
+class FileTensors final : public RefitTensors {
  public:
-  // `current` has those of earlier refits.
-  Draft(const EngineFile& file, std::vector<Tensor> current, int threads)
-      : tensors(std::move(current)),
-        file_(file),
+  // `given` is on the host and is not written again. `refitted` has the values of earlier refits.
+  FileTensors(const EngineFile& file, NamedTensors given, const std::vector<Tensor>& refitted,
+              int threads)
+      : file_(file),
+        given_(std::move(given)),
+        refitted_(refitted),
         ports_(stored_ports(file.signature, file.manifest.state)),
-        given_as_(ports_.size()),
-        encoders_(threads) {}
-
-  // `x` is on the host and is not written again.
-  void set(const std::string& name, const Tensor& x) {
-    for (int64_t k : places_of(name)) {
-      const kiln::Port& port = ports_[k];
-      check_weight(x, port, name, kHost);
-      const Tensor value = made_dense(cast(name, x, port.dtype), port.order);
-      if (!given_as_[k].empty() && content_of(value) != content_of(tensors[k]))
-        refuse_untying(given_as_[k], name);
-      tensors[k] = value;
-      given_as_[k] = name;
-    }
+        encoders_(threads) {
+    for (const Coding& coding : file.refit_rules.codings)
+      ports_.push_back({coding.weight, coding.source, {coding.shape.begin(), coding.shape.end()}});
   }
 
-  // Sets the codes and scales of the coding's weight, if that is among `weights`.
-  void encode(const Coding& coding, const NamedTensors& weights) {
-    std::vector<Tensor> inputs;
-    std::string first;
-    for (const std::string& name : joined({coding.weight}, coding.tied)) {
-      const auto given = weights.find(name);
-      if (given == weights.end()) continue;
-      const kiln::Shape shape(coding.shape.begin(), coding.shape.end());
-      check_weight(given->second, {name, coding.source, shape}, name, kHost);
-      const Tensor value = cast(name, given->second, coding.source);
-      if (inputs.empty()) {
-        inputs.push_back(value);
-        first = name;
-      } else if (content_of(value) != content_of(inputs[0])) {
-        refuse_untying(first, name);
-      }
-    }
-    if (inputs.empty()) return;
-    for (const std::string& name : coding.factors()) inputs.push_back(vector_named(name));
+  // The new value, in the slot's dtype and layout.
+  Tensor value_for(const std::string& name, int64_t slot) const {
+    return made_dense(cast(name, given_.at(name), ports_[slot].dtype), ports_[slot].order);
+  }
+
+  Ints slots_named(const std::string& name) override {
+    const auto slots = file_.manifest.names.find(name);
+    if (slots == file_.manifest.names.end())
+      fail<InputError>("the engine's file has no tensor named '{}'", name);
+    return slots->second;
+  }
+
+  int64_t slot_of_coding(size_t coding) override {
+    return static_cast<int64_t>(file_.tensors.size() + coding);
+  }
+
+  void check(const std::string& name, int64_t slot) override {
+    check_weight(given_.at(name), ports_[slot], name, kHost);
+    require_castable(name, given_.at(name).dtype, ports_[slot].dtype);
+  }
+
+  bool are_equal(const std::string& first, const std::string& second, int64_t slot) override {
+    const Tensor a = value_for(first, slot), b = value_for(second, slot);
+    return content_of(a) == content_of(b);
+  }
+
+  uint64_t digest(const std::string& name, DType dtype) override {
+    return kiln::digest(content_of(cast(name, given_.at(name), dtype)));
+  }
+
+  void quantize(const std::string& name, size_t position) override {
+    const Coding& coding = file_.refit_rules.codings[position];
+    std::vector<Tensor> inputs{value_for(name, slot_of_coding(position))};
+    for (const std::string& factor : coding.factors()) inputs.push_back(vector_named(factor));
     if (!coding.means.empty()) {
       const Ints shape{std::ssize(coding.means) / coding.channels(), coding.channels()};
       const Tensor& means = inputs.emplace_back(empty_on_host(DType::f32, shape));
       std::memcpy(means.data, coding.means.data(), means.bytes());
     }
     const std::vector<Tensor> parts = encoders_.run(coding, inputs);
-    for (size_t k = 0; const std::string& name : coding.parts()) set(name, parts[k++]);
+    for (size_t k = 0; const std::string& part : coding.parts()) given_[part] = parts[k++];
   }
-
-  std::vector<Tensor> tensors;
 
  private:
-  const Ints& places_of(const std::string& name) const {
-    const auto places = file_.manifest.names.find(name);
-    if (places == file_.manifest.names.end())
-      fail<InputError>("the engine's file has no tensor named '{}'", name);
-    return places->second;
-  }
-
-  // The elements of a float32 tensor, which only the file may hold.
+  // The elements of a float32 tensor: from this refit, from an earlier one, or from the file.
   Tensor vector_named(const std::string& name) {
-    const Ints& places = places_of(name);
-    if (places.empty() || ports_[places[0]].dtype != DType::f32 ||
-        (!tensors[places[0]].owner && !file_.tensors[places[0]].address))
+    const Ints slots = slots_named(name);
+    const bool is_given = given_.contains(name);
+    if (slots.empty() || ports_[slots[0]].dtype != DType::f32 ||
+        !(is_given || refitted_[slots[0]].owner || file_.tensors[slots[0]].address))
       fail<InputError>("the engine's file lacks the float32 values of '{}'", name);
-    const int64_t k = places[0];
-    if (!tensors[k].owner && !snapshot_) snapshot_ = file_.snapshot();
-    const Tensor copy = empty_on_host(DType::f32, {Sizes()(numel(ports_[k].shape))});
-    const void* from = tensors[k].owner ? tensors[k].data : snapshot_->tensors[k].address;
-    std::memcpy(copy.data, from, copy.bytes());
+    const int64_t slot = slots[0];
+    if (is_given) check(name, slot);
+    const Tensor newer = is_given ? value_for(name, slot) : refitted_[slot];
+    if (!newer.owner && !snapshot_) snapshot_ = file_.snapshot();
+    const Tensor copy = empty_on_host(DType::f32, {Sizes()(numel(ports_[slot].shape))});
+    std::memcpy(copy.data, newer.owner ? newer.data : snapshot_->tensors[slot].address,
+                copy.bytes());
     return copy;
   }
 
   const EngineFile& file_;
-  std::vector<kiln::Port> ports_;
-  std::vector<std::string> given_as_;  // By tensor, the name under which this refit has set it.
+  NamedTensors given_;
+  const std::vector<Tensor>& refitted_;
+  std::vector<kiln::Port> ports_;  // By slot.
   Encoders encoders_;
   std::optional<EngineFile::Snapshot> snapshot_;
 };
@@ -187,12 +176,13 @@ void Engine::refit(const NamedTensors& weights) {
     x = s.on_host(x, {}, nullptr);
   }
   const std::scoped_lock lock(s.mutex);
-  std::vector<Dependent> dependents = checked(s.dependents, given);
-  Draft draft(*s.file, s.refitted, s.options.threads);
-  for (const auto& [name, x] : given) draft.set(name, x);
-  for (const Coding& coding : s.file->refit_rules.codings) draft.encode(coding, given);
-  s.take(std::move(draft.tensors));
-  s.dependents = std::move(dependents);
+  const auto names = mapped(given, [](const auto& entry) { return entry.first; });
+  FileTensors tensors(*s.file, std::move(given), s.refitted, s.options.threads);
+  const RefitPlan plan = plan_refit({s.file->refit_rules.codings, s.dependents}, names, tensors);
+  std::vector<Tensor> next = s.refitted;
+  for (const auto& [slot, name] : plan.writes) next[slot] = tensors.value_for(name, slot);
+  s.take(std::move(next));
+  for (size_t k = 0; k < plan.digests.size(); k++) s.dependents[k].digest = plan.digests[k];
 }
 
 void Engine::refit(const std::string& path) {
