@@ -18,6 +18,9 @@ for home, names in (
 ):
     vars(torch.jit).update({name: getattr(home, name) for name in names})
 
+# Every engine checks its memory plan at each size that it runs. See src/plan/verify_memory.h.
+os.environ.setdefault("KILN_VERIFY_MEMORY", "1")
+
 # The GPU variant of a test exists only where it can run, so that a skip is never taken for a pass.
 DEVICES = [pytest.param("cpu", id="host")]
 if torch.cuda.is_available():

@@ -8,6 +8,7 @@
 #include "bindings/bindings.h"
 #include "ir/text.h"
 #include "plan/backend.h"
+#include "plan/verify_memory.h"
 
 namespace kiln::bindings {
 namespace {
@@ -31,9 +32,22 @@ std::string optimize_text(const std::string& text, bool fused_attention,
   return print(optimize(parse(text), options), true);
 }
 
-nb::dict plan_text(const std::string& text, int64_t parallelism) {
-  const Plan plan = make_plan(
+Plan plan_of(const std::string& text, int64_t parallelism) {
+  return make_plan(
       optimize(parse(text), {.fuses_attention = has_attention_kernel, .parallelism = parallelism}));
+}
+
+void verify_layout(const std::string& text, const Ints& offsets, int64_t arena_bytes,
+                   int64_t parallelism) {
+  const Plan plan = plan_of(text, parallelism);
+  if (offsets.size() != plan.buffers.size())
+    fail<InputError>("{} offsets came for {} buffers", offsets.size(), plan.buffers.size());
+  for (Stage stage : stages_of(plan.run))
+    verify_memory(plan.run, plan.buffers, stage, hinted_sizes(plan.run), {offsets, arena_bytes});
+}
+
+nb::dict plan_text(const std::string& text, int64_t parallelism) {
+  const Plan plan = plan_of(text, parallelism);
   const Sizes sizes = hinted_sizes(plan.run);
   Arena arena(plan.run, plan.buffers);
   for (Stage stage : stages_of(plan.run)) arena.place(stage, sizes);
@@ -57,6 +71,8 @@ nb::dict plan_text(const std::string& text, int64_t parallelism) {
   nb::dict result;
   result["steps"] = steps;
   result["arena_bytes"] = arena.bytes();
+  result["offsets"] = mapped(sequence(0, std::ssize(plan.buffers)),
+                             [&](int64_t k) { return arena.offset(static_cast<int>(k)); });
   result["weight_bytes"] = bytes_in(Storage::weight);
   result["prepared_bytes"] = bytes_in(Storage::prepared);
   return result;
@@ -94,6 +110,10 @@ void bind_passes(nb::module_& m) {
            "Runs the passes. `dump` is called with each one's name and result.");
   text.def("plan", &plan_text, "graph"_a, nb::kw_only(), "parallelism"_a = 132,
            "The steps of a call and the memory that they use, at the hinted sizes.");
+  text.def(
+      "verify_memory", &verify_layout, "graph"_a, "offsets"_a, "arena_bytes"_a, nb::kw_only(),
+      "parallelism"_a = 132,
+      "Raises InternalError unless the steps of `plan` could run with their buffers at `offsets`.");
   text.def("range_of_index", &range_of_index, "graph"_a, "Bounds the graph's one output.");
   text.def("invert_index", &invert_index, "graph"_a,
            "The element at which the graph's one output has the value i0, if there is always one.");

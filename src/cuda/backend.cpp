@@ -102,42 +102,6 @@ class CudaBackend : public Backend {
     return run_->select(step, sizes).tactic->name;
   }
 
-  FaultWord new_fault_word() override {
-    const Device::Scope scope(device_);
-    return device_.new_fault_word();
-  }
-
-  void copy(Address to, Address from, int64_t bytes, Stream stream) override {
-    const Device::Scope scope(device_);
-    if (bytes)
-      KILN_CU(cuMemcpyDtoDAsync, on_device(to), on_device(from), bytes,
-              static_cast<CUstream>(stream));
-  }
-
-  void set(Address to, uint64_t value, Stream stream) override {
-    const Device::Scope scope(device_);
-    for (int64_t word : {0, 1})
-      KILN_CU(cuMemsetD32Async, on_device(to + 4 * word), static_cast<uint32_t>(value >> 32 * word),
-              1, static_cast<CUstream>(stream));
-  }
-
-  void copy_to_host(void* to, Address from, int64_t bytes, Stream stream) override {
-    const Device::Scope scope(device_);
-    KILN_CU(cuMemcpyDtoHAsync, to, on_device(from), bytes, static_cast<CUstream>(stream));
-    wait(stream);
-  }
-
-  void wait(Stream stream) override {
-    const Device::Scope scope(device_);
-    const OutsideCapture outside;
-    if (!is_capturing(stream)) KILN_CU(cuStreamSynchronize, static_cast<CUstream>(stream));
-  }
-
-  bool is_capturing(Stream stream) const override {
-    const Device::Scope scope(device_);  // The per-thread stream is that of the current context.
-    return is_being_captured(static_cast<CUstream>(stream));
-  }
-
   Code code() const {
     Code code;
     for (Catalog* catalog : {&*prepare_, &*run_}) record(*catalog, toolkit_, code);

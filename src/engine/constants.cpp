@@ -1,9 +1,12 @@
 #include "engine/constants.h"
 
+#include "plan/verify_memory.h"
+
 namespace kiln {
 namespace {
 
-// The largest stay, since the staging areas must hold the largest that does not.
+// By buffer: whether it is streamed from the host. The largest buffers stay on the device, since
+// the staging areas must be as large as the largest streamed one.
 std::vector<bool> choose_streamed(const Plan& plan, Ints bytes, int64_t budget) {
   for (const Step& step : plan.run)
     if (step.op == Op::read)
@@ -76,6 +79,7 @@ Preparation::Preparation(const Plan& plan, const Weights& weights, const Constan
   }
   const Stage all{0, static_cast<int>(plan.prepare.size())};
   arena_.place(all, {});
+  verify_memory_if_asked(plan.prepare, plan.buffers, all, {}, arena_);
   for (int begin = 0, end = 0; end <= all.end; end++) {
     if (end < all.end && !weights.packed.contains(end)) continue;
     if (begin < end)

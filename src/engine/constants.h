@@ -20,11 +20,11 @@ struct Weights {
   std::function<Memory(int buffer, int64_t bytes)> place = {};
 };
 
-// One choice of a place for each constant.
+// Where each constant lies: on the device, or in pinned host memory from which calls stream it.
 class Constants {
  public:
   Constants() = default;
-  // Gets all the memory that is needed, which is that of `earlier` wherever it can be. Writes none.
+  // Allocates all the memory, reusing that of `earlier` where it can. Preparation then fills it.
   Constants(const Plan& plan, const Weights& weights, const Constants& earlier, Machine& machine,
             const Allocator& allocate);
 

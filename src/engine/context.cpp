@@ -2,16 +2,18 @@
 
 #include <ranges>
 
+#include "plan/verify_memory.h"
+
 namespace kiln {
 namespace {
 
-// Of the first stage, and of each other. With live weights, all layers of a model may share one
-// engine.
+// How many bindings are kept for the first stage, and for each later one. With live weights it is
+// more, since all layers of a model may share one engine, each with its own weights.
 constexpr size_t kMaxBindings = 64, kMaxLiveBindings = 256, kMaxLaterBindings = 16;
 // A caching allocator gives a loop of calls a few addresses in turn.
 constexpr size_t kMaxPlaces = 4;
 
-// With repeats, so it can exceed the slot's buffer.
+// The bytes that the step reads or writes in a slot. Repeats count, so this can exceed the buffer.
 double bytes_accessed(const Step& step, int slot, const Sizes& sizes) {
   double bytes = 0;
   auto count = [&](Expr e) { return static_cast<double>(sizes(e)); };
@@ -62,7 +64,8 @@ Context::Binding Context::bind(const Call& call, size_t stage, const Binding* pr
     enter(b, plan.run[steps.begin - 1]);
   }
   b.arena.place(steps, b.sizes);
-  b.faults = {is_checked_ ? checked_fault_ : fatal_fault_, !is_checked_};
+  verify_memory_if_asked(plan.run, plan.buffers, steps, b.sizes, b.arena);
+  b.faults = {(is_checked_ ? checked_fault_ : fatal_fault_).get(), !is_checked_};
   b.placed.push_back({nullptr, engine_.bind(steps, b.sizes, b.faults)});
   b.addresses = engine_.constants_.addresses;
 
@@ -153,8 +156,9 @@ int64_t Context::scalar(const Binding& b, const Step& step, Stream stream) const
   const Operand& x = step.operand(Role::x);
   const int bytes = byte_size(x.dtype), unused_bits = 64 - 8 * bytes;
   int64_t value = 0;
-  engine_.backend_->copy_to_host(
-      &value, b.addresses[step.slots[x.slot].buffer] + b.sizes(x.offset) * bytes, bytes, stream);
+  const Address from = b.addresses[step.slots[x.slot].buffer] + b.sizes(x.offset) * bytes;
+  engine_.machine_.copy(&value, from, bytes, stream);
+  engine_.machine_.wait(stream);
   return x.dtype == DType::u8 ? value : value << unused_bits >> unused_bits;
 }
 
@@ -164,7 +168,7 @@ void Context::set_seed(const Call& call) {
   bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
   bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
   if (!seed_) seed_ = engine_.allocate_(kAlignment);
-  engine_.backend_->set(seed_.get(), bits ^ bits >> 31, call.stream);
+  engine_.machine_.set(seed_.get(), bits ^ bits >> 31, call.stream);
 }
 
 void Context::run_stages(const Call& call, Scratch::Lease& scratch) {
@@ -224,7 +228,7 @@ void Context::run_captured(const Call& call) {
 
 // The word stays set, since the launch that is to fail for it may not have read it yet.
 void Context::refuse_after_fatal_fault() const {
-  if (const uint32_t code = *fatal_fault_)
+  if (const uint32_t code = *FaultWord{fatal_fault_.get()})
     fail<InputError>(
         "{}, in a call that was not checked. The GPU runs nothing more for this process, as after "
         "such a fault in PyTorch.\n  To recover from a bad index, ask for checked calls.",
@@ -233,7 +237,7 @@ void Context::refuse_after_fatal_fault() const {
 
 void Context::wait(Stream stream) const {
   try {
-    engine_.backend_->wait(stream);
+    engine_.machine_.wait_unless_capturing(stream);
   } catch (const PlatformError&) {
     refuse_after_fatal_fault();
     throw;
@@ -243,13 +247,13 @@ void Context::wait(Stream stream) const {
 void Context::run(const Call& call) {
   Scratch::Lease scratch(*scratch_, engine_.allocate_, engine_.has_caching_allocator_);
   refuse_after_fatal_fault();
-  if (engine_.backend_->is_capturing(call.stream)) return run_captured(call);
+  if (engine_.machine_.is_capturing(call.stream)) return run_captured(call);
   set_key(call, call.is_checked || call.profile || engine_.is_on_host_);
   if (engine_.signature_.takes_seed) set_seed(call);
   auto check = [&] {
     if (!is_checked_) return;
     wait(call.stream);
-    report_fault(checked_fault_, engine_.plan_.run);
+    report_fault(checked_fault_.get(), engine_.plan_.run);
   };
   try {
     run_stages(call, scratch);

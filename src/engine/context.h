@@ -12,8 +12,8 @@ class Context {
  public:
   Context(Engine& engine, StreamKey key)
       : engine_(engine),
-        checked_fault_(engine.backend_->new_fault_word()),
-        fatal_fault_(engine.backend_->new_fault_word()),
+        checked_fault_(engine.machine_.allocate_fault_word()),
+        fatal_fault_(engine.machine_.allocate_fault_word()),
         bindings_(engine.stages_.size()),
         scratch_(Scratch::of(engine.machine_, key)) {}
 
@@ -67,7 +67,8 @@ class Context {
   int64_t scalar(const Binding& binding, const Step& step, Stream stream) const;
 
   Engine& engine_;
-  FaultWord checked_fault_, fatal_fault_;
+  // Where checked calls, and all others, report an index out of range.
+  std::shared_ptr<uint32_t> checked_fault_, fatal_fault_;
   Ints key_;  // These two are of the call under way.
   bool is_checked_ = false;
   std::vector<Bindings> bindings_;  // By stage.

@@ -67,7 +67,7 @@ Engine::~Engine() {
 void Engine::forget_calls() { renew(gate_, is_stopping_, loading_, pool_, contexts_); }
 
 void Engine::wait_for(StreamKey key) {
-  key.thread ? machine_.wait_for_all_streams() : backend_->wait(key.stream);
+  key.thread ? machine_.wait_for_all_streams() : machine_.wait_unless_capturing(key.stream);
 }
 
 void Engine::wait_quietly(StreamKey key) noexcept {
@@ -88,10 +88,10 @@ std::unique_lock<std::shared_mutex> Engine::stop_calls() {
 
 void Engine::load(const Weights& weights, Stream stream, const std::function<void()>& overwrite) {
   const auto lock = stop_calls();
-  if (!load_fault_) load_fault_ = backend_->new_fault_word();
+  if (!load_fault_) load_fault_ = machine_.allocate_fault_word();
   Constants next(plan_, weights, constants_, machine_, allocate_);
   {
-    Preparation preparation(plan_, weights, next, *backend_, load_fault_, allocate_);
+    Preparation preparation(plan_, weights, next, *backend_, load_fault_.get(), allocate_);
     for (const auto& [other, context] : contexts_) wait_for(other);
     if (overwrite) overwrite();
     preparation.run(machine_, stream);
@@ -99,7 +99,7 @@ void Engine::load(const Weights& weights, Stream stream, const std::function<voi
   if (!next.lies_as(constants_))
     for (const auto& [other, context] : contexts_) context->reset();
   constants_ = std::move(next);
-  report_fault(load_fault_, plan_.prepare);
+  report_fault(load_fault_.get(), plan_.prepare);
   if (load_stream_) return;
   tune(stream);
   load_stream_ = stream;

@@ -30,8 +30,8 @@ cuda::Code build_code(const Graph& graph, const BuildOptions& options);
 struct StepTime {
   std::string name, tactic;
   double microseconds = 0, flops = 0, bytes = 0;
-  int64_t scratch_bytes = 0;  // That the call holds meanwhile.
-  double weight_bytes = 0;    // Among `bytes`.
+  int64_t scratch_bytes = 0;  // What the call holds while the step runs.
+  double weight_bytes = 0;    // The part of `bytes` that is weights.
 };
 
 // One call. Tensors are dense in their port's order, and start at a multiple of kAlignment.
@@ -58,29 +58,31 @@ class Engine {
 
   const Signature& signature() const { return signature_; }
 
-  // Takes new weights. Live ones are only tuned with, and one load is enough. First it gets all the
-  // memory that it needs and waits for the calls under way. If that succeeds it calls `overwrite`,
-  // which may change the weights that it has borrowed.
+  // Takes new weights. First it gets all the memory that it needs and waits for the calls under
+  // way. If that succeeds it calls `overwrite`, in which the caller may change borrowed weights. An
+  // engine with live weights needs one load, and uses those weights only for tuning.
   void load(const Weights& weights, Stream stream, const std::function<void()>& overwrite = {});
   void run(const Call& call);
   // Waits for the calls on this stream. Throws InputError if one met an index out of range.
   void wait(Stream stream);
   // Must be called before a stream that it has run on is destroyed.
   void forget(Stream stream) noexcept;
-  bool is_capturing(Stream stream) const { return backend_->is_capturing(stream); }
+  bool is_capturing(Stream stream) const { return machine_.is_capturing(stream); }
 
-  // Of all that calls read, and of as much of it as leaves a quarter of the device's room free.
+  // The size of all weights that calls read, as given or as prepared.
   int64_t weight_bytes() const;
+  // As many of those bytes as leave a quarter of the device's room free.
   int64_t automatic_budget();
   const Plan& plan() const { return plan_; }
-  // Of a prepared buffer on the device. It stays the same in every load without a budget.
+  // A prepared buffer's memory on the device. Without a budget, every load keeps the same.
   const Memory& memory_of(int buffer) const { return constants_.memory_of(buffer); }
-  // None on the host.
+  // The compiled kernels and the chosen tactics, for a file. The host has none.
   std::optional<cuda::Code> code();
-  // Empty unless the code that it was given did not all fit.
+  // Why kernels had to be compiled although a file brought code. Empty if none had to be.
   std::string rebuild_note() const;
-  // One line for each step; and every step in full.
+  // One line for each step.
   std::string describe() const;
+  // Every step in full.
   std::string listing() const;
 
  private:
@@ -105,7 +107,7 @@ class Engine {
   std::atomic<bool> is_stopping_ = false;
   std::shared_mutex loading_;
   std::optional<Stream> load_stream_;
-  FaultWord load_fault_ = nullptr;
+  std::shared_ptr<uint32_t> load_fault_;
   Constants constants_;
 
   std::mutex pool_;

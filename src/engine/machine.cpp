@@ -1,6 +1,7 @@
 #include "engine/machine.h"
 
 #include "cuda/device.h"
+#include "cuda/launcher.h"
 
 namespace kiln {
 namespace {
@@ -14,10 +15,12 @@ class Host final : public Machine {
     return {start, [](Address each) { operator delete(each, kLine); }};
   }
   Memory allocate_pinned(int64_t bytes) override { return allocate(bytes); }
+  std::shared_ptr<uint32_t> allocate_fault_word() override { return std::make_shared<uint32_t>(); }
   int64_t free_bytes() override { return kInfinite; }
   void copy(void* to, const void* from, int64_t bytes, Stream) override {
     if (bytes) std::memcpy(to, from, bytes);
   }
+  void set(Address to, uint64_t value, Stream) override { std::memcpy(to, &value, sizeof value); }
 };
 
 class Gpu final : public Machine {
@@ -40,6 +43,12 @@ class Gpu final : public Machine {
             [this](Address each) { quietly([&] { cuMemFreeHost(each); }); }};
   }
 
+  // It is never freed, since a caller's CUDA graph may write it after the engine is gone.
+  std::shared_ptr<uint32_t> allocate_fault_word() override {
+    const cuda::Device::Scope scope(device_);
+    return {const_cast<uint32_t*>(device_.new_fault_word()), [](uint32_t*) {}};
+  }
+
   int64_t free_bytes() override {
     const Entered entered(device_);
     size_t free = 0, total = 0;
@@ -51,6 +60,19 @@ class Gpu final : public Machine {
     if (bytes == 0) return;
     const cuda::Device::Scope scope(device_);
     KILN_CU(cuMemcpyAsync, cuda::on_device(to), cuda::on_device(from), bytes, raw(stream));
+  }
+
+  void set(Address to, uint64_t value, Stream stream) override {
+    const cuda::Device::Scope scope(device_);
+    for (int64_t word : {0, 1})
+      KILN_CU(cuMemsetD32Async, cuda::on_device(to + 4 * word),
+              static_cast<uint32_t>(value >> 32 * word), 1, raw(stream));
+  }
+
+  bool is_capturing(Stream stream) const override {
+    const cuda::Device::Scope scope(
+        device_);  // The per-thread stream is that of the current context.
+    return cuda::is_being_captured(raw(stream));
   }
 
   void wait(Stream stream) override {

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "engine/machine.h"
+#include "plan/backend.h"
 
 namespace kiln {
 
-// A few steps, and the place in a staging area of each absent buffer that they use.
+// A few steps, with a place in a staging area for each of their buffers that is not on the device.
 struct Chunk {
   struct Place {
     int buffer = kNone;
@@ -18,7 +19,8 @@ struct Chunk {
   int64_t bytes = 0;
 };
 
-// `homes` gives, by buffer, where the absent ones are. There is always at least one chunk.
+// `homes` gives, by buffer, where those lie that are not on the device. There is always at least
+// one chunk.
 std::vector<Chunk> chunks_of(const Plan& plan, const std::vector<Step>& steps, Stage stage,
                              std::span<const Source> homes);
 

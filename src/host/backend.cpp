@@ -1,7 +1,6 @@
 #include "host/backend.h"
 
 #include <chrono>
-#include <deque>
 
 #include "host/tensor.h"
 #include "plan/process_group.h"
@@ -116,19 +115,9 @@ class HostBackend : public Backend {
   }
   std::string tactic_name(int, const Sizes&) const override { return "host"; }
 
-  FaultWord new_fault_word() override { return &faults_.emplace_back(); }
-  void copy(Address to, Address from, int64_t bytes, Stream) override {
-    std::copy_n(from, bytes, to);
-  }
-  void set(Address to, uint64_t value, Stream) override { std::memcpy(to, &value, sizeof value); }
-  void copy_to_host(void* to, Address from, int64_t bytes, Stream stream) override {
-    copy(static_cast<Address>(to), from, bytes, stream);
-  }
-
  private:
   const Plan* plan_ = nullptr;
   int threads_;
-  std::deque<uint32_t> faults_;
 };
 
 }  // namespace

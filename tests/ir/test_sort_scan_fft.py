@@ -6,9 +6,8 @@ import pytest
 import torch
 import torchvision
 
+from passes.running import Running
 from torch_kiln import _core
-
-from .running import Running
 
 DTYPES = {
     "b8": torch.bool,

@@ -7,10 +7,9 @@ import torchvision
 from torch import nn
 
 from comparing import assert_as_accurate_as_eager, randomise_norms
+from passes.building import Built
+from passes.running import Running
 from torch_kiln import Input
-
-from .building import Built
-from .running import Running
 
 
 class Module(nn.Module):
