@@ -33,26 +33,26 @@ Vals eight_bits(Val x, DType dtype) {
   const int largest = dtype == DType::i8 ? 127 : 448;
   const Val scale = quotient(abs(x).reduce(Fn::max, inner_axes(x)), x.like(largest));
   const Val steps = clamp(in_steps(x, scale), -largest, largest);
-  const Val codes = dtype == DType::i8 ? rounded_filters(steps) : steps;
-  return {Val(x.builder(), x.builder().quantize(codes.node(), dtype, true)), scale};
+  const Val values = dtype == DType::i8 ? rounded_filters(steps) : steps;
+  return {Val(x.builder(), x.builder().quantize(values.node(), dtype, true)), scale};
 }
 
-// The code -8 has no opposite, so a scale takes the sign that gives it to the extreme.
+// The value -8 has no opposite, so a scale takes the sign that gives it to the extreme.
 Vals four_bits(Val x, int64_t group, DType scale_dtype) {
   const Val groups = x.reshape({x.size(0), x.size(1) / group, group});
   const Val low = groups.reduce(Fn::min, {2}), high = groups.reduce(Fn::max, {2});
   const Val extreme = where(high > -low, high, low);
-  auto coded = [&](Val scale) { return clamp(rounded(in_steps(groups, scale)), -8, 7); };
+  auto quantized = [&](Val scale) { return clamp(rounded(in_steps(groups, scale)), -8, 7); };
 
   Val best, least;
   for (double clip : kClips) {
     const Val scale = (extreme * (clip / -8)).cast(scale_dtype).cast(DType::f32);
-    const Val lost = doubled(coded(scale)) * doubled(scale) - doubled(groups);
+    const Val lost = doubled(quantized(scale)) * doubled(scale) - doubled(groups);
     const Val error = (lost * lost).sum({2}).cast(DType::f32);
     best = best ? where(error < least, scale, best) : scale;
     least = least ? minimum(error, least) : error;
   }
-  const Val halves = coded(best).cast(DType::i32) & 15;
+  const Val halves = quantized(best).cast(DType::i32) & 15;
   auto half = [&](int first) { return halves.slice(2, first, group / 2, 2); };
   const Val bytes = (half(0) | map(Fn::shl, half(1), 4)).cast(DType::u8);
   return {bytes.reshape({x.size(0), x.size(1) / 2}), best.squeeze({2}).cast(scale_dtype)};

@@ -1,4 +1,4 @@
-// How `quantize=` turns a weight into codes and scales.
+// How `quantize=` turns a weight into quantized values and scales.
 //
 // Every target gives the same bits: no result depends on the order of a float32 sum.
 #pragma once
@@ -7,8 +7,8 @@
 
 namespace kiln::aten {
 
-// `weight` is [outputs, channels, window...], and `dtype` is i8, e4m3 or u8. Gives the codes, and a
-// float32 scale for each output. In u8 each byte holds two 4-bit codes, and each `group` of
+// `weight` is [outputs, channels, window...], and `dtype` is i8, e4m3 or u8. Gives the values, and
+// a float32 scale for each output. In u8 each byte holds two 4-bit values, and each `group` of
 // channels has a scale of the weight's dtype.
 //
 // `factors` [channels], if given, are what the layer's input was multiplied by. With `means`

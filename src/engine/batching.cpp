@@ -5,12 +5,12 @@
 namespace kiln {
 namespace {
 
-// How a value depends on the rows.
+// How a value depends on the rows of the batch, of which there are `count`.
 struct Rows {
   // If set, one axis has outer * count * run entries, and (o * count + r) * run + i is of row r.
   // If not, the value is the same for every row and every count.
   std::optional<Expr> run;
-  Value mixed_at = nullptr;  // The first node that spoils this.
+  Value mixed_at = nullptr;  // The first node at which rows are mixed, if there is one.
   bool operator==(const Rows&) const = default;
 };
 

@@ -1,5 +1,5 @@
-// A weight that engines hold as codes, and the graph that makes those. Compiling and every refit
-// run that graph.
+// How one weight is quantized: an entry of `codings` in a file's manifest. It gives the graph that
+// does so, which compiling and every refit run.
 #pragma once
 
 #include "ir/graph.h"
@@ -10,10 +10,11 @@ namespace kiln {
 struct Coding {
   std::string weight;
   Ints shape;
-  DType source = DType::f32, dtype = DType::i8;  // Of the weight, and of its codes.
-  // Whether the weight has its outputs along its second axis. Codes have them along the first.
+  DType source = DType::f32, dtype = DType::i8;  // Before and after quantization.
+  // Whether the weight has its outputs along its second axis. Once quantized, it has them along the
+  // first.
   bool is_transposed = false;
-  int64_t group = 0;  // How many 4-bit codes share a scale.
+  int64_t group = 0;  // How many 4-bit values share a scale.
   // The activation whose channels were scaled, so that the weight's are scaled the other way.
   std::string smoothed;
   std::vector<std::string> tied;  // Other names of the weight.
@@ -31,7 +32,7 @@ struct Coding {
   std::string encoder_key() const;
   // The weights whose product is what each channel of `smoothed` was multiplied by.
   std::vector<std::string> factors() const;
-  // The weights that stand for this one: the codes, their scales, and any shift.
+  // The weights that stand for this one: its quantized values, their scales, and any shift.
   std::vector<std::string> parts() const;
 };
 

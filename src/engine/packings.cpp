@@ -26,6 +26,8 @@ class Packer {
            std::all_of(loop.code.begin(), loop.code.end() - 1, only_selects);
   }
 
+  // The strided view of the loop's result that holds the `elements` of the weight that `load`
+  // reads.
   std::optional<Packing> view_of(int load, int64_t elements, int64_t points) const {
     auto address_at = [&](int64_t point) -> int64_t {
       Sizes at;
@@ -48,7 +50,8 @@ class Packer {
          view.offset += std::max<int64_t>(unit, 1))
       if (view.offset >= points || ++probes > kMaxProbes) return std::nullopt;
 
-    std::map<int64_t, int64_t, std::greater<>> strides;  // From the weight's to the view's.
+    std::map<int64_t, int64_t, std::greater<>>
+        strides;  // From a stride of the weight to the view's.
     for (int64_t step : steps)
       if (const int64_t moved = address_at(view.offset + step); moved > 0)
         strides.emplace(moved, step);
@@ -113,6 +116,7 @@ class Packer {
     return provably_lt(there, 0) ? std::optional(false) : std::nullopt;
   }
 
+  // Proves that each element of the view is that element of the weight.
   bool holds(const Packing& view, int load, int64_t points) const {
     const Shape shape(view.shape.begin(), view.shape.end());
     const Index index = axes_of(shape, point_.atom()->id + 1);
@@ -122,6 +126,7 @@ class Packer {
            substitute(code_[load].expr, {{point_, point}}) == flatten(index, shape);
   }
 
+  // The value of the condition that instruction i computes, if it is known.
   std::optional<bool> truth(int i, const Judge& judge) const {
     if (i == kNone) return true;
     const Instruction& x = code_[i];
@@ -146,59 +151,81 @@ class Packer {
   Expr point_;
 };
 
-}  // namespace
-
-std::vector<Packing> packings_of(const Plan& plan) {
-  Ints readers(plan.buffers.size()), writers = readers;
-  for (const auto* steps : {&plan.prepare, &plan.run}) {
-    for (const Step& step : *steps) {
-      for (const Access& slot : step.slots) {
-        readers[slot.buffer] += slot.reads;
-        writers[slot.buffer] += slot.writes;
+class PackingFinder {
+ public:
+  explicit PackingFinder(const Plan& plan)
+      : plan_(plan), readers_(plan.buffers.size()), writers_(plan.buffers.size()) {
+    for (const auto* steps : {&plan.prepare, &plan.run}) {
+      for (const Step& step : *steps) {
+        for (const Access& slot : step.slots) {
+          readers_[slot.buffer] += slot.reads;
+          writers_[slot.buffer] += slot.writes;
+        }
       }
     }
   }
-  // A model's layers repeat.
-  std::map<std::pair<std::string, Ints>, std::optional<Packing>> known;
-  std::map<std::string, std::optional<int64_t>> counts;
-  std::vector<Packing> all;
-  for (int i = 0; i < plan.prepare.size(); i++) {
-    const Step& step = plan.prepare[i];
-    if (!Packer::fits(step)) continue;
+
+  // One for each weight that this step of `prepare` reads, or none unless all of them have one.
+  std::vector<Packing> packings_in(int position) {
+    const Step& step = plan_.prepare[position];
+    if (!Packer::fits(step)) return {};
     const Loop& loop = step.loops[0];
     const int target = step.slots[loop.code.back().slot].buffer;
-    const Buffer& packed = plan.buffers[target];
-    bool is_whole = packed.storage == Storage::prepared && writers[target] == 1 &&
-                    packed.dtype == loop.code.back().dtype;
-    const size_t first = all.size();
-    const int64_t points = Sizes()(loop.outer[0].extent);
+    const Buffer& packed = plan_.buffers[target];
+    if (packed.storage != Storage::prepared || writers_[target] != 1 ||
+        packed.dtype != loop.code.back().dtype)
+      return {};
+
+    std::vector<Packing> packings;
     int64_t viewed = 0;
-    for (int load = 0; is_whole && load < loop.code.size(); load++) {
+    for (int load = 0; load < loop.code.size(); load++) {
       if (loop.code[load].kind != Instruction::load) continue;
       const int from = step.slots[loop.code[load].slot].buffer;
-      const Buffer& weight = plan.buffers[from];
-      is_whole = weight.storage == Storage::weight && readers[from] == 1 &&
-                 weight.dtype == packed.dtype &&
-                 !contains(mapped(std::span(all).subspan(first), std::mem_fn(&Packing::weight)),
-                           weight.position);
-      if (!is_whole) break;
+      const Buffer& weight = plan_.buffers[from];
+      if (weight.storage != Storage::weight || readers_[from] != 1 ||
+          weight.dtype != packed.dtype ||
+          std::ranges::count(packings, weight.position, &Packing::weight) > 0)
+        return {};
       const int64_t elements = Sizes()(weight.elements);
+      const std::optional<Packing>& view = view_of(loop, load, elements);
+      if (!view) return {};
+      packings.push_back(
+          {weight.position, position, target, view->shape, view->strides, view->offset});
       viewed += elements;
-      const auto [found, is_new] = known.try_emplace({loop.text(), {load, elements}});
-      if (is_new) found->second = Packer(loop).view_of(load, elements, points);
-      const std::optional<Packing>& view = found->second;
-      is_whole = view.has_value();
-      if (view)
-        all.push_back({weight.position, i, target, view->shape, view->strides, view->offset});
     }
-    // What the views leave out must be padding. A write to a view would miss a second copy.
-    if (is_whole && viewed != points) {
-      const auto [count, is_new] = counts.try_emplace(loop.text());
-      if (is_new) count->second = Packer(loop).loaded_points();
-      is_whole = count->second == viewed;
-    }
-    if (!is_whole) all.resize(first);
+    // What the views leave out must be padding. If it were a second copy of some elements, a write
+    // to a view would miss it.
+    if (viewed != points_of(loop) && viewed != loaded_points(loop)) return {};
+    return packings;
   }
+
+ private:
+  static int64_t points_of(const Loop& loop) { return Sizes()(loop.outer[0].extent); }
+
+  // These two remember their answers, since a model's layers repeat.
+  const std::optional<Packing>& view_of(const Loop& loop, int load, int64_t elements) {
+    const auto [known, is_new] = views_.try_emplace({loop.text(), load, elements});
+    if (is_new) known->second = Packer(loop).view_of(load, elements, points_of(loop));
+    return known->second;
+  }
+  std::optional<int64_t> loaded_points(const Loop& loop) {
+    const auto [known, is_new] = loaded_points_.try_emplace(loop.text());
+    if (is_new) known->second = Packer(loop).loaded_points();
+    return known->second;
+  }
+
+  const Plan& plan_;
+  Ints readers_, writers_;  // By buffer: how many steps do so.
+  std::map<std::tuple<std::string, int, int64_t>, std::optional<Packing>> views_;
+  std::map<std::string, std::optional<int64_t>> loaded_points_;
+};
+
+}  // namespace
+
+std::vector<Packing> packings_of(const Plan& plan) {
+  PackingFinder finder(plan);
+  std::vector<Packing> all;
+  for (int i = 0; i < plan.prepare.size(); i++) all = joined(std::move(all), finder.packings_in(i));
   return all;
 }
 

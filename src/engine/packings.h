@@ -8,9 +8,10 @@ namespace kiln {
 
 struct Packing {
   int weight = kNone;  // Its position.
-  int step = kNone;    // Of `prepare`. That does nothing but pack weights.
+  int step = kNone;    // The step of `prepare` that writes it, and only packs weights.
   int buffer = kNone;
-  // The view, in elements. In row-major order it lists the weight's, though its shape may differ.
+  // The view, counted in elements. Read in row-major order it gives the weight's elements, though
+  // its shape may differ from the weight's.
   Ints shape, strides;
   int64_t offset = 0;
 };

@@ -8,16 +8,16 @@ namespace {
 
 Value decomposed(Builder& b, Value x) {
   Value q = x->operand(Role::query), k = x->operand(Role::key), v = x->operand(Role::value);
-  const DType wide = compute_type(x->dtype);
+  const DType sum_type = compute_type(x->dtype);
   const Shape shape{x->shape[0], x->shape[1], x->shape[2], k->shape[2]};
-  auto number = [&](double value) { return b.constant(value, wide); };
+  auto number = [&](double value) { return b.constant(value, sum_type); };
 
   // The query heads that share a key head are more rows of one matmul.
   const Expr batch = shape[0] * k->shape[1], rows = shape[1] / k->shape[1] * shape[2];
   const Expr keys = shape[3], depth = q->shape[3];
   Node product = *b.matmul(b.reshape(q, {batch, rows, depth}), b.reshape(k, {batch, keys, depth}),
                            nullptr, rounding_of(*x));
-  product.dtype = wide;
+  product.dtype = sum_type;
   Value scores = b.mul(b.reshape(b.add_node(product), shape), number(x->value.real()));
 
   if (Value mask = x->operand(Role::mask)) scores = masked(b, scores, mask, x->spelled);
@@ -28,8 +28,8 @@ Value decomposed(Builder& b, Value x) {
   }
   // The floors matter only in a row that sees nothing. With both its weights are 0, and with the
   // first alone NaN.
-  const double lowest = wide == DType::f64 ? std::numeric_limits<double>::lowest()
-                                           : std::numeric_limits<float>::lowest();
+  const double lowest = sum_type == DType::f64 ? std::numeric_limits<double>::lowest()
+                                               : std::numeric_limits<float>::lowest();
   Value highest = b.map(Fn::max, {b.reduce(Fn::max, scores, {3}), number(lowest)});
   Value weights = b.map(Fn::exp, {b.sub(scores, highest)});
   Value total = b.reduce(Fn::add, weights, {3});

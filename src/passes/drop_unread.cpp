@@ -37,7 +37,9 @@ std::optional<Index> element_of(Value x, size_t k, Index i) {
     for (int64_t axis : x->axes) i[axis] = all[axis];
     return i;
   }
-  if ((x->op == Op::matmul && k == 0) || (x->op == Op::attention && k % 3 == 0)) {
+  // These have a row for each row of the result.
+  if ((x->op == Op::matmul || x->op == Op::attention) &&
+      contains(std::array{Role::x, Role::query, Role::mask}, x->roles[k])) {
     i.back() = all.back();
     return i;
   }
@@ -65,6 +67,7 @@ std::optional<Part> needed_of(Value x, size_t k, const Part& part) {
   return std::nullopt;
 }
 
+// The part of its source that a view reads, if it takes one entry of a long enough axis.
 std::optional<Part> picked_by(Value view) {
   const Shape& shape = view->in[0]->shape;
   for (int64_t axis = 0; axis < std::ssize(shape); axis++) {

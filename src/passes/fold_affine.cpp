@@ -5,7 +5,7 @@
 namespace kiln::passes {
 namespace {
 
-// Folding a constant factor up to this, or down to its inverse, overflows nothing that is in use.
+// A constant factor between this and its inverse is safe to fold: no real model overflows for it.
 constexpr double kModerate = 65536;
 
 // One `result fn other`, or `other fn result`.

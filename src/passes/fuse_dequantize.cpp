@@ -1,20 +1,23 @@
-// (x_codes * s) (w_codes * t)^T  ->  (x_codes w_codes^T) * s t, and x (w_codes * t)^T  ->  a matmul
-// that decodes. However a model spells its dequantization, the contraction then reads the codes.
+// Moves dequantization into matmuls and convolutions, however the model spells it. For quantized
+// values xq and wq with scales s and t:
+//   (xq * s) (wq * t)^T  ->  (xq wq^T) * s t
+//   x (wq * t)^T         ->  a matmul that reads wq, and dequantizes it in registers
 #include "passes/passes.h"
 
 namespace kiln::passes {
 namespace {
 
-// (codes - zero) * scale + offset, each of one shape. All but the codes are float32, or null.
-struct Coded {
-  Value codes, zero = nullptr, scale = nullptr, offset = nullptr;
+// (values - zero) * scale + offset. All have one shape. The last three are float32, or null.
+struct Quantized {
+  Value values, zero = nullptr, scale = nullptr, offset = nullptr;
 };
 
 class Fuser {
  public:
   Fuser(Builder& b, const PassOptions& options) : b_(b), options_(options) {}
 
-  // The contraction c on codes, or null. `w_is_fixed` says that its weights are known at load.
+  // The contraction c on quantized operands, or null. `w_is_fixed` says that its weights are known
+  // at load.
   Value fused(Value c, bool w_is_fixed) {
     if (is_quantized(c->operand(Role::x)->dtype))
       return is_float(c->dtype) ? product(*c, {c->operand(Role::x), c->operand(Role::w)},
@@ -22,17 +25,18 @@ class Fuser {
                                 : nullptr;
     if (compute_type(c->dtype) != DType::f32 || c->operand(Role::scale) || dequantizes(c))
       return nullptr;
-    const auto x = coded(c->operand(Role::x)), w = coded(c->operand(Role::w));
+    const auto x = as_quantized(c->operand(Role::x)), w = as_quantized(c->operand(Role::w));
     if (!w) return nullptr;
-    if (Value both = x ? of_codes(c, *x, *w) : nullptr) return both;
-    return w_is_fixed && c->op == Op::matmul && c->shape[0] == 1 ? decoding(c, *w) : nullptr;
+    if (Value both = x ? fuse_both(c, *x, *w) : nullptr) return both;
+    return w_is_fixed && c->op == Op::matmul && c->shape[0] == 1 ? fuse_weights(c, *w) : nullptr;
   }
 
  private:
   Value apply(Fn fn, Value a, Value b) { return simplified(b_, b_.map(fn, {a, b})); }
   Value times(Value a, Value b) { return a && b ? apply(Fn::mul, a, b) : a ? a : b; }
 
-  // Below its views, which say along which axes it varies.
+  // x as float32. The cast goes below its views, so that they still show along which axes it
+  // varies.
   Value as_float(Value x) {
     if (x->op == Op::view) return b_.view(as_float(x->in[0]), x->shape, x->index);
     if (only_changes_storage(x) && x->dtype == DType::f32)
@@ -40,26 +44,27 @@ class Fuser {
     return simplified(b_, b_.cast(x, DType::f32));
   }
 
-  std::optional<Coded> coded(Value x, int reach = 12) {
+  // Recognizes x as a dequantization that is at most `reach` nodes deep.
+  std::optional<Quantized> as_quantized(Value x, int reach = 12) {
     if (reach == 0 || x->in.empty() || x->quantizes()) return std::nullopt;
     Value from = x->in[0];
     if (x->op == Op::cast && byte_size(from->dtype) == 1 && from->dtype != DType::b8)
       return byte_size(x->dtype) > 1 ? std::optional(as_signed(from)) : std::nullopt;
     if (x->op == Op::cast)
       return is_float(x->dtype) || (is_integer(from->dtype) && x->dtype > from->dtype)
-                 ? coded(from, reach - 1)
+                 ? as_quantized(from, reach - 1)
                  : std::nullopt;
     if (x->op != Op::view && (x->op != Op::map || x->fn < Fn::add || x->fn > Fn::div))
       return std::nullopt;
-    auto c = coded(from, reach - 1);
+    auto c = as_quantized(from, reach - 1);
     if (x->op == Op::view) {
       if (c)
-        for (Value* v : {&c->codes, &c->zero, &c->scale, &c->offset})
+        for (Value* v : {&c->values, &c->zero, &c->scale, &c->offset})
           if (*v) *v = b_.view(*v, x->shape, x->index);
       return c;
     }
     Value other = x->in[1];
-    if (!c && x->is(Fn::mul)) c = coded(std::exchange(other, from), reach - 1);
+    if (!c && x->is(Fn::mul)) c = as_quantized(std::exchange(other, from), reach - 1);
     if (!c || c->offset || (!is_float(x->dtype) && !x->is(Fn::sub))) return std::nullopt;
     other = as_float(other);
     if (x->is(Fn::sub) && c->scale) return std::nullopt;
@@ -72,12 +77,13 @@ class Fuser {
     return c;
   }
 
-  Coded as_signed(Value codes) {
-    if (codes->dtype != DType::u8) return {codes};
-    Value moved = below_views(codes, [&](Value x) {
+  // Tensor cores take i8, so u8 becomes i8 with a zero point of -128.
+  Quantized as_signed(Value values) {
+    if (values->dtype != DType::u8) return {values};
+    Value moved = below_views(values, [&](Value x) {
       return b_.cast(b_.map(Fn::bit_xor, {x, b_.constant(128, DType::u8)}), DType::i8);
     });
-    return {moved, b_.constant(-128, DType::f32, codes->shape)};
+    return {moved, b_.constant(-128, DType::f32, values->shape)};
   }
 
   Value below_views(Value x, const std::function<Value(Value)>& f) {
@@ -99,23 +105,24 @@ class Fuser {
     return b_.view(x, columns, index);
   }
 
-  // Codes that tensor cores do not take as they are lose nothing in 16 bits.
-  Value product(Node model, Values codes, Value bias, Value scale) {
-    const DType type = codes[0]->dtype;
+  // Multiplies two quantized operands. Those that tensor cores do not take become 16-bit floats,
+  // which hold them exactly.
+  Value product(Node model, Values values, Value bias, Value scale) {
+    const DType type = values[0]->dtype;
     const bool is_stem =
-        model.op == Op::conv && model.window.groups == 1 && provably_le(codes[0]->shape.back(), 4);
+        model.op == Op::conv && model.window.groups == 1 && provably_le(values[0]->shape.back(), 4);
     model.tf32 = false;
-    if (type != codes[1]->dtype || !is_quantized(type) || is_stem ||
+    if (type != values[1]->dtype || !is_quantized(type) || is_stem ||
         (type == DType::e4m3 && !options_.multiplies_fp8)) {
       const DType half = is_half(model.dtype) ? model.dtype : DType::f16;
-      for (Value& x : codes) x = below_views(x, [&](Value v) { return b_.cast(v, half); });
+      for (Value& x : values) x = below_views(x, [&](Value v) { return b_.cast(v, half); });
     }
-    return contraction_like(b_, model, model.shape, {codes[0], codes[1], bias, scale});
+    return contraction_like(b_, model, model.shape, {values[0], values[1], bias, scale});
   }
 
-  // A border of zeros is one of zero points among the codes.
-  void pad_with(Scalar zero, Node& conv, Value& codes) {
-    Shape shape = codes->shape;
+  // Makes the conv's padding explicit, since a real 0 is the zero point among quantized values.
+  void pad_with(Scalar zero, Node& conv, Value& values) {
+    Shape shape = values->shape;
     Window& window = conv.window;
     for (size_t k = 0; k < window.stride.size(); k++)
       shape[k + 1] = (conv.shape[k + 1] - 1) * window.stride[k] +
@@ -123,20 +130,21 @@ class Fuser {
     Index index = axes_of(shape);
     for (size_t k = 0; k < window.stride.size(); k++)
       index[k + 1] = index[k + 1] - std::exchange(window.padding[k], 0);
-    codes = b_.pad(codes, shape, index, zero);
+    values = b_.pad(values, shape, index, zero);
   }
 
-  Value of_codes(Value c, Coded x, const Coded& w) {
+  // Both operands are quantized. Null unless their scales can be applied to the sums.
+  Value fuse_both(Value c, Quantized x, const Quantized& w) {
     const bool convolves = c->op == Op::conv;
     const int column = convolves ? 0 : 1;
     const Ints rows = convolves ? Ints{0} : Ints{0, 1};
     if (x.offset || w.offset || w.zero || !varies_only_along(w.scale, {column}) ||
-        !varies_only_along(x.scale, rows) || !provably_le(1, depth_of(c->op, w.codes->shape)))
+        !varies_only_along(x.scale, rows) || !provably_le(1, depth_of(c->op, w.values->shape)))
       return nullptr;
     Node model = *c;
-    // The codes of another tool come with eager's answers, which have float32 sums.
-    Value maker = look_through(whole(x.codes)).source;
-    model.full_precision = x.codes->dtype == DType::e4m3 && !(maker->quantizes() && !maker->exact);
+    // A model that another tool quantized should give eager's answers, which have float32 sums.
+    Value maker = look_through(whole(x.values)).source;
+    model.full_precision = x.values->dtype == DType::e4m3 && !(maker->quantizes() && !maker->exact);
     model.sparse = false;
     const bool is_uniform = varies_only_along(x.scale, {}) &&
                             (!x.scale || x.scale->op == Op::constant ||
@@ -146,31 +154,31 @@ class Fuser {
     Value bias = is_uniform ? c->operand(Role::bias) : nullptr;
     if (x.zero) {
       const auto zero = constant_of(x.zero);
-      if (!zero || zero->to(x.codes->dtype).real() != zero->real() ||
+      if (!zero || zero->to(x.values->dtype).real() != zero->real() ||
           (!convolves && c->shape[0] != 1))
         return nullptr;
-      if (convolves) pad_with(*zero, model, x.codes);
+      if (convolves) pad_with(*zero, model, x.values);
       Value sums =
-          b_.reduce(Fn::add, b_.cast(w.codes, DType::f32), sequence(column + 1, c->rank()));
+          b_.reduce(Fn::add, b_.cast(w.values, DType::f32), sequence(column + 1, c->rank()));
       Value shift =
           times(times(by_column(c, sums, column), b_.constant(-zero->real(), DType::f32)), scale);
       bias = bias ? b_.add(bias, shift) : shift;
     }
-    if (is_uniform) return product(model, {x.codes, w.codes}, bias, scale);
+    if (is_uniform) return product(model, {x.values, w.values}, bias, scale);
 
     model.dtype = DType::f32;
     Index row(c->rank());
     for (int64_t axis : rows) row[axis] = axes_of(c->shape)[axis];
     Value y =
-        b_.mul(product(model, {x.codes, w.codes}, bias, scale), b_.view(x.scale, c->shape, row));
+        b_.mul(product(model, {x.values, w.values}, bias, scale), b_.view(x.scale, c->shape, row));
     return b_.narrow(c->operand(Role::bias) ? b_.add(y, c->operand(Role::bias)) : y, c->dtype);
   }
 
-  // The bytes that hold `codes`, if each is the sign-extended half of one.
-  Value packed_nibbles(Value codes) {
-    const Shape& shape = codes->shape;
-    Element e = look_through(whole(codes));
-    if (codes->dtype != DType::i8 || shape[2] % 2 != 0 || !e.source->is(Fn::shr) ||
+  // If these i8 are 4-bit values that the model unpacks, gives them packed, two to a byte. Or null.
+  Value packed_nibbles(Value values) {
+    const Shape& shape = values->shape;
+    Element e = look_through(whole(values));
+    if (values->dtype != DType::i8 || shape[2] % 2 != 0 || !e.source->is(Fn::shr) ||
         !holds(e.source->in[1], 4))
       return nullptr;
     const Shape halved{1, shape[1], shape[2] / 2};
@@ -198,9 +206,9 @@ class Fuser {
                                b_.map(Fn::shl, {bits(1), b_.constant(4, DType::u8)})});
   }
 
-  // The table of ir/packed_weights.h, or null if the factors do not stay the same over long runs.
-  Value groups(const Coded& w, DType dtype) {
-    const Shape& shape = w.codes->shape;
+  // The operand `group_scales`, or null if the factors do not stay the same over long runs.
+  Value group_scales_of(const Quantized& w, DType dtype) {
+    const Shape& shape = w.values->shape;
     const int64_t depth = shape[2].hint();
     Value scale = w.scale ? w.scale : b_.constant(1, DType::f32, shape);
     for (int64_t size : Ints{depth, 1024, 512, 256, 128, 64, 32}) {
@@ -219,9 +227,10 @@ class Fuser {
     return nullptr;
   }
 
-  Value decoding(Value c, const Coded& w) {
+  // Only the weights are quantized.
+  Value fuse_weights(Value c, const Quantized& w) {
     const DType dtype = c->operand(Role::x)->dtype;
-    if (!is_quantized(w.codes->dtype) || numel(w.codes->shape) == 0) return nullptr;
+    if (!is_quantized(w.values->dtype) || numel(w.values->shape) == 0) return nullptr;
     Value scale = nullptr, group_scales = nullptr;
     if (!w.zero && !w.offset && varies_only_along(w.scale, {1})) {
       scale = by_column(c, w.scale, 1);
@@ -229,14 +238,14 @@ class Fuser {
       // A small float32 scale would lose its digits in float16.
       if (dtype == DType::f16 && w.scale && look_through(whole(w.scale)).source->dtype != dtype)
         return nullptr;
-      group_scales = groups(w, dtype);
+      group_scales = group_scales_of(w, dtype);
       if (!group_scales) return nullptr;
     }
-    Value nibbles = packed_nibbles(w.codes);
+    Value nibbles = packed_nibbles(w.values);
     Node model = *c;
     model.sparse = false;
     return contraction_like(b_, model, c->shape,
-                            {c->operand(Role::x), nibbles ? nibbles : w.codes,
+                            {c->operand(Role::x), nibbles ? nibbles : w.values,
                              c->operand(Role::bias), scale, group_scales});
   }
 

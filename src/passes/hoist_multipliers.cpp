@@ -29,7 +29,7 @@ class Hoister {
            from_weights(product->in[1]);
   }
 
-  // Whether 0 gets the lowest code, so that quantizing does the work of a relu.
+  // Whether 0 gets the lowest quantized value, so that quantizing does the work of a relu.
   bool clamps_at_zero(Value product) const {
     Value shift = only_user(users_, product);
     return shift->is(Fn::add) && holds(shift->in[1], -128) &&

@@ -17,7 +17,7 @@ Values factors_of(Value x) {
   return {x->operand(Role::query), x->operand(Role::key), x->operand(Role::value)};
 }
 
-// Needs its operand to a fixed number of places, however large that is.
+// Whether x needs its operand to a fixed number of decimal places, however large that operand is.
 bool needs_all_digits(Value x) {
   if (x->op == Op::cast) return is_integer(x->dtype) && !x->quantizes();
   if (x->op == Op::call) return x->calls<Nms>();
@@ -84,45 +84,82 @@ std::vector<bool> find_levels(const Graph& graph, const std::vector<bool>& spect
   return levels;
 }
 
+// Counts, positions and exponentials may exceed the range of float16, until something scales them.
+bool may_be_large(Value x, const std::vector<bool>& large) {
+  if (x->op == Op::cast && is_integer(x->in[0]->dtype)) return byte_size(x->in[0]->dtype) > 1;
+  if (x->op == Op::constant)
+    return std::isfinite(x->value.real()) && std::abs(x->value.real()) > 6e4;
+  if (is_any_of(x, {Fn::exp, Fn::exp2, Fn::sinh, Fn::cosh})) return true;
+  const bool keeps_size = only_moves(x) || x->op == Op::cast || x->op == Op::scan ||
+                          is_any_of(x, {Fn::add, Fn::sub, Fn::neg});
+  return keeps_size && std::ranges::any_of(x->in, [&](Value v) { return large[v->id]; });
+}
+
+// By node id: values that 16-bit floats may lack the range for.
+std::vector<bool> find_range_sensitive(const Graph& graph, const std::vector<bool>& spectra) {
+  std::vector<bool> large(graph.nodes.size());
+  for (const auto& node : graph.nodes) large[node->id] = may_be_large(node.get(), large);
+  for (size_t id = 0; id < large.size(); id++) large[id] = large[id] || spectra[id];
+  return large;
+}
+
+// By node id: floats that feed an op which needs all their digits, back to the nearest contraction.
+std::vector<bool> find_digit_sensitive(const Graph& graph) {
+  std::vector<bool> precise(graph.nodes.size());
+  for (size_t id = graph.nodes.size(); id-- > 0;) {
+    Value x = graph.nodes[id].get();
+    if (is_heavy(x) || !(precise[id] || needs_all_digits(x))) continue;
+    for (Value v : x->in)
+      if (is_float(v->dtype)) precise[v->id] = true;
+  }
+  return precise;
+}
+
+// By node id: values that are output or go to a `full_precision` contraction, as they are.
+std::vector<bool> find_float32_results(const Graph& graph) {
+  std::vector<bool> kept(graph.nodes.size());
+  for (const Output& output : graph.outputs) kept[output.value->id] = true;
+  for (const Update& update : graph.updates) kept[update.value->id] = true;
+  for (size_t id = graph.nodes.size(); id-- > 0;) {
+    Value x = graph.nodes[id].get();
+    if (is_heavy(x) && x->full_precision)
+      for (Value v : factors_of(x)) kept[v->id] = true;
+    if (only_moves(x) && kept[id])
+      for (Value v : x->in) kept[v->id] = true;
+  }
+  return kept;
+}
+
+bool gains_from_lowering(Value x) {
+  return x->dtype == DType::f32 && !is_half(factors_of(x)[0]->dtype) &&
+         (x->op != Op::matmul || !provably_lt(x->operand(Role::x)->shape[2], kMinDepth));
+}
+
 class Lowerer {
  public:
   Lowerer(const Graph& graph, DType half)
       : half_(half),
         lowered_(graph.nodes.size()),
         stored_narrow_(graph.nodes.size()),
-        leaves_(graph.nodes.size()) {
+        stays_float32_(find_float32_results(graph)) {
     const std::vector<bool> from_weights = depends_only_on_weights(graph);
-    std::vector<bool> large(graph.nodes.size()), precise(graph.nodes.size());
-    for (const auto& node : graph.nodes) large[node->id] = may_be_large(node.get(), large);
     const std::vector<bool> spectra = find_spectra(graph, from_weights);
     const std::vector<bool> levels = find_levels(graph, spectra);
-    auto needs_range = [&](Value v) { return large[v->id] || spectra[v->id]; };
-    for (const Output& output : graph.outputs) leaves_[output.value->id] = true;
-    for (const Update& update : graph.updates) leaves_[update.value->id] = true;
-    for (size_t id = graph.nodes.size(); id-- > 0;) {
-      Value x = graph.nodes[id].get();
-      if (is_heavy(x)) {
-        const Values operands = factors_of(x);
-        lowered_[id] =
-            x->dtype == DType::f32 && !is_half(operands[0]->dtype) && !x->full_precision &&
-            !from_weights[id] && !precise[id] && !levels[id] &&
-            (x->op != Op::matmul || !provably_lt(x->operand(Role::x)->shape[2], kMinDepth)) &&
-            std::ranges::none_of(operands, needs_range);
-        for (Value v : operands)
-          if (lowered_[id] && v->dtype == DType::f32) stored_narrow_[v->id] = true;
-        for (Value v : operands)
-          if (x->full_precision) leaves_[v->id] = true;
-        continue;
-      }
-      const bool picks = only_moves(x) || (x->op == Op::reduce && x->fn == Fn::max);
-      for (Value v : x->in) {
-        if (is_float(v->dtype) && (precise[id] || needs_all_digits(x))) precise[v->id] = true;
-        if (picks && stored_narrow_[id]) stored_narrow_[v->id] = true;
-        if (only_moves(x) && leaves_[id]) leaves_[v->id] = true;
-      }
+    const std::vector<bool> needs_range = find_range_sensitive(graph, spectra);
+    const std::vector<bool> needs_digits = find_digit_sensitive(graph);
+    auto is_left_alone = [&](size_t id) {
+      return from_weights[id] || needs_digits[id] || levels[id];
+    };
+
+    for (const auto& node : graph.nodes) {
+      Value x = node.get();
+      lowered_[x->id] =
+          is_heavy(x) && gains_from_lowering(x) && !x->full_precision && !is_left_alone(x->id) &&
+          std::ranges::none_of(factors_of(x), [&](Value v) { return needs_range[v->id]; });
     }
+    for (size_t id = graph.nodes.size(); id-- > 0;) narrow_operands(graph.nodes[id].get());
     for (size_t id = 0; id < graph.nodes.size(); id++)
-      if (leaves_[id] || precise[id] || levels[id] || from_weights[id]) stored_narrow_[id] = false;
+      if (stays_float32_[id] || is_left_alone(id)) stored_narrow_[id] = false;
   }
 
   Value operator()(Rewriter& r, Value old) {
@@ -137,7 +174,7 @@ class Lowerer {
       }
       // A product of two activations has no bound that training would have kept it under.
       const bool scores = old->op == Op::matmul && old->shape[0] != 1 && !stored_narrow_[old->id];
-      if (old->op == Op::attention || !(leaves_[old->id] || scores)) node.dtype = half_;
+      if (old->op == Op::attention || !(stays_float32_[old->id] || scores)) node.dtype = half_;
       return r.widen(r.add_node(std::move(node)));
     }
     // What a contraction takes in 16 bits is stored only so, for its other users too.
@@ -146,15 +183,14 @@ class Lowerer {
   }
 
  private:
-  // Counts, positions and exponentials, until something scales them.
-  static bool may_be_large(Value x, const std::vector<bool>& large) {
-    if (x->op == Op::cast && is_integer(x->in[0]->dtype)) return byte_size(x->in[0]->dtype) > 1;
-    if (x->op == Op::constant)
-      return std::isfinite(x->value.real()) && std::abs(x->value.real()) > 6e4;
-    if (x->is(Fn::exp) || x->is(Fn::exp2) || x->is(Fn::sinh) || x->is(Fn::cosh)) return true;
-    const bool keeps_size = only_moves(x) || x->op == Op::cast || x->op == Op::scan ||
-                            x->is(Fn::add) || x->is(Fn::sub) || x->is(Fn::neg);
-    return keeps_size && std::ranges::any_of(x->in, [&](Value v) { return large[v->id]; });
+  // Rounding commutes with ops that only pick elements, so it moves up through them.
+  void narrow_operands(Value x) {
+    if (lowered_[x->id])
+      for (Value v : factors_of(x))
+        if (v->dtype == DType::f32) stored_narrow_[v->id] = true;
+    const bool picks = only_moves(x) || (x->op == Op::reduce && x->fn == Fn::max);
+    if (picks && stored_narrow_[x->id])
+      for (Value v : x->in) stored_narrow_[v->id] = true;
   }
 
   Value narrowed(Builder& b, Value x) {
@@ -167,8 +203,10 @@ class Lowerer {
   }
 
   DType half_;
-  std::vector<bool> lowered_, stored_narrow_,
-      leaves_;  // By node id. A value that leaves is output, or goes to a `wide` contraction.
+  // The vectors are by node id.
+  std::vector<bool> lowered_;        // A contraction or attention that gets 16-bit operands.
+  std::vector<bool> stored_narrow_;  // A value that is stored in 16 bits.
+  std::vector<bool> stays_float32_;
   std::unordered_map<Value, Value> narrowed_;
 };
 

@@ -67,10 +67,11 @@ Value depthwise(Builder& b, Value c) {
   }
   source.push_back(i[rank - 1] / (w->shape[0] / window.groups));
   tap.emplace_back(0);
-  const DType wide = compute_type(c->dtype);
-  Value weights = b.view(b.cast(w, wide), shape, tap);
-  Value product = b.mul(b.cast(b.pad(x, shape, source, 0), wide), weights);
-  if (c->gaps) product = b.select(b.view(is_gap(b, b.cast(w, wide)), shape, tap), weights, product);
+  const DType sum_type = compute_type(c->dtype);
+  Value weights = b.view(b.cast(w, sum_type), shape, tap);
+  Value product = b.mul(b.cast(b.pad(x, shape, source, 0), sum_type), weights);
+  if (c->gaps)
+    product = b.select(b.view(is_gap(b, b.cast(w, sum_type)), shape, tap), weights, product);
   Value sum = b.reduce(Fn::add, product, sequence(rank, std::ssize(shape)));
   return scaled_and_biased(b, c, b.reshape(sum, c->shape));
 }

@@ -42,7 +42,7 @@ bool is_lossless(DType from, DType to) {
   return byte_size(to) > byte_size(from);
 }
 
-// Index arithmetic does not wrap, so it takes over only where nothing comes near doing so.
+// Integer tensors wrap and index expressions do not, so one replaces the other only if it is small.
 bool is_moderate(Expr e) {
   const Range range = e.range();
   return range.min >= -2 * kMaxSize && range.max <= 2 * kMaxSize;
@@ -139,7 +139,7 @@ class Simplifier {
     }
   }
 
-  // One of two numbers, by a flag: what a mask is while a model converts and scales it.
+  // flag ? a : b, for two numbers. A mask has this form while a model converts and scales it.
   struct Choice {
     Value flag;
     Scalar yes, no;
@@ -224,7 +224,7 @@ class Simplifier {
     Value from = x->in[0];
     if (x->quantizes()) return shrink(x);
     if (const auto value = constant_of(from)) {
-      // What an out-of-range float becomes as an integer is the target's to say.
+      // Targets differ in what an out-of-range float becomes as an integer, so that is not folded.
       const bool defined = !value->is_real() || !is_integer(x->dtype) ||
                            value->to(x->dtype).real() == std::trunc(value->real());
       return defined ? filled(x, *value) : nullptr;
@@ -235,7 +235,7 @@ class Simplifier {
       if (original->dtype == x->dtype)
         return inner == from ? original : view(original, x->shape, from->index);
     }
-    // A choice stays in the narrower type, in case it is stored.
+    // A select stays in the narrower type, in case it is stored.
     Value chosen = is_lossless(from->dtype, x->dtype) ? nullptr : fold_choice(x);
     return chosen ? chosen : shrink(x);
   }
@@ -364,7 +364,7 @@ class Simplifier {
   Value scatter(Value x) {
     Value base = x->in[0], updates = x->updates();
     if (!x->axes.empty() || x->fn != Fn::none) return nullptr;
-    // Writing back what is there, as `x[1:] += y` ends by doing.
+    // `x[1:] += y` ends by writing back what is there already.
     if (updates == b_.view(base, updates->shape, x->index)) return base;
     if (base->op == Op::scatter && base->axes.empty() && base->fn == Fn::none &&
         base->index == x->index && base->updates()->shape == updates->shape)
@@ -372,8 +372,8 @@ class Simplifier {
     return replace_box(x);
   }
 
-  // Overwriting a box of a computed value is a choice between the two, which fuses. State stays a
-  // scatter, since that is written in place.
+  // A write to a slice of a computed value becomes a select between the two, which can be fused. A
+  // write to state, such as a KV cache, stays a scatter, since that runs in place.
   Value replace_box(Value x) {
     constexpr int64_t kFewElements = 4096;
     Value base = x->in[0], updates = x->updates();

@@ -1,7 +1,6 @@
-// A pointwise group that reads each element of a step's result exactly once can run inside that
-// step, and a group with reductions can run inside a loop whose rows it stays within. Every
-// member's position is kept as a function of the step's own variables.
-#include "plan/planner.h"
+// Goes through the graph in order. Each anchor starts a cluster. Each group is fused into a cluster
+// that produces one of its operands if it can be, and otherwise starts a cluster of its own.
+#include "plan/fusion.h"
 
 namespace kiln::planning {
 namespace {
@@ -9,56 +8,70 @@ namespace {
 constexpr size_t kMaxMembers = 8;
 constexpr size_t kMaxBuffersRead = 12;  // Each costs an epilogue registers.
 
-Dimension dimension(int id, Expr extent) { return {Expr::variable(id, extent), extent}; }
+// A cluster, and what is known so far of its place among the others.
+struct Draft : Cluster {
+  int rank = 0;          // Clusters run in the order of their ranks.
+  int depth = 0;         // The length of the longest chain of steps that it waits for.
+  bool is_used = false;  // Another cluster reads its results, so it cannot be moved later.
+};
 
-// Lets `axes` of `shape` be walked by one flat variable.
-Dimension walk(int id, const Shape& shape, const Ints& axes, Index& position) {
-  const Shape sizes = mapped(axes, [&](int64_t axis) { return shape[axis]; });
-  const Dimension flat = dimension(id, numel(sizes));
-  const Index digits = unflatten(flat.variable, sizes);
-  for (size_t k = 0; k < axes.size(); k++) position[axes[k]] = digits[k];
-  return flat;
+// Whether the cluster stays within the limits if it takes the group.
+bool has_room(const Cluster& c, const Group& group, const Layouts& layouts) {
+  std::set<int> buffers;
+  for (const Read& read : group.reads) buffers.insert(layouts.place(read.source).buffer);
+  // These are not counted, so that a quantized or sparse model fuses as much as a plain one.
+  size_t uncounted = 0;
+  for (Role role : {Role::scale, Role::group_scales, Role::sparse_values, Role::sparse_positions})
+    uncounted += c.anchor && c.anchor->operand(role);
+  return c.members.size() < kMaxMembers &&
+         c.reads.size() + buffers.size() <= kMaxBuffersRead + uncounted;
 }
 
 class Clusterer {
  public:
-  Clusterer(const Grouping& grouping, const Layouts& layouts, bool fuse)
-      : grouping_(grouping), layouts_(layouts), fuse_(fuse) {}
-
-  std::vector<Cluster> run(const Graph& graph) {
-    for (const Group& group : grouping_.groups)
+  Clusterer(const Graph& graph, const Grouping& grouping, const Layouts& layouts, bool fuse)
+      : graph_(graph),
+        grouping_(grouping),
+        layouts_(layouts),
+        fuse_(fuse),
+        writers_(graph.nodes.size()) {
+    for (const Group& group : grouping.groups)
       for (const Read& read : group.reads) readers_[read.source].insert(&group);
-    makers_.resize(graph.nodes.size());
-    auto next = grouping_.groups.begin();
-    for (const auto& node : graph.nodes) {
-      if (is_anchor(node->op)) add_anchor(node.get());
-      for (; next != grouping_.groups.end() && next->target == node.get(); ++next) add(*next);
+  }
+
+  std::vector<Cluster> run() {
+    auto group = grouping_.groups.begin();
+    for (const auto& node : graph_.nodes) {
+      if (node->op == Op::result) {
+        add_result(node.get());
+      } else if (is_anchor(node->op)) {
+        add_anchor(node.get());
+      }
+      for (; group != grouping_.groups.end() && group->target == node.get(); ++group)
+        add_group(*group);
     }
-    // A group may have joined a cluster that stands before the constants that it reads.
+    // Constants come first, since a group may have joined a cluster that ranks before the constants
+    // that it reads.
     std::ranges::sort(drafts_, {}, [](const Draft& d) { return std::pair(!d.constant, d.rank); });
     return {std::make_move_iterator(drafts_.begin()), std::make_move_iterator(drafts_.end())};
   }
 
  private:
-  struct Draft : Cluster {
-    int rank = 0;   // Its place in the order.
-    int depth = 0;  // The longest chain of steps before it.
-    bool is_used = false;
-  };
-  using Makers = std::set<int>;  // Positions in `drafts_`.
+  using Drafts = std::set<int>;  // Positions in `drafts_`.
 
   int buffer_of(Value x) const { return layouts_.place(x).buffer; }
 
-  int add_draft(Value target) {
+  int new_draft(Value target) {
     Draft& c = drafts_.emplace_back();
     c.constant = grouping_.constant[target->id];
     c.rank = next_rank_++;
     return static_cast<int>(drafts_.size()) - 1;
   }
 
-  void record(int draft, Value made, const Makers& needed) {
-    makers_[made->id].insert(draft);
-    for (int k : needed) {
+  // Notes that `draft` writes x, from results of `producers`.
+  void note_write(int draft, Value x, const Drafts& producers) {
+    writers_[x->id].insert(draft);
+    for (int k : producers) {
       if (k == draft) continue;
       drafts_[k].is_used = true;
       if (!drafts_[k].constant)
@@ -66,258 +79,115 @@ class Clusterer {
     }
   }
 
+  // The step of the loop or branch writes its results.
+  void add_result(Value x) {
+    Value control = x->in[0];
+    writers_[x->id] = writers_[control->id];
+    if (control->op == Op::branch) drafts_[*writers_[x->id].begin()].results.push_back(x);
+  }
+
   void add_anchor(Value x) {
-    if (x->op == Op::result) {
-      makers_[x->id] = makers_[x->in[0]->id];
-      if (x->in[0]->op == Op::branch) drafts_[*makers_[x->id].begin()].results.push_back(x);
-      return;
-    }
-    const int draft = add_draft(x);
+    const int draft = new_draft(x);
     Draft& c = drafts_[draft];
     c.anchor = x;
     for (Value operand : x->in) {
       if (operand->op == Op::view) operand = operand->in[0];
       c.reads.insert(buffer_of(operand));
-      record(draft, x, makers_[operand->id]);
+      note_write(draft, x, writers_[operand->id]);
     }
     if (needs_host(x->op)) {
-      makers_[x->id] = {draft};
+      writers_[x->id] = {draft};
       last_host_rank_ = c.rank;
       return;
     }
     c.writes.insert(buffer_of(x));
-    if (!has_epilogue(x->op)) return;
-    c.anchor_position.resize(x->rank());
-    c.frame.outer = {walk(0, x->shape, sequence(0, x->rank() - 1), c.anchor_position),
-                     walk(1, x->shape, {x->rank() - 1}, c.anchor_position)};
+    if (has_epilogue(x->op)) start_epilogue(c, fuse_ && feeds_rotary_embedding(x));
+  }
+
+  bool feeds_rotary_embedding(Value x) {
     auto rotates = [&](const Group* group) { return reads_in_pairs(*group, x); };
-    c.is_paired = fuse_ && x->op == Op::matmul && std::ranges::any_of(readers_[x], rotates);
-    c.frame.gated = c.is_paired;
-    if (c.is_paired) c.frame.outer[1] = dimension(1, x->shape[2] / 2);
+    return x->op == Op::matmul && std::ranges::any_of(readers_[x], rotates);
   }
 
-  void add(const Group& group) {
-    Makers needed = group.scatters ? makers_[group.target->id] : Makers();
-    for (const Read& read : group.reads) needed.merge(Makers(makers_[read.source->id]));
-    if (layouts_.is_in_place(group)) return makers_[group.target->id].merge(needed);
-    int draft = fuse_ ? join_maker(group, needed) : kNone;
+  void add_group(const Group& group) {
+    Drafts producers = producers_of(group);
+    // Such a group needs no step. Those who read its target wait for its producers instead.
+    if (layouts_.is_in_place(group)) return writers_[group.target->id].merge(producers);
+    int draft = may_fuse(group) ? fuse_into_one_of(producers, group) : kNone;
     if (draft == kNone) {
-      draft = add_draft(group.target);
-      add_member(drafts_[draft], group, lay_out(group, drafts_[draft].frame));
+      draft = new_draft(group.target);
+      start_loop(drafts_[draft], group, layouts_);
     }
-    record(draft, group.target, needed);
+    note_write(draft, group.target, producers);
   }
 
-  // Gives `frame` the dimensions that suit the group, and returns the group's position in them.
-  Index lay_out(const Group& group, Loop& frame) const {
-    const Shape& shape = group.value->shape;
-    Ints order = sequence(0, group.value->rank());
-    if (group.scatters) {
-      order = layouts_.reading_order(group.value, order);
-    } else {
-      order =
-          sort_by_stride(layouts_.locate(group.target, group.destination)->address, shape, order);
-    }
-    const Shape shared = group.reduces ? *group.shared : Shape(shape.size(), 1);
-    Shape rows = shape;
-    for (size_t k = 0; k < shape.size(); k++)
-      rows[k] = exact_quotient(shape[k], shared[k]).value_or(0);
-    Index position(shape.size()), within(shape.size());
-    frame.outer = {walk(0, rows, order, position)};
-    if (numel(shared) != 1) frame.inner = {walk(2, shared, order, within)};
-    for (size_t k = 0; k < shape.size(); k++) position[k] = position[k] * shared[k] + within[k];
-    return position;
+  // The clusters that the group waits for. A scatter's updates also wait for the copy of its base.
+  Drafts producers_of(const Group& group) const {
+    Drafts producers = group.scatters ? writers_[group.target->id] : Drafts();
+    for (const Read& read : group.reads) producers.merge(Drafts(writers_[read.source->id]));
+    return producers;
   }
 
-  void add_member(Cluster& c, const Group& group, const Index& position) {
-    for (const Read& read : group.reads)
-      if (!position_in(c, read.source)) c.reads.insert(buffer_of(read.source));
-    if (group.scatters) c.reads.insert(buffer_of(group.target));
-    c.writes.insert(buffer_of(group.target));
-    c.members.push_back({&group, position});
+  bool may_fuse(const Group& group) const {
+    // The scatter goes on to change that copy, so no step may take it for the final value.
+    const bool copies_base = group.target->op == Op::scatter && !group.scatters;
+    // Other steps may still have to read the input's old value.
+    const bool updates_input = layouts_.buffers[buffer_of(group.target)].storage == Storage::input;
+    return fuse_ && !copies_base && !updates_input;
   }
 
-  // The element of x that the cluster has in registers, if it computes all of x.
-  static const Index* position_in(const Cluster& c, Value x) {
-    if (x == c.anchor && has_epilogue(x->op)) return &c.anchor_position;
-    for (const Member& m : c.members)
-      if (m.group->target == x && m.group->value == x) return &m.position;
-    return nullptr;
-  }
-
-  // The end of the longest chain comes first, which leaves the others free to run beside it.
-  int join_maker(const Group& group, const Makers& needed) {
-    // A scatter's buffer changes after it is filled, and an update overwrites what others read.
-    const bool overwrites = layouts_.buffers[buffer_of(group.target)].storage == Storage::input;
-    if ((group.target->op == Op::scatter && !group.scatters) || overwrites) return kNone;
-    std::set<int> buffers;
-    for (const Read& read : group.reads) buffers.insert(buffer_of(read.source));
-    std::vector<int> candidates;
-    int last_rank = 0;
-    for (int k : needed) {
-      if (drafts_[k].constant != grouping_.constant[group.target->id]) continue;
-      candidates.push_back(k);
-      last_rank = std::max(last_rank, drafts_[k].rank);
-    }
-    std::ranges::sort(candidates, std::greater<>(),
+  // The producers that run when the group does, at load or in a call. The end of the longest chain
+  // comes first: fusing there leaves the others free to run beside that chain.
+  std::vector<int> by_preference(const Drafts& producers, const Group& group) const {
+    std::vector<int> choices;
+    for (int k : producers)
+      if (drafts_[k].constant == grouping_.constant[group.target->id]) choices.push_back(k);
+    std::ranges::sort(choices, std::greater<>(),
                       [&](int k) { return std::pair(drafts_[k].depth, drafts_[k].rank); });
-    for (int k : candidates) {
+    return choices;
+  }
+
+  FusionCandidate candidate_for(int draft, const Group& group) {
+    FusionCandidate candidate{group};
+    for (const Read& read : group.reads)
+      if (writers_[read.source->id].contains(draft)) candidate.inner_reads.push_back(read);
+    candidate.is_only_reader = readers_[drafts_[draft].anchor].size() == 1;
+    return candidate;
+  }
+
+  // Gives the cluster that took the group, or kNone.
+  int fuse_into_one_of(const Drafts& producers, const Group& group) {
+    const std::vector<int> choices = by_preference(producers, group);
+    int last_rank = 0;
+    for (int k : choices) last_rank = std::max(last_rank, drafts_[k].rank);
+    for (int k : choices) {
       Draft& c = drafts_[k];
-      // It has to wait for the later makers, which it can if nothing has used its results yet.
+      if (c.rank <= last_host_rank_) continue;  // Nothing moves across a step of the host's.
+      // With the group in it, the cluster has to run after the group's other producers.
       const bool must_move = c.rank < last_rank;
-      if (c.rank <= last_host_rank_ || (must_move && c.is_used)) continue;
-      const size_t tables = c.anchor ? std::max<size_t>(c.anchor->in.size(), 3) - 3 : 0;
-      if (c.members.size() >= kMaxMembers ||
-          c.reads.size() + buffers.size() > kMaxBuffersRead + tables)
-        continue;
-      std::vector<Read> held = group.reads;
-      std::erase_if(held, [&](const Read& read) { return !makers_[read.source->id].contains(k); });
-      const bool joins = c.is_paired      ? join_pairs(c, group, held)
-                         : group.scatters ? may_scatter(c, group) && join(c, group, held)
-                         : group.reduces  ? join_rows(c, group, held)
-                                          : join(c, group, held) || join_gated(c, group);
-      if (!joins) continue;
+      if ((must_move && c.is_used) || !has_room(c, group, layouts_)) continue;
+      if (!try_fuse(c, candidate_for(k, group), layouts_)) continue;
       if (must_move) c.rank = next_rank_++;
       return k;
     }
     return kNone;
   }
 
-  // `reads` are those of the group that take something that the cluster makes.
-  bool join(Cluster& c, const Group& group, const std::vector<Read>& reads) {
-    const Shape& shape = group.value->shape;
-    std::optional<Index> position;
-    for (const Read& read : reads) {
-      const Index* held = position_in(c, read.source);
-      const Shape& source = read.source->shape;
-      if (!held || !read.plain || numel(source) != numel(shape)) return false;
-      if (c.frame.gated && read.source == c.anchor) return false;
-      const Expr offset = flatten(read.index, source), wanted = flatten(*held, source);
-      if (!position) {
-        const bool same_axes = source == shape && read.index == axes_of(shape);
-        position = same_axes ? *held : invert(offset, shape, wanted);
-        if (!position) return false;
-      } else if (at(offset, shape, *position) != wanted) {
-        return false;
-      }
-    }
-    if (position) add_member(c, group, *position);
-    return position.has_value();
-  }
-
-  // The point of `frame` at which a member with `position` in it has the element `index`.
-  static std::optional<Index> point_of(const Loop& frame, const Index& position, Value x,
-                                       const Index& index) {
-    Shape extents{frame.outer[0].extent};
-    if (numel(x->shape) != extents[0] && !frame.inner.empty())
-      extents.insert(extents.end(), {1, frame.inner[0].extent});
-    return invert(flatten(position, x->shape), extents, flatten(index, x->shape));
-  }
-
-  // Moves the members of a pointwise loop into the rows of a group that reads one of them.
-  static bool adopt_rows(Cluster& c, const Group& group, const Loop& frame, const Index& position) {
-    const Shape& shape = group.value->shape;
-    for (const Read& read : group.reads) {
-      const Index* held = position_in(c, read.source);
-      const Shape& source = read.source->shape;
-      if (!held || !read.plain || numel(source) != numel(shape) || frame.inner.empty() ||
-          !invert(flatten(read.index, source), shape, 0))
-        continue;
-      const auto point = point_of(c.frame, *held, read.source, at(read.index, shape, position));
-      if (!point) return false;
-      for (Member& member : c.members)
-        for (Expr& e : member.position)
-          e = substitute(e, {{c.frame.outer[0].variable, (*point)[0]}});
-      c.frame = frame;
-      return true;
-    }
-    return false;
-  }
-
-  bool join_rows(Cluster& original, const Group& group, const std::vector<Read>& reads) {
-    auto any_member = [&](bool Group::* flag) {
-      return std::ranges::any_of(original.members, [&](const Member& m) { return m.group->*flag; });
-    };
-    if (original.anchor || any_member(&Group::scatters)) return false;
-    Cluster c = original;
-    Loop frame;
-    const Index position = lay_out(group, frame);
-    if (!any_member(&Group::reduces) && !adopt_rows(c, group, frame, position)) return false;
-    if (c.frame.inner.empty()) c.frame.inner = frame.inner;
-    if (c.frame.outer[0].extent != frame.outer[0].extent ||
-        (!frame.inner.empty() && frame.inner[0].extent != c.frame.inner[0].extent))
-      return false;
-    for (const Read& read : reads) {
-      const Index* held = position_in(c, read.source);
-      if (!held || read.guarded) return false;
-      const auto point =
-          point_of(c.frame, *held, read.source, at(read.index, group.value->shape, position));
-      if (!point || (*point)[0] != frame.outer[0].variable) return false;
-    }
-    c.recomputes = true;
-    add_member(c, group, position);
-    original = std::move(c);
-    return true;
-  }
-
-  // A step that read the base as well would keep it from being written in place.
-  bool may_scatter(const Cluster& c, const Group& group) const {
-    Value base = group.target->in[0];
-    const auto place = layouts_.locate(base, axes_of(base->shape));
-    return !c.anchor && !group.reduces && group.target->fn == Fn::none &&
-           !(place && c.reads.contains(place->buffer));
-  }
-
-  bool join_pairs(Cluster& c, const Group& group, const std::vector<Read>& reads) {
-    if (group.reduces || (group.scatters && group.target->fn != Fn::none)) return false;
-    const std::vector<Member> pair = paired_members(c, group, reads);
-    for (const Member& member : pair) {
-      add_member(c, group, member.position);
-      c.members.back().margins = member.margins;
-    }
-    return !pair.empty();
-  }
-
-  // The group combines two runs of columns that lie side by side, and nothing else reads them.
-  bool join_gated(Cluster& c, const Group& group) {
-    Value x = c.anchor;
-    if (!x || x->op != Op::matmul || !c.members.empty() || readers_[x].size() != 1) return false;
-    const Shape& shape = group.value->shape;
-    if (x->shape[2] % (2 * kGateRun) != 0 || numel(x->shape) != numel(shape) * 2) return false;
-    std::vector<Expr> offsets;
-    for (const Read& read : group.reads) {
-      if (read.source != x) continue;
-      if (!read.plain) return false;
-      offsets.push_back(flatten(read.index, x->shape));
-    }
-    if (offsets.size() != 2) return false;
-    if (offsets[0] - offsets[1] == kGateRun) std::swap(offsets[0], offsets[1]);
-    const Expr run = offsets[0] / (2 * kGateRun), within = offsets[0] % (2 * kGateRun);
-    if (offsets[1] - offsets[0] != kGateRun || !provably_lt(within, kGateRun)) return false;
-    const Dimension column = dimension(1, x->shape[2] / 2);
-    const auto position = invert(run * kGateRun + within, shape,
-                                 c.frame.outer[0].variable * column.extent + column.variable);
-    if (!position) return false;
-    c.frame.outer[1] = column;
-    c.frame.gated = true;
-    add_member(c, group, *position);
-    return true;
-  }
-
+  const Graph& graph_;
   const Grouping& grouping_;
   const Layouts& layouts_;
   bool fuse_;
   std::vector<Draft> drafts_;
-  std::vector<Makers> makers_;  // By node id: the clusters that write it.
-  int next_rank_ = 0, last_host_rank_ = kNone;
+  std::vector<Drafts> writers_;  // By node id: the clusters that write that value.
   std::unordered_map<Value, std::set<const Group*>> readers_;
+  int next_rank_ = 0, last_host_rank_ = kNone;
 };
 
 }  // namespace
 
 std::vector<Cluster> form_clusters(const Graph& graph, const Grouping& grouping,
                                    const Layouts& layouts, bool fuse) {
-  return Clusterer(grouping, layouts, fuse).run(graph);
+  return Clusterer(graph, grouping, layouts, fuse).run();
 }
 
 }  // namespace kiln::planning

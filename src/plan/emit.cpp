@@ -15,40 +15,47 @@ class Emitter {
     Value anchor = cluster_.anchor;
     if (anchor) describe(anchor);
     if (anchor && !has_epilogue(anchor->op)) return std::move(step_);
-    if (anchor && stored[layouts_.place(anchor).buffer]) {
-      for (int half = 0; half <= loop_.gated; half++)
-        store(anchor, loop_.gated ? paired_position(cluster_, half) : cluster_.anchor_position,
-              anchor_result(half));
-      stores_anchor_ = true;
-    }
+    if (anchor && stored[layouts_.place(anchor).buffer]) store_anchor();
     if (anchor && !loop_.gated) held_[anchor] = anchor_result(0);
-    for (const Member& member : cluster_.members) {
-      const Group& g = *member.group;
-      const bool per_row = numel(g.value->shape) == loop_.outer[0].extent;
-      store_domain_ = cluster_.frame.inner.empty() || per_row ? kNone : 0;
-      if (!step_.origin) step_.origin = g.target->origin;
-      int guard = kNone;
-      for (Expr margin : member.margins) guard = both(guard, not_negative(margin));
-      if (g.scatters) {
-        scatter(g.target, member.position, guard);
-        continue;
-      }
-      const bool own = g.value == g.target;
-      int result = own ? compute(g.value, member.position, kNone)
-                       : evaluate(g.value, member.position, kNone);
-      if (stored[layouts_.place(g.target).buffer])
-        store(g.target, at(g.destination, g.value->shape, member.position), result, guard);
-      // Later members must see what those who read it from memory see.
-      if (!own || cluster_.is_paired) continue;
-      held_[g.target] = as_stored(g.target, result);
-      held_at_[g.target] = flatten(member.position, g.value->shape);
-    }
+    for (const Member& member : cluster_.members)
+      emit_member(member, stored[layouts_.place(member.group->target).buffer]);
     loop_.sweep();
     step_.loops.push_back(std::move(loop_));
     return std::move(step_);
   }
 
  private:
+  // An int below is an instruction's position in the loop's code, and stands for its result.
+
+  void store_anchor() {
+    for (int half = 0; half <= loop_.gated; half++)
+      store(cluster_.anchor,
+            loop_.gated ? paired_position(cluster_, half) : cluster_.anchor_position,
+            anchor_result(half));
+    stores_anchor_ = true;
+  }
+
+  void emit_member(const Member& member, bool is_stored) {
+    const Group& group = *member.group;
+    const bool is_per_row = numel(group.value->shape) == loop_.outer[0].extent;
+    store_domain_ = cluster_.frame.inner.empty() || is_per_row ? kNone : 0;
+    if (!step_.origin) step_.origin = group.target->origin;
+    int guard = kNone;
+    for (Expr margin : member.margins) guard = both(guard, not_negative(margin));
+    if (group.scatters) return scatter(group.target, member.position, guard);
+
+    const bool is_whole_target = group.value == group.target;
+    const int result = is_whole_target ? compute(group.value, member.position, kNone)
+                                       : evaluate(group.value, member.position, kNone);
+    if (is_stored)
+      store(group.target, at(group.destination, group.value->shape, member.position), result,
+            guard);
+    if (!is_whole_target || cluster_.is_paired) return;
+    // Later members take it from a register, rounded as it would be in memory.
+    held_[group.target] = as_stored(group.target, result);
+    held_at_[group.target] = flatten(member.position, group.value->shape);
+  }
+
   void describe(Value x) {
     static_cast<Attributes&>(step_) = *x;
     step_.op = x->op;
@@ -93,6 +100,7 @@ class Emitter {
     return static_cast<int>(found - step_.slots.begin());
   }
 
+  // Appends an instruction, in the innermost dimension that it depends on, unless it has an equal.
   int add(Instruction x) {
     loop_.code.push_back(x);
     const int id = static_cast<int>(loop_.code.size()) - 1;
@@ -183,6 +191,7 @@ class Emitter {
     store(x, index, evaluate(x->updates(), element, kNone), both(guard, valid), x->fn);
   }
 
+  // x[index], from a register, from memory, or computed. It is needed only where `guard` holds.
   int evaluate(Value x, const Index& index, int guard) {
     const bool is_held = held_.contains(x);
     if (is_held && (!cluster_.recomputes || held_at_[x] == flatten(index, x->shape)))
@@ -209,6 +218,7 @@ class Emitter {
                 .slot = slot(place.buffer, false)});
   }
 
+  // x[index] from its operands, even if x is stored.
   int compute(Value x, const Index& index, int guard) {
     switch (x->op) {
       case Op::constant:
@@ -256,7 +266,8 @@ class Emitter {
                                                                    : std::nullopt;
   }
 
-  // The place in the loop often decides an order of positions, or does so for a whole vector.
+  // A comparison of two indices becomes a test of the loop's variables. That is often decided here,
+  // or later once for a whole vector.
   int map(Value x, const std::vector<int>& in) {
     if (x->is(Fn::select) && loop_.code[in[0]].kind == Instruction::constant)
       return in[loop_.code[in[0]].value.integer() ? 1 : 2];

@@ -1,4 +1,5 @@
-// Walks the graph backwards, knowing for each node who uses it and at which elements.
+// Decides for each value whether it is stored, or inlined: computed again wherever it is used. It
+// walks the graph backwards, so at each node it knows which groups use it, and at which elements.
 #include <ranges>
 
 #include "ir/rewrite.h"
@@ -12,8 +13,15 @@ constexpr int kDigitIds = 50, kReducedIds = 100, kGatheredIds = 200;
 // A loop evaluates a node at no more than this many different elements.
 constexpr size_t kMaxUses = 4, kMaxUsesOfCheapNode = 16;
 constexpr size_t kMaxInlinedParts = 8;
+// Work of this many operations is always repeated, and somewhat more if there is little of it in
+// all.
+constexpr int kTrivialCost = 2, kSmallCost = 24;
+constexpr double kOperationsWorthALaunch = 1 << 22;
+// A loop of no more points leaves part of the device idle.
+constexpr double kFewPoints = 1 << 15;
 constexpr int kMaxDepth = 200;  // A longer chain is cut, to bound kernels and the stack.
 
+// A group needs a node at the element `index`, which is written over the axes of the group.
 struct Use {
   int group;
   Index index;
@@ -21,6 +29,24 @@ struct Use {
   double count;   // How often it is evaluated, at the hinted sizes.
   int depth = 0;  // How many nodes lie between it and the group's value.
 };
+
+// How often a node would be evaluated if it were inlined.
+struct Demand {
+  size_t groups = 0;
+  double total = 0, most = 0;  // Over all uses, and in the largest.
+};
+
+Demand demand_of(const std::vector<Use>& uses) {
+  Demand demand;
+  std::set<int> groups;
+  for (const Use& use : uses) {
+    groups.insert(use.group);
+    demand.total += use.count;
+    demand.most = std::max(demand.most, use.count);
+  }
+  demand.groups = groups.size();
+  return demand;
+}
 
 double count_of(const Shape& shape) {
   double count = 1;
@@ -82,7 +108,10 @@ class Grouper {
 
   Grouping run() {
     for (const auto& node : graph_.nodes) {
-      classify(*node);
+      result_.constant[node->id] = is_constant(*node);
+      cost_[node->id] = cost_of(*node);
+      gathers_[node->id] = gathers_in(*node);
+      terms_[node->id] = terms_in(*node);
       classify_coordinate(*node);
     }
     for (size_t id = graph_.nodes.size(); id-- > 0;) visit(graph_.nodes[id].get());
@@ -93,31 +122,45 @@ class Grouper {
  private:
   static constexpr int kUnrepeatable = 1000;
 
-  void classify(const Node& x) {
-    auto operands = [&](auto test) { return std::ranges::count_if(x.in, test); };
-    const bool named_copy = x.op == Op::copy && !x.name.empty();
-    result_.constant[x.id] = x.op != Op::input && x.op != Op::seed && !needs_host(x.op) &&
-                             !named_copy && !is_collective(x) &&
-                             std::ranges::all_of(joined(x.shape, x.index), is_static) &&
-                             !operands([&](Value v) { return v && !result_.constant[v->id]; });
-    int cost = is_free(x) ? 0 : 1;
-    if (is_anchor(x.op) || x.op == Op::reduce || x.op == Op::scatter) cost = kUnrepeatable;
-    for (Value v : x.in)
-      if (v) cost += result_.constant[v->id] && !result_.constant[x.id] ? 0 : cost_[v->id];
-    cost_[x.id] = std::min(cost, kUnrepeatable);
-    int gathers = x.op == Op::gather;
-    for (Value v : x.in)
-      if (v && !is_anchor(x.op) && x.op != Op::reduce) gathers += gathers_[v->id];
-    gathers_[x.id] = std::min(gathers, 2);
-    const bool keeps_elements = x.op == Op::map || x.op == Op::cast ||
-                                (x.op == Op::view && numel(x.shape) == numel(x.in[0]->shape));
-    for (Value v : x.in)
-      if (keeps_elements) terms_[x.id] = std::max(terms_[x.id], terms_[v->id]);
-    if (x.op == Op::reduce)
-      terms_[x.id] = std::max(count_of(x.in[0]->shape) / std::max(count_of(x.shape), 1.0), 1.0);
+  bool is_constant(const Node& x) const {
+    const bool is_named_copy = x.op == Op::copy && !x.name.empty();
+    if (x.op == Op::input || x.op == Op::seed || needs_host(x.op) || is_named_copy ||
+        is_collective(x))
+      return false;
+    return std::ranges::all_of(joined(x.shape, x.index), is_static) &&
+           std::ranges::all_of(x.in, [&](Value v) { return result_.constant[v->id]; });
   }
 
-  // Sampling derives many positions and weights from each coordinate and its floor.
+  int cost_of(const Node& x) const {
+    if (is_anchor(x.op) || x.op == Op::reduce || x.op == Op::scatter) return kUnrepeatable;
+    int cost = is_free(x) ? 0 : 1;
+    for (Value v : x.in) {
+      const bool is_prepared = result_.constant[v->id] && !result_.constant[x.id];
+      if (!is_prepared) cost += cost_[v->id];
+    }
+    return std::min(cost, kUnrepeatable);
+  }
+
+  int gathers_in(const Node& x) const {
+    if (is_anchor(x.op) || x.op == Op::reduce) return 0;
+    int gathers = x.op == Op::gather;
+    for (Value v : x.in) gathers += gathers_[v->id];
+    return std::min(gathers, 2);
+  }
+
+  double terms_in(const Node& x) const {
+    if (x.op == Op::reduce)
+      return std::max(count_of(x.in[0]->shape) / std::max(count_of(x.shape), 1.0), 1.0);
+    const bool keeps_elements = x.op == Op::map || x.op == Op::cast ||
+                                (x.op == Op::view && numel(x.shape) == numel(x.in[0]->shape));
+    if (!keeps_elements) return 0;
+    double terms = 0;
+    for (Value v : x.in) terms = std::max(terms, terms_[v->id]);
+    return terms;
+  }
+
+  // Grid sampling and resizing derive many positions and weights from each coordinate and its
+  // floor.
   void classify_coordinate(const Node& x) {
     const bool floors = x.is(Fn::floor) || x.is(Fn::round);
     if (floors || x.op == Op::constant || x.op == Op::index) {
@@ -131,6 +174,7 @@ class Grouper {
     since_floor_[x.id] = cost ? std::min(cost + (x.op != Op::view), kUnrepeatable) : 0;
   }
 
+  // Inlines x into the groups that use it, or else stores it, with groups of its own.
   void visit(Value x) {
     const bool given = is_given(x->op);
     const bool in_memory = given || is_anchor(x->op) || x->op == Op::copy || x->op == Op::scatter;
@@ -159,7 +203,8 @@ class Grouper {
     } else if (x->op == Op::scatter) {
       add_use(x->in[0], new_group({x->in[0], x, axes}));
       const Use use = new_group({x->updates(), x, {}, true});
-      for (size_t k = 1; k < x->in.size(); k++) add_use(x->in[k], use);
+      add_use(x->updates(), use);
+      for (Value position : x->positions()) add_use(position, use);
     } else {
       const Use use = new_group({x, x, axes});
       if (x->op == Op::reduce) result_.groups[use.group].shared.emplace(x->rank(), 1);
@@ -184,16 +229,17 @@ class Grouper {
     uses_[x->id].push_back(std::move(use));
   }
 
+  // Passes a use of x on to the elements of its operands that it needs.
   void use_operands(Value x, Use use) {
     use.depth++;
     if (x->op == Op::view || x->op == Op::pad || x->op == Op::gather) {
       Use source = use;
       source.index = at(x->index, x->shape, use.index);
       source.guarded |= x->op != Op::view;
-      for (size_t k = 1; k < x->in.size(); k++) {
-        const int64_t axis = x->axes[k - 1];
+      for (size_t k = 0; x->op == Op::gather && k < x->axes.size(); k++) {
+        const int64_t axis = x->axes[k];
         source.index[axis] = Expr::variable(kGatheredIds + x->id, x->in[0]->shape[axis]);
-        add_use(x->in[k], use);
+        add_use(x->positions()[k], use);
       }
       add_use(x->in[0], source);
     } else if (x->op == Op::concat) {
@@ -215,54 +261,64 @@ class Grouper {
     }
   }
 
+  // The first rule that applies decides.
   bool can_inline(Value x, std::vector<Use>& uses) {
     if (is_free(*x)) return true;
-    // Kiln quantizes a value so that it takes less memory.
-    if (!fuse_ || (x->quantizes() && !x->exact)) return false;
-    std::set<int> groups;
-    double total = 0, most = 0;
-    for (const Use& use : uses) {
-      const Group& group = result_.groups[use.group];
-      // What depends only on weights is computed once, at load.
-      if (result_.constant[x->id] && !result_.constant[group.target->id]) return false;
-      if (use.depth > kMaxDepth) return false;
-      // If others computed an input's new value too, its update would have to wait for them.
-      if (group.target->name == "aside" && group.target->in[0] == x && uses.size() > 1)
-        return false;
-      if (x->op == Op::concat && is_stored_in_parts(x, group)) return false;
-      groups.insert(use.group);
-      total += use.count;
-      most = std::max(most, use.count);
-    }
+    if (!fuse_ || must_be_stored(x, uses)) return false;
     if (dequantizes(x)) return true;
     if (is_residual_sum(x) && std::ranges::any_of(uses, is_reduced)) return false;
+
+    const Demand demand = demand_of(uses);
+    if (is_cheap_coordinate(x, demand) && uses.size() <= kMaxUsesOfCheapNode) return true;
     const bool only_indexes = x->op == Op::pad || x->op == Op::concat;
-    // For a few channels, deriving them again costs less than storing each.
-    const int derivation = since_floor_[x->id];
-    if (derivation > 0 && derivation <= 64 && most <= 8 * count_of(x->shape) &&
-        uses.size() <= kMaxUsesOfCheapNode)
-      return true;
     if (uses.size() > (only_indexes ? kMaxUsesOfCheapNode : kMaxUses)) return false;
-    if (x->op == Op::pad) return true;
-    // Repeating a little work on the inputs costs less than a launch.
-    const int cost = cost_[x->id];
-    if (cost <= 2 || (cost <= 24 && total * cost <= 1 << 22)) return true;
-    const bool repeated = most > 1.5 * count_of(x->shape);
-    if (x->op == Op::concat) return groups.size() == 1 || reads_only_memory(x);
-    // The taps of one sampling would multiply those of another.
-    if (groups.size() > 1 || (uses.size() > 1 && gathers_[x->id] > 1 && is_gathered(uses[0])))
-      return false;
+    if (x->op == Op::pad || is_cheaper_than_a_launch(x, demand)) return true;
+    if (x->op == Op::concat) return demand.groups == 1 || reads_only_memory(x);
+    if (demand.groups > 1) return false;
+    // Each tap of one interpolation would evaluate all the taps of another.
+    if (uses.size() > 1 && gathers_[x->id] > 1 && is_gathered(uses[0])) return false;
     // A loop that does not fill the device takes no longer for repeating some of its work.
-    if (total <= 1 << 15 && terms_[x->id] == 0 && uses.size() == 1 && !is_reduced(uses[0]))
+    if (demand.total <= kFewPoints && terms_[x->id] == 0 && uses.size() == 1 &&
+        !is_reduced(uses[0]))
       return true;
-    if (x->op != Op::reduce && !(repeated && terms_[x->id] > 0))
-      return !repeated && !is_stencil(x, uses);
+
+    const bool is_broadcast = demand.most > 1.5 * count_of(x->shape);
+    const bool is_per_row = x->op == Op::reduce || (is_broadcast && terms_[x->id] > 0);
+    if (!is_per_row) return !is_broadcast && !is_stencil(x, uses);
     if (!claim_rows(x, uses)) return false;
     for (Use& use : uses) use.count = count_of(x->shape);
     return true;
   }
 
-  // A scaled 8-bit value, which is cheaper to read and scale again than to store wide.
+  bool must_be_stored(Value x, const std::vector<Use>& uses) const {
+    // Kiln quantizes a value so that it takes less memory.
+    if (x->quantizes() && !x->exact) return true;
+    return std::ranges::any_of(uses, [&](const Use& use) {
+      const Group& group = result_.groups[use.group];
+      // What depends only on weights is computed once, at load.
+      if (result_.constant[x->id] && !result_.constant[group.target->id]) return true;
+      // If others computed an input's new value too, its update would have to wait for them.
+      if (group.target->name == "aside" && group.target->in[0] == x && uses.size() > 1) return true;
+      return use.depth > kMaxDepth || (x->op == Op::concat && is_stored_in_parts(x, group));
+    });
+  }
+
+  // For a few channels, deriving a sample's positions and weights again costs less than storing
+  // them.
+  bool is_cheap_coordinate(Value x, const Demand& demand) const {
+    constexpr int kMaxOperations = 64, kMaxChannels = 8;
+    const int operations = since_floor_[x->id];
+    return operations > 0 && operations <= kMaxOperations &&
+           demand.most <= kMaxChannels * count_of(x->shape);
+  }
+
+  bool is_cheaper_than_a_launch(Value x, const Demand& demand) const {
+    const int cost = cost_[x->id];
+    return cost <= kTrivialCost ||
+           (cost <= kSmallCost && demand.total * cost <= kOperationsWorthALaunch);
+  }
+
+  // A scaled 8-bit value, which is cheaper to read and scale again than to store as a float.
   bool dequantizes(Value x) const {
     if (x->op == Op::cast && is_half(x->dtype) && !x->in[0]->quantizes()) x = x->in[0];
     for (Fn fn : {Fn::mul, Fn::sub})
@@ -278,7 +334,8 @@ class Grouper {
     return has_variable_in(use.index, kGatheredIds, INT32_MAX);
   }
 
-  // A contraction's result plus another tensor. Summed in the epilogue, they are one for a norm.
+  // A contraction's result plus another tensor. If the epilogue adds them, a norm that follows
+  // reads one tensor and not two.
   bool is_residual_sum(Value x) const {
     const bool rounds = x->op == Op::cast && is_half(x->dtype);
     Value sum = rounds ? x->in[0] : x;
@@ -318,7 +375,8 @@ class Grouper {
     });
   }
 
-  // Makes the axes that x varies along the group's outer ones, so x is computed once for each row.
+  // Tries to cut the group into rows within which x does not vary, so that x, a reduction or a
+  // function of one, is computed once for each row.
   bool claim_rows(Value x, const std::vector<Use>& uses) {
     Group& group = result_.groups[uses[0].group];
     const Shape& shape = group.value->shape;
@@ -349,10 +407,11 @@ class Grouper {
   const Graph& graph_;
   bool fuse_;
   Grouping result_;
+  // The vectors are by node id.
   std::vector<Values> users_;
   std::vector<std::vector<Use>> uses_;
-  std::vector<int> cost_;     // Of computing a node from inputs and weights, in operations.
-  std::vector<int> gathers_;  // Since the last anchor or reduction: 0, 1, or 2 for more.
+  std::vector<int> cost_;     // The operations that compute it from inputs and weights.
+  std::vector<int> gathers_;  // Those since the last anchor or reduction. 2 stands for more too.
   // For a reduction's result, or a pointwise function of one: how many terms went into it.
   std::vector<double> terms_;
   std::vector<int> since_floor_;  // The operations between it and the floors of `coordinates_`.

@@ -61,8 +61,7 @@ void Layouts::assign(const Graph& graph) {
 
   for (const auto& node : graph.nodes) {
     Value x = node.get();
-    for (Value v : x->in)
-      if (v) footprint_[x->id] = std::max(footprint_[x->id], footprint_[v->id]);
+    for (Value v : x->in) footprint_[x->id] = std::max(footprint_[x->id], footprint_[v->id]);
     if (!grouping_.in_memory[x->id] || needs_host(x->op)) continue;
     if (x->op == Op::seed) outside[x] = {Storage::input, {}, {}, kSeed};
     if (auto found = updated.find(x); found != updated.end()) {
@@ -83,6 +82,8 @@ void Layouts::assign(const Graph& graph) {
   }
 }
 
+// Goes from the last concat to the first, so that one inside another has its place before its
+// parts.
 void Layouts::find_homes(const Graph& graph) {
   Values concats;
   std::unordered_map<Value, Values> starting_with;
@@ -120,7 +121,8 @@ void Layouts::find_homes(const Graph& graph) {
   }
 }
 
-// x moves only where it is read as well as in a buffer of its own.
+// Puts x at `element` of the concat, but only if it can be read there as fast as from its own
+// buffer.
 void Layouts::offer_home(Value x, Value concat, const Index& element) {
   constexpr int64_t kSector = 32;
   const bool can_move = x->op == Op::map || x->op == Op::cast || x->op == Op::concat ||
@@ -159,6 +161,7 @@ int Layouts::add_buffer(Value x, Storage storage, int position) {
   return static_cast<int>(buffers.size()) - 1;
 }
 
+// The order of x's axes in memory, outermost first. Empty means row-major.
 Ints Layouts::order_for(Value x) const {
   if (x->op == Op::input || x->op == Op::weight || x->op == Op::copy) return x->axes;
   // These two lie as they are read next. For attention that is mostly with the heads side by side.
@@ -184,6 +187,7 @@ std::optional<Expr> Layouts::address_in_copy(Value x) const {
   return element ? std::optional(flatten(*element, view->shape)) : std::nullopt;
 }
 
+// Lets a copy share its source's memory, if kernels can read it there as it lies.
 bool Layouts::try_alias(Value copy) {
   if (!copy->name.empty() || !copy->axes.empty()) return false;
   const Index axes = axes_of(copy->shape);
@@ -211,6 +215,8 @@ std::optional<Place> Layouts::locate(Value x, const Index& index) const {
   return locate(x->in[0], at(x->index, x->shape, index));
 }
 
+// The address that x[index] reads in its largest stored source. With `computed`, x itself does not
+// count as stored.
 std::optional<Expr> Layouts::main_address(Value x, const Index& index, bool computed) const {
   if (!computed && grouping_.in_memory[x->id]) return locate(x, index)->address;
   if (x->in.empty()) return std::nullopt;

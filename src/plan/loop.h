@@ -50,6 +50,7 @@ struct Loop {
   std::vector<Dimension> outer;  // One dimension; in an epilogue the rows and the columns.
   std::vector<Dimension> inner;
   std::vector<Instruction> code;
+  // An epilogue whose points are pairs of columns, kGateRun apart, as a gated activation needs.
   bool gated = false;
   // It runs this many times, each time on the next `slots_per_copy` slots of its step.
   int copies = 1, slots_per_copy = 0;

@@ -41,7 +41,7 @@ Arena::Arena(std::span<const Step> steps, std::span<const Buffer> buffers)
     if (steps[i].op != Op::read) continue;
     if (steps[i].flow == Step::Flow::loop) loops.push_back(i);
     if (steps[i].flow != Step::Flow::repeat) continue;
-    // What a loop takes from before it is needed again by the next trip.
+    // A buffer from before the loop stays live to its end, since the next trip needs it again.
     for (Block& block : blocks_)
       if (block.first <= loops.back() && block.last >= loops.back()) block.last = i;
     loops.pop_back();

@@ -10,8 +10,8 @@ int64_t bytes_of(const Buffer& buffer, const Sizes& sizes);
 // Steps [begin, end) of a program. All but the last stage end with a `read`.
 struct Stage {
   int begin = 0, end = 0;
-  // The stage that its last step may lead to, other than the next: the one after `otherwise`,
-  // `end`, `repeat` or `loop`, from `then`, `otherwise`, `loop` or `repeat`.
+  // The stage that follows if its last step jumps: `then` jumps past `otherwise`, `otherwise` past
+  // `end`, `loop` past `repeat`, and `repeat` back to the stage after `loop`.
   int jump = kNone;
 };
 std::vector<Stage> stages_of(std::span<const Step> steps);

@@ -27,7 +27,8 @@ struct Buffer {
   bool is_constant() const { return storage == Storage::weight || storage == Storage::prepared; }
 };
 
-// A strided tensor in one of a step's buffers. The last stride is 1, or the last size is.
+// An input or the result of an anchor: a strided tensor in one of a step's buffers. The last stride
+// is 1, or the last size is.
 struct Operand {
   int slot = kNone;
   DType dtype = DType::f32;
@@ -40,6 +41,8 @@ struct Operand {
   bool has_aligned_rows() const;
 };
 
+// One of a step's slots. Code and operands name slots and not buffers, so that steps which differ
+// only in their buffers can share a kernel.
 struct Access {
   int buffer = kNone;
   bool reads = false, writes = false;
@@ -60,7 +63,7 @@ struct Step : Attributes {
   std::vector<Loop> loops;
   std::vector<Access> slots;
   std::shared_ptr<const Origin> origin;
-  std::vector<std::shared_ptr<const Origin>> indexing;  // Of the ops in it that can fault.
+  std::vector<std::shared_ptr<const Origin>> indexing;  // Of its gathers and scatters, for errors.
   // It may run beside the steps before it, back to the last that does not overtake. These form a
   // wave: none touches memory that another writes.
   bool overtakes = false;
@@ -79,7 +82,8 @@ struct Step : Attributes {
     repeat,
   };
   Flow flow = Flow::read;
-  // These apply to the steps that follow, as soon as their symbols are known.
+  // For a step that begins a body: the body's requirements, and the sizes that it gives to a
+  // branch's symbols. Each applies as soon as its own symbols are known.
   std::vector<Requirement> requirements;
   Substitution definitions;
 
@@ -88,10 +92,10 @@ struct Step : Attributes {
   // Adds or replaces an operand, or removes it if x is empty.
   void set_operand(Role role, Operand x);
 
-  // Takes in the one loop of an independent step, with its slots.
+  // Merges an independent step of one loop into this one, so that both run in one kernel.
   void append_loop_of(Step other);
 
-  // Equal for steps that differ only in their buffers.
+  // The step in full. It is equal for steps that differ only in their buffers.
   std::string text() const;
   // One line for people: the op, its sizes, and where it came from.
   std::string title() const;

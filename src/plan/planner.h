@@ -1,41 +1,50 @@
-// The phases of make_plan, in order, and what they hand on.
+// The phases of make_plan, in order, and what they hand on. Three words recur:
+//  - An anchor is an op that needs a kernel or a host step of its own, such as a matmul.
+//  - A group is a value that is stored in memory, together with all the pointwise work, views and
+//    reductions that are inlined to compute it.
+//  - A cluster is what becomes one step: an anchor or a loop, with the groups that are fused into
+//  it.
 #pragma once
 
 #include "plan/plan.h"
 
 namespace kiln::planning {
 
+// An epilogue is generated code that takes each result from a kernel's registers, and stores it or
+// what fused groups make of it.
 constexpr bool has_epilogue(Op op) { return op == Op::matmul || op == Op::conv; }
-// These have no epilogue: their result is their last operand.
+// These have no epilogue. Their step writes an operand in the role `result`.
 constexpr bool writes_result(Op op) {
   return op == Op::attention || op == Op::scan || op == Op::sort || op == Op::call;
 }
-// Nothing moves across these.
+// The host carries these out between launches. No step moves across one.
 constexpr bool needs_host(Op op) { return op == Op::read || op == Op::loop || op == Op::branch; }
-// What a step of its own makes, from operands in memory.
+// An anchor takes all its operands from memory, and is never inlined into a loop.
 constexpr bool is_anchor(Op op) {
   return has_epilogue(op) || writes_result(op) || needs_host(op) || op == Op::result;
 }
+// No step computes these: they are in memory from the start.
 constexpr bool is_given(Op op) { return op == Op::input || op == Op::weight || op == Op::seed; }
 
-// Puts a `copy` under each operand of an anchor, each output and each update. The copies that leave
-// the engine are named, so they are never merged or left out.
+// Puts a `copy` under each operand of an anchor, each output and each update, which forces that
+// value into memory. A copy that has a `name` is never merged with another or left out.
 Graph insert_copies(const Graph& graph);
 
 // A group's use of a value that is in memory.
 struct Read {
   Value source;
   Index index;   // Over the group's axes, and those of the reductions that it lies under.
-  bool guarded;  // Under a condition.
-  bool plain;    // Once for each element of the group, and under no condition.
+  bool guarded;  // It happens only under a condition: inside a pad, a concat or a gather.
+  bool plain;    // It happens once for each element of the group, and under no condition.
 };
 
-// One tensor's worth of work for a loop: `value` is computed and stored into `target`.
+// `value` is computed and stored into `target`. Mostly the two are one node. A concat has a group
+// for each part, and a scatter has one that copies its base and one that writes its updates.
 struct Group {
   Value value, target;
-  Index destination;  // In `target`, over the axes of `value`. A scatter's updates find their own.
-  bool scatters = false;
-  // If it holds reductions: how many neighbours along each of its axes share their results.
+  Index destination;      // Where each element of `value` goes in `target`, unless it scatters.
+  bool scatters = false;  // It writes a scatter's updates, at the scatter's positions.
+  // If it holds reductions: the shape of a row, the block of elements that share their results.
   std::optional<Shape> shared;
   bool reduces = false;
   std::vector<Read> reads;
@@ -43,7 +52,7 @@ struct Group {
 
 struct Grouping {
   std::vector<bool> in_memory;  // By node id.
-  std::vector<bool> constant;   // By node id: known once the weights are.
+  std::vector<bool> constant;   // By node id: it can be computed when the weights are loaded.
   std::vector<Group> groups;    // In the order of their targets.
 };
 
@@ -62,7 +71,7 @@ class Layouts {
   Layouts(const Graph& graph, const Grouping& grouping);
 
   const Place& place(Value x) const { return places_[x->id]; }
-  // Whether what the group would store lies there already.
+  // Whether the group has nothing to do, since its value already lies where it would be stored.
   bool is_in_place(const Group& group) const;
   // Where the element `index` of x lies, if x is stored or is a view of what is.
   std::optional<Place> locate(Value x, const Index& index) const;
@@ -72,7 +81,7 @@ class Layouts {
   std::vector<Buffer> buffers;
 
  private:
-  // Where a value lies in the buffer of a concat that it is part of.
+  // A part of a concat can be written straight into the concat's buffer. This is its place there.
   struct Home {
     Value concat;
     Expr address;
@@ -91,44 +100,45 @@ class Layouts {
   std::vector<Place> places_;
   std::vector<bool> alias_;
   std::unordered_map<Value, Home> homes_;
-  std::unordered_map<Value, Value> copy_of_;  // An anchor's operand that is a view of it.
-  std::vector<int> host_steps_;               // By node id: how many come before it.
-  std::vector<double> footprint_;             // Of the largest stored tensor that a node reads.
+  std::unordered_map<Value, Value> copy_of_;  // For a value, a `copy` of it or of a view of it.
+  std::vector<int> host_steps_;               // By node id: how many host steps precede it.
+  std::vector<double> footprint_;  // By node id: the elements of its largest stored source.
 };
 
 // `axes`, sorted by how far a step along each moves `address`, the farthest first.
 Ints sort_by_stride(Expr address, const Shape& shape, Ints axes);
 
-// A group that runs inside its producer's step.
+// A group in a cluster.
 struct Member {
   const Group* group;
-  Index position;  // The element of the group at the point where the step is.
-  Shape margins;   // If there are any, it is one of a pair, and stores only where none is negative.
+  Index position;  // The element of the group that the step computes at each point of its loop.
+  Shape margins;   // In a paired cluster: it stores only where none of these is negative.
 };
 
-// What becomes one step.
 struct Cluster {
-  Value anchor = nullptr;
-  Loop frame;  // The dimensions of its loop.
-  Index anchor_position;
-  Values results;  // Of a branch.
+  Value anchor = nullptr;  // Null for a plain loop.
+  Loop frame;              // The dimensions of its loop or epilogue, with no code yet.
+  Index anchor_position;   // The element of the anchor that the epilogue has at each point.
+  Values results;          // If the anchor is a branch, its `result` nodes.
   std::vector<Member> members;
   std::set<int> reads, writes;  // Buffers. An anchor's operands are among those read.
-  bool constant = false;
-  // A member may read earlier ones elsewhere in its row, and then computes them again there.
+  bool constant = false;        // It runs when the weights are loaded.
+  // A member may read an earlier one at another element of its row, which is then computed again.
   bool recomputes = false;
-  bool is_paired = false;  // Its frame is gated, and its members come in pairs.
+  bool is_paired = false;  // Its epilogue holds two columns at a time. See pairs.cpp.
 };
 
 // Whether the group reads the matmul's columns as a rotary embedding does.
 bool reads_in_pairs(const Group& group, Value matmul);
-// The element of the anchor that a paired cluster holds as `half`.
+// The first (`half` = 0) or the second of the two elements of the anchor that a paired cluster
+// holds.
 Index paired_position(const Cluster& cluster, int half);
-// The two members that make the group, given its reads of the cluster's results. Or none.
+// The two members that compute the group in a paired cluster, or none if it does not fit. `reads`
+// are the group's reads of what the cluster writes.
 std::vector<Member> paired_members(const Cluster& cluster, const Group& group,
                                    const std::vector<Read>& reads);
 
-// Lets groups run inside the steps that produce their operands, and orders the steps.
+// Fuses groups into the steps that produce their operands, and orders the steps.
 std::vector<Cluster> form_clusters(const Graph& graph, const Grouping& grouping,
                                    const Layouts& layouts, bool fuse);
 
@@ -139,7 +149,7 @@ Step emit_step(const Cluster& cluster, const Grouping& grouping, const Layouts& 
 // Removes whole-buffer copies by letting source and destination be one buffer.
 void work_in_place(std::vector<Step>& steps, const std::vector<Buffer>& buffers);
 
-// Makes the norm before a matmul of a few rows its prologue.
+// Fuses the norm before a matmul of a few rows into that matmul's step, as its prologue.
 void absorb_prologues(std::vector<Step>& steps, std::span<const Buffer> buffers);
 
 // Which waves use each buffer, as steps are placed one after another. Steps that only write a
@@ -158,8 +168,8 @@ class WaveOrder {
 // Orders the steps so that independent ones run side by side.
 void form_waves(std::vector<Step>& steps, size_t buffers);
 
-// Replaces each loop and branch by the steps of its bodies. Its slots are its operands, and then
-// those of a branch's results that `axes` lists.
+// Replaces the step of each loop and branch by the steps of its bodies. The slots of such a step
+// are its operands, and then those of a branch's results that its `axes` lists.
 void splice_bodies(Plan& plan, const PlanOptions& options);
 
 // Moves the steps of `prepare` that depend on weights to the front of `run`, many to a kernel.

@@ -43,86 +43,111 @@ T combined(Fn fn, T a, T b) {
   return std::isnan(a) || (fn == Fn::min ? a < b : a > b) ? a : b;
 }
 
-#define EACH(name, expression)                                       \
-  case Fn::name:                                                     \
-    for (int64_t i = 0; i < count; i++) {                            \
-      [[maybe_unused]] const T a = first[i], b = last[i];            \
-      static_cast<decltype(result_type)*>(result)[i] = (expression); \
-    }                                                                \
-    return true
-#define LIBM(name) EACH(name, std::name(a))
-
+// The arrays of one map. For a function of one operand, `first` and `last` are the same.
 template <class T>
-bool map_any(Fn fn, const T* first, const T* last, void* result, int64_t count) {
-  if (is_comparison(fn)) {
-    int64_t result_type{};
-    switch (fn) {
-      EACH(eq, a == b);
-      EACH(ne, a != b);
-      EACH(lt, a < b);
-      default:
-        EACH(le, a <= b);
+struct Arrays {
+  const T *first, *last;
+  void* result;
+  int64_t count;
+
+  // Sets each result to f(a) or f(a, b). Gives true, to say that the function is known.
+  template <class Result = T, class F>
+  bool apply(F f) const {
+    const T *a = first, *b = last;
+    auto* to = static_cast<Result*>(result);
+    for (int64_t i = 0, end = count; i < end; i++) {
+      if constexpr (std::invocable<F, T>) {
+        to[i] = f(a[i]);
+      } else {
+        to[i] = f(a[i], b[i]);
+      }
     }
+    return true;
   }
-  T result_type{};
+};
+
+// clang-format off
+template <class T>
+bool map_any(Fn fn, const Arrays<T>& x) {
   switch (fn) {
-    EACH(neg, -a);
-    EACH(abs, std::abs(a));
-    EACH(add, a + b);
-    EACH(sub, a - b);
-    EACH(mul, a * b);
-    EACH(min, combined(Fn::min, a, b));
-    EACH(max, combined(Fn::max, a, b));
-    default:
-      return false;
+    case Fn::eq: return x.template apply<int64_t>(std::equal_to<T>());
+    case Fn::ne: return x.template apply<int64_t>(std::not_equal_to<T>());
+    case Fn::lt: return x.template apply<int64_t>(std::less<T>());
+    case Fn::le: return x.template apply<int64_t>(std::less_equal<T>());
+    case Fn::neg: return x.apply([](T a) { return -a; });
+    case Fn::abs: return x.apply([](T a) { return std::abs(a); });
+    case Fn::add: return x.apply([](T a, T b) { return a + b; });
+    case Fn::sub: return x.apply([](T a, T b) { return a - b; });
+    case Fn::mul: return x.apply([](T a, T b) { return a * b; });
+    case Fn::min: return x.apply([](T a, T b) { return combined(Fn::min, a, b); });
+    case Fn::max: return x.apply([](T a, T b) { return combined(Fn::max, a, b); });
+    default: return false;
   }
 }
 
 template <std::floating_point T>
-bool map_typed(Fn fn, DType, const T* first, const T* last, void* result, int64_t count) {
-  T result_type{};
-  // clang-format off
+T gelu(T a) { return a / 2 * (1 + std::erf(a * (std::numbers::sqrt2_v<T> / 2))); }
+
+template <std::floating_point T>
+bool map_typed(Fn fn, DType, const Arrays<T>& x) {
   switch (fn) {
-    LIBM(sqrt); LIBM(exp); LIBM(exp2); LIBM(expm1); LIBM(log); LIBM(log2); LIBM(log10);
-    LIBM(log1p); LIBM(sin); LIBM(cos); LIBM(tan); LIBM(asin); LIBM(acos); LIBM(atan); LIBM(sinh);
-    LIBM(cosh); LIBM(tanh); LIBM(asinh); LIBM(acosh); LIBM(atanh); LIBM(erf); LIBM(erfc);
-    LIBM(floor); LIBM(ceil); LIBM(trunc); LIBM(lgamma);
-    EACH(rsqrt, 1 / std::sqrt(a));
-    EACH(sigmoid, 1 / (1 + std::exp(-a)));
-    EACH(gelu, a / 2 * (1 + std::erf(a * (std::numbers::sqrt2_v<T> / 2))));
-    EACH(round, std::nearbyint(a));
-    EACH(div, a / b);
-    EACH(rem, std::fmod(a, b));
-    EACH(pow, std::pow(a, b));
-    EACH(atan2, std::atan2(a, b));
-    EACH(copysign, std::copysign(a, b));
-    EACH(nextafter, std::nextafter(a, b));
+    case Fn::sqrt: return x.apply([](T a) { return std::sqrt(a); });
+    case Fn::exp: return x.apply([](T a) { return std::exp(a); });
+    case Fn::exp2: return x.apply([](T a) { return std::exp2(a); });
+    case Fn::expm1: return x.apply([](T a) { return std::expm1(a); });
+    case Fn::log: return x.apply([](T a) { return std::log(a); });
+    case Fn::log2: return x.apply([](T a) { return std::log2(a); });
+    case Fn::log10: return x.apply([](T a) { return std::log10(a); });
+    case Fn::log1p: return x.apply([](T a) { return std::log1p(a); });
+    case Fn::sin: return x.apply([](T a) { return std::sin(a); });
+    case Fn::cos: return x.apply([](T a) { return std::cos(a); });
+    case Fn::tan: return x.apply([](T a) { return std::tan(a); });
+    case Fn::asin: return x.apply([](T a) { return std::asin(a); });
+    case Fn::acos: return x.apply([](T a) { return std::acos(a); });
+    case Fn::atan: return x.apply([](T a) { return std::atan(a); });
+    case Fn::sinh: return x.apply([](T a) { return std::sinh(a); });
+    case Fn::cosh: return x.apply([](T a) { return std::cosh(a); });
+    case Fn::tanh: return x.apply([](T a) { return std::tanh(a); });
+    case Fn::asinh: return x.apply([](T a) { return std::asinh(a); });
+    case Fn::acosh: return x.apply([](T a) { return std::acosh(a); });
+    case Fn::atanh: return x.apply([](T a) { return std::atanh(a); });
+    case Fn::erf: return x.apply([](T a) { return std::erf(a); });
+    case Fn::erfc: return x.apply([](T a) { return std::erfc(a); });
+    case Fn::floor: return x.apply([](T a) { return std::floor(a); });
+    case Fn::ceil: return x.apply([](T a) { return std::ceil(a); });
+    case Fn::trunc: return x.apply([](T a) { return std::trunc(a); });
+    case Fn::lgamma: return x.apply([](T a) { return std::lgamma(a); });
+    case Fn::rsqrt: return x.apply([](T a) { return 1 / std::sqrt(a); });
+    case Fn::sigmoid: return x.apply([](T a) { return 1 / (1 + std::exp(-a)); });
+    case Fn::gelu: return x.apply([](T a) { return gelu(a); });
+    case Fn::round: return x.apply([](T a) { return std::nearbyint(a); });
+    case Fn::div: return x.apply([](T a, T b) { return a / b; });
+    case Fn::rem: return x.apply([](T a, T b) { return std::fmod(a, b); });
+    case Fn::pow: return x.apply([](T a, T b) { return std::pow(a, b); });
+    case Fn::atan2: return x.apply([](T a, T b) { return std::atan2(a, b); });
+    case Fn::copysign: return x.apply([](T a, T b) { return std::copysign(a, b); });
+    case Fn::nextafter: return x.apply([](T a, T b) { return std::nextafter(a, b); });
     default: return false;
   }
-  // clang-format on
 }
 
-bool map_typed(Fn fn, DType dtype, const int64_t* first, const int64_t* last, void* result,
-               int64_t count) {
+bool map_typed(Fn fn, DType dtype, const Arrays<int64_t>& x) {
   using T = int64_t;
-  T result_type{};
   const uint64_t bits = uint64_t{8} * byte_size(dtype);
+  auto fits = [=](T shift) { return static_cast<uint64_t>(shift) < bits; };
   switch (fn) {
-    EACH(bit_not, dtype == DType::b8 ? !a : ~a);
-    EACH(bit_and, a & b);
-    EACH(bit_or, a | b);
-    EACH(bit_xor, a ^ b);
-    EACH(div, b == 0 ? 0 : b == -1 ? -a : a / b);
-    EACH(rem, b == 0 || b == -1 ? 0 : a % b);
-    EACH(shl, static_cast<uint64_t>(b) < bits ? a << b : 0);
-    EACH(shr, a >> (static_cast<uint64_t>(b) < bits ? b : 63));
-    default:
-      return false;
+    case Fn::bit_not: return x.apply([=](T a) { return dtype == DType::b8 ? !a : ~a; });
+    case Fn::bit_and: return x.apply([](T a, T b) { return a & b; });
+    case Fn::bit_or: return x.apply([](T a, T b) { return a | b; });
+    case Fn::bit_xor: return x.apply([](T a, T b) { return a ^ b; });
+    case Fn::div: return x.apply([](T a, T b) { return b == 0 ? 0 : b == -1 ? -a : a / b; });
+    case Fn::rem: return x.apply([](T a, T b) { return b == 0 || b == -1 ? 0 : a % b; });
+    case Fn::shl: return x.apply([=](T a, T b) { return fits(b) ? a << b : 0; });
+    case Fn::shr: return x.apply([=](T a, T b) { return a >> (fits(b) ? b : 63); });
+    default: return false;
   }
 }
-
-#undef LIBM
-#undef EACH
+// clang-format on
 
 }  // namespace
 
@@ -141,9 +166,8 @@ void map(Fn fn, DType dtype, const void* const* operands, void* result, int64_t 
         static_cast<T*>(result)[i] = condition[i] ? chosen[i] : last[i];
       return;
     }
-    const T* first = static_cast<const T*>(operands[0]);
-    const bool known =
-        map_any(fn, first, last, result, count) || map_typed(fn, dtype, first, last, result, count);
+    const Arrays<T> arrays{static_cast<const T*>(operands[0]), last, result, count};
+    const bool known = map_any(fn, arrays) || map_typed(fn, dtype, arrays);
     ensure(known, "{} does not take {}", name_of(fn), dtype);
     if (is_comparison(fn) || is_float(dtype)) return;
     cast(DType::i64, dtype, result, result, count);
