@@ -26,8 +26,7 @@ class Packer {
            std::all_of(loop.code.begin(), loop.code.end() - 1, only_selects);
   }
 
-  // The strided view of the loop's result that holds the `elements` of the weight that `load`
-  // reads.
+  // The view of the loop's result that holds the `elements` of the weight that `load` reads.
   std::optional<Packing> view_of(int load, int64_t elements, int64_t points) const {
     auto address_at = [&](int64_t point) -> int64_t {
       Sizes at;

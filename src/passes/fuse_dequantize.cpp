@@ -16,8 +16,7 @@ class Fuser {
  public:
   Fuser(Builder& b, const PassOptions& options) : b_(b), options_(options) {}
 
-  // The contraction c on quantized operands, or null. `w_is_fixed` says that its weights are known
-  // at load.
+  // The contraction c on quantized operands, or null. With `w_is_fixed`, w is known at load.
   Value fused(Value c, bool w_is_fixed) {
     if (is_quantized(c->operand(Role::x)->dtype))
       return is_float(c->dtype) ? product(*c, {c->operand(Role::x), c->operand(Role::w)},
@@ -35,8 +34,7 @@ class Fuser {
   Value apply(Fn fn, Value a, Value b) { return simplified(b_, b_.map(fn, {a, b})); }
   Value times(Value a, Value b) { return a && b ? apply(Fn::mul, a, b) : a ? a : b; }
 
-  // x as float32. The cast goes below its views, so that they still show along which axes it
-  // varies.
+  // x as float32. The cast goes below its views, which show along which axes it varies.
   Value as_float(Value x) {
     if (x->op == Op::view) return b_.view(as_float(x->in[0]), x->shape, x->index);
     if (only_changes_storage(x) && x->dtype == DType::f32)

@@ -13,8 +13,7 @@ constexpr int kDigitIds = 50, kReducedIds = 100, kGatheredIds = 200;
 // A loop evaluates a node at no more than this many different elements.
 constexpr size_t kMaxUses = 4, kMaxUsesOfCheapNode = 16;
 constexpr size_t kMaxInlinedParts = 8;
-// Work of this many operations is always repeated, and somewhat more if there is little of it in
-// all.
+// Work of this many operations is always repeated, and somewhat more on small tensors.
 constexpr int kTrivialCost = 2, kSmallCost = 24;
 constexpr double kOperationsWorthALaunch = 1 << 22;
 // A loop of no more points leaves part of the device idle.
@@ -159,8 +158,7 @@ class Grouper {
     return terms;
   }
 
-  // Grid sampling and resizing derive many positions and weights from each coordinate and its
-  // floor.
+  // Grid sampling and resizing derive many positions and weights from a coordinate and its floor.
   void classify_coordinate(const Node& x) {
     const bool floors = x.is(Fn::floor) || x.is(Fn::round);
     if (floors || x.op == Op::constant || x.op == Op::index) {
@@ -303,8 +301,7 @@ class Grouper {
     });
   }
 
-  // For a few channels, deriving a sample's positions and weights again costs less than storing
-  // them.
+  // For a few channels, deriving positions and weights again costs less than storing them.
   bool is_cheap_coordinate(Value x, const Demand& demand) const {
     constexpr int kMaxOperations = 64, kMaxChannels = 8;
     const int operations = since_floor_[x->id];

@@ -82,8 +82,7 @@ void Layouts::assign(const Graph& graph) {
   }
 }
 
-// Goes from the last concat to the first, so that one inside another has its place before its
-// parts.
+// Goes backwards, so that a concat inside another has its place before its parts do.
 void Layouts::find_homes(const Graph& graph) {
   Values concats;
   std::unordered_map<Value, Values> starting_with;
@@ -121,8 +120,7 @@ void Layouts::find_homes(const Graph& graph) {
   }
 }
 
-// Puts x at `element` of the concat, but only if it can be read there as fast as from its own
-// buffer.
+// Puts x at `element` of the concat, if it can be read there as fast as from its own buffer.
 void Layouts::offer_home(Value x, Value concat, const Index& element) {
   constexpr int64_t kSector = 32;
   const bool can_move = x->op == Op::map || x->op == Op::cast || x->op == Op::concat ||

@@ -3,7 +3,9 @@
 import os
 
 import pytest
+import torch
 
+from passes.running import Running
 from torch_kiln import _core
 
 # Each scan is a step, and each result but the last is a buffer of 1024 bytes.
@@ -72,8 +74,10 @@ class Layout:
         return True
 
 
-def test_every_engine_of_the_tests_is_checked():
+@pytest.mark.parametrize("text", [CHAIN, WAVES, LOOP], ids=["chain", "waves", "loop"])
+def test_an_engine_passes_its_own_check(text, device):
     assert "KILN_VERIFY_MEMORY" in os.environ
+    Running(text, device)(torch.ones(256))
 
 
 @pytest.mark.parametrize("text", [CHAIN, WAVES, LOOP], ids=["chain", "waves", "loop"])
