@@ -38,9 +38,6 @@ class WeightEncoding:
     tied: tuple[str, ...] = ()
     means: tuple[float, ...] = ()
 
-    def names_of_weight(self) -> tuple[str, ...]:
-        return self.weight, *self.tied
-
     def names(self) -> list[str]:
         """The names of the tensors that `encode` returns."""
         return self._native().parts()
