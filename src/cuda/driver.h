@@ -23,7 +23,6 @@ struct Driver {
   KILN_IMPORT(cuMemGetInfo);
   KILN_IMPORT(cuMemHostAlloc);
   KILN_IMPORT(cuMemcpyAsync);
-  KILN_IMPORT(cuMemcpyDtoDAsync);
   KILN_IMPORT(cuMemcpyDtoHAsync);
   KILN_IMPORT(cuMemsetD8Async);
   KILN_IMPORT(cuMemsetD32Async);
