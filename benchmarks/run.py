@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import table
+from benchmarks.large_workloads import LARGE
 from benchmarks.workloads import WORKLOADS
 
 
@@ -23,6 +24,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", metavar="WORKLOAD", help="names or their beginnings (default: all)")
+    add("--large", action="store_true", help="run the full-size models against eager and Inductor")
+    add("--rounds", type=int, help="times to time each runner, in turns (default: 1, or 3)")
     add("--kiln-only", action="store_true", help="time no peers, portable path or replays")
     add("--level", type=int, choices=range(6), default=3, help="Kiln's optimization level")
     add("--tactics", nargs="+", metavar="FAMILY", help="the only tactic families that Kiln may use")
@@ -33,10 +36,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--jobs", type=int, default=os.cpu_count(), help="workloads in flight (default: cores)")
     add("--timeout", type=float, help="seconds for each half of a workload (default: 90 or 240)")
     options = parser.parse_args()
+    known = LARGE if options.large else WORKLOADS
     for name in options.names:
-        if not any(each.startswith(name) for each in WORKLOADS):
-            parser.error(f"no workload is named '{name}'. There are: {', '.join(WORKLOADS)}")
-    options.names = [each for each in WORKLOADS if each.startswith(tuple(options.names) or "")]
+        if not any(each.startswith(name) for each in known):
+            parser.error(f"no workload is named '{name}'. There are: {', '.join(known)}")
+    options.names = [each for each in known if each.startswith(tuple(options.names) or "")]
+    options.rounds = options.rounds or (3 if options.large else 1)
     options.jobs = min(options.jobs, len(options.names))
     options.timeout = options.timeout or (90 if options.kiln_only else 240)
     return options
@@ -78,6 +83,7 @@ def main() -> int:
             print(f"[{time.perf_counter() - start:3.0f} s] {name}: {summary}", flush=True)
             results = {
                 "optimization_level": options.level,
+                "is_large": options.large,
                 "workloads": {each: done[each] for each in options.names if each in done},
             }
             if options.json:

@@ -172,9 +172,15 @@ def replace_in_docs(name: str, table: str) -> None:
 
 
 def write_docs(results: Result) -> None:
+    name = "large" if results.get("is_large") else "table"
+    replace_in_docs(name, render(results, without=_FLOOR_COLUMNS))
+    if name == "table":
+        _plot(results)
+
+
+def _plot(results: Result) -> None:
     from matplotlib import pyplot
 
-    replace_in_docs("table", render(results, without=_FLOOR_COLUMNS))
     workloads = results["workloads"]
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "kiln"})
     figure, axes = pyplot.subplots(figsize=(7, 5), layout="constrained")

@@ -11,8 +11,10 @@ import contextlib
 import copy
 import faulthandler
 import fcntl
+import functools
 import json
 import shutil
+import statistics
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -23,12 +25,13 @@ import torch
 
 import torch_kiln
 from benchmarks import timing, workloads
+from benchmarks.large_workloads import LARGE
 
 # Inductor's settings for each peer. The second is what mode="reduce-overhead" sets.
 _INDUCTORS = {"inductor": {}, "reduce_overhead": {"triton.cudagraphs": True}}
 # The portable path is the code for an A100, which the driver finishes for the GPU at hand.
 _TARGETS: dict[str, dict[str, Any]] = {"kiln": {}, "portable": {"arch": "sm_80"}}
-_REPLAYS = 1000
+_REPLAYS, _LARGE_REPLAYS = 1000, 50
 
 
 class _Compiled(Exception):
@@ -41,29 +44,28 @@ class Worker:
         self.result: dict[str, Any] = {"torch": torch.__version__, "runners": {}}
         self.is_alone = False
         self.cache = folder / f"{name}.cache"
+        # The models to time, by runner, and whether a CUDA graph may capture each.
+        self.contenders: dict[str, tuple[Callable[..., Any], bool]] = {}
 
     def run(self) -> None:
         options = self.options
+        is_cuda = options.device == "cuda"
+        targets = _TARGETS if is_cuda and not (options.kiln_only or options.large) else {"kiln": {}}
+        inductors = [] if options.kiln_only else ["inductor"] if options.large else list(_INDUCTORS)
         with self.locked(fcntl.LOCK_SH):
-            self.model, self.args = workloads.build(self.name, options.device)
-            self.state = [(each, each.clone()) for each in self.model.buffers()]
-            self.reference = self.in_float64()
-            self.result["is_float32"] = workloads.WORKLOADS[self.name][0] == torch.float32
-            is_cuda = options.device == "cuda"
-            self.result["device"] = torch.cuda.get_device_name() if is_cuda else "CPU"
-            torch.backends.cudnn.benchmark = not options.kiln_only
+            self.make_model()
             program, peers = None, {}
             with self.attempt("kiln"):
                 program = torch_kiln.dynamo.trace(self.model, self.args)
-            targets = {"kiln": {}} if options.kiln_only or not is_cuda else _TARGETS
             for name, target in targets.items() if program else ():
                 with self.attempt(name):
                     self.build(program, target)
-            with self.attempt("backend"):
-                self.backend()(*self.args)
+            if not options.large:
+                with self.attempt("backend"):
+                    self.backend()(*self.args)
             # The kernels stay. What was timed beside other work does not.
             shutil.rmtree(self.cache / "tactics", ignore_errors=True)
-            for name in () if options.kiln_only else _INDUCTORS:
+            for name in inductors:
                 with self.attempt(name):
                     peers[name] = self.inductor(_INDUCTORS[name])
             torch.cuda.empty_cache()
@@ -73,21 +75,39 @@ class Worker:
             with self.attempt("eager") as record:
                 record["error"] = self.error_of(self.model)
                 if not options.kiln_only:
-                    self.time(record, self.model)
+                    self.time("eager", self.model)
             for name, peer in peers.items():
                 with self.attempt(name) as record:
                     record["error"] = self.error_of(peer)
-                    self.time(record, peer, can_capture=name == "inductor")
+                    self.time(name, peer, can_capture=name == "inductor")
             # Last, since a fault on the GPU spoils all that follows it.
             for name, target in targets.items() if program else ():
                 with self.attempt(name) as record:
-                    self.kiln(record, self.build(program, target), name == "kiln")
-            with self.attempt("backend") as record:
-                self.kiln_as_backend(record)
+                    self.kiln(name, record, self.build(program, target))
+            for name, contender in list(self.contenders.items()) * (options.rounds - 1):
+                with self.attempt(name):
+                    self.time(name, *contender)
+            if not options.large:
+                with self.attempt("backend") as record:
+                    self.kiln_as_backend(record)
+
+    def make_model(self) -> None:
+        options = self.options
+        known = LARGE if options.large else workloads.WORKLOADS
+        self.model, self.args = workloads.build(self.name, options.device, known)
+        self.state = [(each, each.clone()) for each in self.model.buffers()]
+        self.reference = self.in_float64()
+        self.result["is_float32"] = known[self.name][0] == torch.float32
+        self.result["device"] = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
+        torch.backends.cudnn.benchmark = not options.kiln_only
 
     def in_float64(self) -> torch.Tensor:
         args = (each.double() if each.is_floating_point() else each for each in self.args)
-        return copy.deepcopy(self.model).double()(*args)
+        model = copy.deepcopy(self.model).double()
+        for each in model.modules():
+            if hasattr(each, "set_experts_implementation"):  # Grouped matmuls lack float64.
+                each.set_experts_implementation("eager")
+        return model(*args)
 
     def inductor(self, settings: dict[str, Any]) -> Callable[..., Any]:
         from torch._inductor import config
@@ -139,14 +159,16 @@ class Worker:
     def kiln_as_backend(self, record: dict[str, Any]) -> None:
         compiled = self.backend()
         record["error"] = self.error_of(compiled)
-        self.time(record, compiled)
+        for _ in range(self.options.rounds):
+            self.time("backend", compiled)
         record["error"] = max(self.error_of(compiled), record["error"], key=_nan_last)
 
-    def kiln(self, record: dict[str, Any], compiled: torch.fx.GraphModule, in_full: bool) -> None:
+    def kiln(self, name: str, record: dict[str, Any], compiled: torch.fx.GraphModule) -> None:
+        in_full = name == "kiln"
         engine = compiled._run_on_acc_0.engine
         record["error"] = self.error_of(compiled)
         engine.check()
-        self.time(record, compiled, can_capture=in_full)
+        self.time(name, compiled, can_capture=in_full)
         # A fault that takes many calls to appear must count too.
         record["error"] = max(self.error_of(compiled), record["error"], key=_nan_last)
         if not in_full:
@@ -161,9 +183,10 @@ class Worker:
             return compiled(*self.args).view(torch.int16)
 
         first = bits()
-        differing = int(sum((bits() != first).any() for _ in range(_REPLAYS)))
+        replays = _LARGE_REPLAYS if self.options.large else _REPLAYS
+        differing = int(sum((bits() != first).any() for _ in range(replays)))
         if differing:
-            raise AssertionError(f"{differing} of {_REPLAYS} replays gave other bits")
+            raise AssertionError(f"{differing} of {replays} replays gave other bits")
 
     def error_of(self, model: Callable[..., torch.Tensor]) -> float:
         """The relative L2 error against float64, from the state that the model was built with."""
@@ -173,12 +196,20 @@ class Worker:
         difference = model(*self.args).double() - self.reference
         return (difference.norm() / self.reference.norm()).item()
 
-    def time(self, record: dict[str, Any], model: Any, can_capture: bool = True) -> None:
-        args = self.args
-        record["call"] = timing.call_time(lambda: model(*args), self.options.device)
+    def time(self, runner: str, model: Any, can_capture: bool = True) -> None:
+        """Times one more round. The runner's record holds the medians of its rounds."""
+        record, call = self.result["runners"][runner], functools.partial(model, *self.args)
+
+        def note(key: str, microseconds: float) -> None:
+            record.setdefault(f"{key} rounds", []).append(microseconds)
+            record[key] = statistics.median(record[f"{key} rounds"])
+
+        note("call", call_time := timing.call_time(call, self.options.device))
         self.save()
         if can_capture and self.options.device == "cuda":
-            record["gpu"] = timing.gpu_time(lambda: model(*args))
+            large = self.options.large
+            note("gpu", min(_replay_time(call), call_time) if large else timing.gpu_time(call))
+        self.contenders[runner] = model, can_capture
 
     @contextlib.contextmanager
     def attempt(self, runner: str) -> Iterator[dict[str, Any]]:
@@ -203,6 +234,14 @@ class Worker:
 
     def save(self) -> None:
         (self.folder / f"{self.name}.json").write_text(json.dumps(self.result))
+
+
+def _replay_time(call: Callable[[], Any]) -> float:
+    """Infinite for a call that a CUDA graph cannot capture, since it waits for the GPU."""
+    # A capture that fails leaves its own stream current.
+    with torch.cuda.stream(torch.cuda.current_stream()), contextlib.suppress(RuntimeError):
+        return timing.gpu_time(call)
+    return float("inf")
 
 
 def _nan_last(error: float) -> float:

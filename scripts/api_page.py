@@ -39,6 +39,7 @@ MODULES = {
 RESULTS = {
     "torch_kiln._tools.profile_report": "Profile Segment Step",
     "torch_kiln._tools.verify": "Verification",
+    "torch_kiln._runtime.records": "Record",
 }
 # Values cannot have docstrings.
 VALUES = {
@@ -54,7 +55,12 @@ _HEAD = """# Python API
 <!-- `python scripts/api_page.py` writes this page. Edit the docstrings instead. -->
 
 Start with [`compile`](#torch_kilncompile), [`Input`](#torch_kilninput),
-[`save`](#torch_kilnsave) and [`load`](#torch_kilnload). [Usage](usage.md) shows them at work."""
+[`save`](#torch_kilnsave) and [`load`](#torch_kilnload). [Usage](usage.md) shows them at work.
+
+In the signatures, a `CompiledModule` is the `torch.fx.GraphModule` that `compile` returns. A `File`
+is a path or a binary file object. `Weights` is a state dict or the path of a checkpoint. A `Pass`
+is a function from a `GraphModule` and the settings to a `GraphModule`. `_Model` and `_Module` stand
+for the argument's own type. The classes under [Results](#results) are returned, never imported."""
 
 
 def _definition(value: Any) -> Any:
@@ -129,6 +135,7 @@ def _members(name: str, kind: type) -> Iterator[str]:
     # A method that overrides one of Kiln's own is documented there.
     documented = {key for each in own[1:] if each.__name__[0] != "_" for key in vars(each)}
     for key, member in (pair for each in own for pair in vars(each).items()):
+        is_static = isinstance(member, staticmethod | classmethod)
         member = getattr(member, "__func__", member)
         if key.startswith("_") or key in documented:
             continue
@@ -136,7 +143,10 @@ def _members(name: str, kind: type) -> Iterator[str]:
             yield f"#### `{name}.{key}`"
             yield from _markdown(f"{name}.{key}", member)
         elif inspect.isfunction(member):
-            yield from (f"#### `{name}.{key}`", _signature(key, member))
+            yield from (
+                f"#### `{name}.{key}`",
+                _signature(f"{name}.{key}" if is_static else key, member),
+            )
             yield from _markdown(f"{name}.{key}", member)
 
 

@@ -69,6 +69,8 @@ def compile(
         raise TypeError(
             f"compile takes a module or an exported program, not a {type(module).__name__}"
         )
+    if not isinstance(ir, str):
+        raise TypeError("the second argument of compile is `ir`. Pass examples as `inputs=[...]`.")
     ir = "dynamo" if ir == "fx" else ir
     if ir not in ("default", "dynamo", "ts", "torchscript", "torch_compile"):
         raise ValueError(f"ir must be 'default', 'dynamo', 'ts' or 'torch_compile', not {ir!r}")

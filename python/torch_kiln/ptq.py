@@ -33,7 +33,7 @@ class DataLoaderCalibrator:
 
     Args:
         dataloader: The batches. Each is a tensor, a dict of keyword arguments, or a list of
-            positional arguments that labels may follow.
+            positional arguments, optionally followed by labels, which are ignored.
         algo_type: How each range is chosen.
         cache_file: A file to write the ranges to.
         use_cache: Reads them from that file instead, if it was made for this model, these weights

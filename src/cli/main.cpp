@@ -60,10 +60,12 @@ Arguments::Arguments(std::span<const std::string> words, const std::vector<std::
       given_.emplace(word, "");
     } else if (!contains(valued, option)) {
       fail<UsageError>("there is no option {}", word);
-    } else if (sign == word.npos && (++k == words.size() || words[k].starts_with("--"))) {
+    } else if (sign != word.npos) {
+      given_.emplace(option, word.substr(sign + 1));
+    } else if (k + 1 == words.size() || words[k + 1].starts_with("--")) {
       fail<UsageError>("{} needs a value", word);
     } else {
-      given_.emplace(option, sign == word.npos ? words[k] : word.substr(sign + 1));
+      given_.emplace(option, words[++k]);
     }
   }
 }

@@ -41,6 +41,7 @@ std::vector<uint64_t> checksums(std::span<const std::string_view> regions, const
   std::vector<Region> table;
   int64_t blocks = 0;
   for (std::string_view region : regions) {
+    // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size goes with it.
     table.push_back({region.data(), std::ssize(region), blocks});
     blocks += std::max<int64_t>(ceil_div(table.back().bytes, kBlockBytes), 1);
   }

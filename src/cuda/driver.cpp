@@ -9,8 +9,8 @@ constexpr int kOldestCuda = 12;
 Library open_driver(std::span<const std::string> folders) {
   constexpr const char* kFiles[] = {"libcuda.so.1"};
   return {"the NVIDIA driver", kFiles, folders,
-          "Install version 545 or later from https://www.nvidia.com/drivers, or compile for the "
-          "CPU with device=\"cpu\"."};
+          "Install version 545 or later from https://www.nvidia.com/drivers, or run on the "
+          "CPU with device=\"cpu\" or --device cpu."};
 }
 
 // The major version. Without a driver, kernels are only compiled, and any CUDA will do.

@@ -185,6 +185,12 @@ def test_dryrun_reports_and_builds_nothing(x, capsys, tmp_path):
         assert part in text
 
 
+def test_dryrun_says_that_it_keeps_an_existing_file(x, caplog, tmp_path):
+    (report := tmp_path / "report").write_text("mine")
+    build(sandwich, x, dryrun=report)
+    assert report.read_text() == "mine" and "exists already" in caplog.text
+
+
 def random_program(seed):
     """Views, writes and foreign ops in a random order, so that aliases cross segments."""
 

@@ -163,3 +163,35 @@ def test_a_mutable_module_follows_its_model(model, x, device, tmp_path):
     MutableTorchTensorRTModule.save(mutable, tmp_path / "mutable")
     for each in (MutableTorchTensorRTModule.load(tmp_path / "mutable"), copy.deepcopy(mutable)):
         assert_same(each(x), model(x))
+
+
+class Collecting(nn.Module):
+    def forward(self, a, c=None, **others):
+        return a.sum(1), others["b"] * others["gain"], c + 1
+
+
+@FORMATS
+def test_keywords_keep_their_own_ranges(output_format, device):
+    def rows(most, width):
+        return Input(min_shape=(1, width), opt_shape=(2, width), max_shape=(most, width))
+
+    keywords = dict(b=rows(6, 5), c=rows(9, 4))
+    model = Collecting()
+    compiled = torch_kiln.compile(
+        model, inputs=[rows(4, 7)], kwarg_inputs=dict(gain=2, **keywords), device=device
+    )
+    a, b, c = (torch.randn(shape, device=device) for shape in [(4, 7), (6, 5), (9, 4)])
+    for each in compiled, round_trip(compiled, output_format):
+        assert_same(each(a, gain=2, b=b, c=c), model(a, gain=2, b=b, c=c))
+    with pytest.raises(InputError, match=r"accepts \(1..6, 5\)"):
+        compiled(a, gain=2, b=torch.randn(7, 5, device=device), c=c)
+
+
+def test_the_tools_take_a_loaded_program(model, x, device, tmp_path):
+    torch_kiln.save(torch_kiln.compile(model, inputs=[x], device=device), tmp_path / "a.pt2")
+    program, other = torch_kiln.load(tmp_path / "a.pt2"), make_model(device)
+    torch_kiln.refit(program, other.state_dict())
+    assert torch_kiln.verify(program, other, [x])
+    for name in "b.pt2", "b.kiln":
+        torch_kiln.save(program, tmp_path / name)
+        assert torch_kiln.verify(torch_kiln.load(tmp_path / name), other, [x])

@@ -41,8 +41,8 @@ _METHODS = ("max", "percentile", "entropy")
 class CompilationSettings:
     """How to compile. Every entry point takes these fields as keywords.
 
-    `torch.compile` takes them as `options`. Torch-TensorRT's other settings are accepted, and have
-    no effect.
+    `torch.compile` takes them as `options`. Those functions, but not this class, also accept
+    Torch-TensorRT's other settings, which have no effect.
 
     Attributes:
         device: Where engines run: "cuda:1", 1, a `torch.device`, a `Device` or "cpu". The default
@@ -50,7 +50,7 @@ class CompilationSettings:
         enabled_precisions: With `torch.half` or `torch.bfloat16` in this set, float32 matmuls,
             convolutions and attention use 16 bits where that is safe.
         use_explicit_typing: Keeps the model's own dtypes, whatever `enabled_precisions` holds.
-        enable_autocast: Another way to allow 16 bits, which needs the next setting.
+        enable_autocast: Another way to allow 16 bits, with `autocast_low_precision_type`.
         autocast_low_precision_type: `torch.half` or `torch.bfloat16`.
         autocast_excluded_nodes: Regular expressions for the names of nodes or modules to keep in
             float32.
@@ -93,7 +93,8 @@ class CompilationSettings:
         calibration: Batches of inputs, from which the ranges of activations are found.
         calibration_method: Where a range ends: "max", "percentile" or "entropy". The default is
             "percentile" for int8, and "max" for fp8.
-        calibrator: One of the calibrators in `torch_kiln.ptq`, instead of the last two.
+        calibrator: One of the calibrators in `torch_kiln.ptq`, instead of `calibration` and
+            `calibration_method`.
         quantize_exclude: Names of modules or weights to leave unquantized. `*` matches any text.
         quantize_error_budget: The relative L2 error that each output may have on the calibration
             data. The most sensitive layers stay unquantized until it is met.

@@ -120,7 +120,7 @@ def embed_engine_in_new_module(
     Args:
         serialized_engine: The bytes of a .kiln file.
         input_binding_names: The engine's own input names, in the order in which the module is to
-            take them. Other names leave the order as it is.
+            take them. If they are not the engine's names, its own order is used.
         output_binding_names: The same, for the outputs.
         device: Where to load it. The default is the current GPU.
 
@@ -141,7 +141,7 @@ class TorchTensorRTModule(torch.nn.Module):
     Args:
         serialized_engine: The bytes of a .kiln file.
         input_binding_names: The engine's own input names, in the order in which the module is to
-            take them. Other names leave the order as it is.
+            take them. If they are not the engine's names, its own order is used.
         output_binding_names: The same, for the outputs.
         name: A label, kept as the attribute `name`.
         settings: Those that `torch_kiln.load` takes, such as the device.

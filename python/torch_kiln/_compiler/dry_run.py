@@ -11,6 +11,7 @@ from torch import fx
 
 from .._common.settings import CompilationSettings
 from .._graph.nodes import list_ops, op_name
+from ..logging import _logger
 from .partition import Segment
 
 
@@ -47,7 +48,11 @@ def print_dry_run(
     lines.append(f"Recommendations: {advice}.")
     text = "\n".join(lines)
     print(text)
-    if not isinstance(settings.dryrun, bool) and not os.path.exists(settings.dryrun):
+    if isinstance(settings.dryrun, bool):
+        return
+    if os.path.exists(settings.dryrun):
+        _logger.warning("%s exists already, so the report is not written to it.", settings.dryrun)
+    else:
         with open(settings.dryrun, "w", encoding="utf-8") as file:
             print(text, file=file)
 

@@ -109,11 +109,15 @@ class _SavedProgram(ExportedProgram):
                     self._state_dict[name] = weight
         return vars(self)["_restored"]  # type: ignore[no-any-return]
 
+    @property
+    def _kiln_module(self) -> torch.fx.GraphModule:
+        """Lets `refit`, `verify`, `profile` and `save` take the program."""
+        return self.module()
+
 
 def restored_module(loaded: Any) -> CompiledModule | None:
     """The compiled module in what `load` gave, if there is one."""
-    found = loaded.module() if isinstance(loaded, _SavedProgram) else loaded
-    found = getattr(found, "_kiln_module", found)
+    found = getattr(loaded, "_kiln_module", loaded)
     return found if isinstance(found, CompiledModule) else None
 
 

@@ -60,6 +60,8 @@ def require_weights(module: CompiledModule, output_format: str, may_store: bool 
 
 
 def _export(module: CompiledModule, keeps_examples: bool = False) -> ExportedProgram:
+    from .._pytorch import export_internals  # It imports Dynamo, which `load` does not need.
+
     interface, dynamic = module._interface, ShapesCollection()
     examples: list[Any] = []
     for example, device in zip(interface.examples, interface.input_devices, strict=True):
@@ -71,12 +73,7 @@ def _export(module: CompiledModule, keeps_examples: bool = False) -> ExportedPro
     args, kwargs = interface.signature.arrange(examples)
     is_dynamic = any(example.varying for example in interface.examples)
     with torch.no_grad():
-        program = torch.export.export(
-            module,
-            args,
-            kwargs,
-            dynamic_shapes=dynamic if is_dynamic else None,  # type: ignore[arg-type]
-        )
+        program = export_internals.export(module, args, kwargs, dynamic if is_dynamic else None)
     if not keeps_examples:
         program.example_inputs = None  # type: ignore[assignment]
     for part in program.graph_module.modules():
@@ -136,7 +133,8 @@ def save(
     Raises:
         Unsupported: The format cannot hold the module. For example, "kiln" cannot hold ops that run
             in PyTorch.
-        ValueError: An argument does not apply to the format.
+        ValueError: An argument does not apply to the format, or `module` is a plain program or
+            TorchScript and the format is not its own.
         TypeError: A keyword is unknown.
     """
     is_kiln = _is_named_kiln(file_path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -11,6 +12,7 @@ import torch
 from torch import fx
 from torch._dynamo.exc import UserError, UserErrorType
 from torch._guards import TracingContext
+from torch.export import _trace
 from torch.utils._sympy.numbers import int_oo
 
 __all__ = ["UserError", "int_oo"]
@@ -19,6 +21,31 @@ __all__ = ["UserError", "int_oo"]
 def is_constraint_violation(error: UserError) -> bool:
     """Whether export failed because the model fixes or bounds a size that was to vary."""
     return error.error_type is UserErrorType.CONSTRAINT_VIOLATION
+
+
+def export(
+    module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, strict: bool = False
+) -> torch.export.ExportedProgram:
+    """`torch.export.export`, also for dynamic shapes with keywords that go to `**kwargs`.
+
+    PyTorch lists such a keyword twice among the arguments, by itself and in its dict, and then
+    fails to match them with their shapes.
+    """
+    parameters = inspect.signature(module.forward).parameters.values()
+    collector = next((each.name for each in parameters if each.kind is each.VAR_KEYWORD), None)
+    make_constraints = _trace.make_constraints
+
+    def with_each_once(mode: Any, gm: Any, arguments: Any, shapes: Any, *rest: Any) -> Any:
+        if isinstance(shapes, dict) and collector in shapes and arguments.keys() - shapes.keys():
+            arguments = {name: each for name, each in arguments.items() if name != collector}
+            by_name = shapes | shapes[collector]
+            shapes = {name: by_name[name] for name in arguments}
+        return make_constraints(mode, gm, arguments, shapes, *rest)
+
+    with mock.patch.object(_trace, "make_constraints", with_each_once):
+        return torch.export.export(
+            module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict
+        )
 
 
 def without_guard_log() -> contextlib.AbstractContextManager[Any]:

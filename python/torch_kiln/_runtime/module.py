@@ -198,7 +198,7 @@ def compiled_module_of(module: Any) -> CompiledModule:
     found = getattr(module, "_kiln_module", module)
     if not isinstance(found, CompiledModule):
         raise TypeError(
-            "this needs a module that torch_kiln.compile, dynamo.compile or ts.compile returned, "
+            "this needs what torch_kiln.compile, dynamo.compile, ts.compile or load returned, "
             f"not a {type(module).__name__}"
         )
     return found

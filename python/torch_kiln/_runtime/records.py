@@ -11,7 +11,10 @@ from .._pytorch.internals import pytree
 
 @stable_pickle
 class Record(dict[Any, Any]):
-    """Stands for a dataclass or a subclass of dict. Gives fields by attribute, key or position."""
+    """What a module from a .kiln file returns in place of a dataclass or a subclass of dict.
+
+    It is a dict that also gives its fields by attribute and by position.
+    """
 
     # The keys, and the names of further fields that are None.
     _context: list[Any] = [[], []]
@@ -21,6 +24,7 @@ class Record(dict[Any, Any]):
         return self.to_tuple()[key] if is_position else super().__getitem__(key)
 
     def to_tuple(self) -> tuple[Any, ...]:
+        """The values of the fields, in order."""
         return tuple(dict.values(self))
 
 

@@ -291,8 +291,7 @@ def refit_module_weights(
         AssertionError: The new program has another graph.
         InputError: As for `refit`.
     """
-    is_loaded = isinstance(compiled_module, ExportedProgram)
-    module = compiled_module_of(compiled_module.module() if is_loaded else compiled_module)  # type: ignore[operator]
+    module = compiled_module_of(compiled_module)
     if isinstance(new_weight_module, ExportedProgram):
         capture, _ = capture_program(new_weight_module, (), {}, module._interface.settings)
         # Files of Kiln 0.1.0 hold only the first part of an identity.

@@ -66,7 +66,9 @@ class Verification:
         return self.cause is None
 
     def __str__(self) -> str:
-        text = f"The results differ from eager's by {self.error:.1e}; {self.tolerance:.0e} passes."
+        verdict = "agree with" if self else "differ from"
+        text = f"The results {verdict} eager's: the error is {self.error:.1e}"
+        text += f", and the tolerance {self.tolerance:.0e}."
         if self.op:
             place = (self.module and f" in '{self.module}'") + (
                 self.source and f" at {self.source}"
@@ -95,7 +97,8 @@ def verify(
         inputs: Real positional arguments, not `Input`s.
         kwarg_inputs: Real keyword arguments.
         tolerance: The largest relative L2 error to accept. The default suits the least precise
-            dtype in use: 1e-4 for float32, 1e-2 for float16 and TF32, and 5e-2 for bfloat16.
+            dtype in use: 1e-9 for float64, 1e-4 for float32, 1e-2 for float16 and TF32, and 5e-2
+            for bfloat16.
 
     Returns:
         A `Verification`, which is true if the results agree. Print it for an explanation.

@@ -13,6 +13,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from .._common.input import Input
+from .._pytorch import export_internals
 from .._pytorch.export_internals import UserError, is_constraint_violation, without_guard_log
 from .._pytorch.guards import Questions, guards_of, noting_questions
 from .._pytorch.internals import pytree
@@ -169,7 +170,8 @@ def _holds_for(program: ExportedProgram, shapes: Sequence[Sequence[int]]) -> boo
 def _trace(
     module: torch.nn.Module, given: Any, shapes: Any, strict: bool | None, stands_in: bool
 ) -> _Trace:
-    export = functools.partial(torch.export.export, module, *given, dynamic_shapes=shapes)
+    args, kwargs = given
+    export = functools.partial(export_internals.export, module, args, kwargs, shapes)
     tracer, asked = CheckedTracer(module, given, stands_in), Questions()
 
     def plainly() -> ExportedProgram:
