@@ -440,6 +440,24 @@ def test_a_child_that_is_forked_during_a_call_can_refit(runtime):
         stop()
 
 
+def test_a_forked_child_refits_although_the_parent_has_used_several_threads():
+    model, other, x = deep(1024, 1), deep(1024, 1), torch.randn(4, 1024)
+    compiled, expected = torch_kiln.compile(model, inputs=[x], device="cpu"), other(x)
+
+    def in_the_child():
+        torch_kiln.refit(compiled, other.state_dict())
+        assert torch.get_num_threads() == 2
+        assert_same(compiled(x), expected)
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        torch.ones(1 << 20).clone()
+        assert in_child(in_the_child) == 0
+    finally:
+        torch.set_num_threads(threads)
+
+
 class TiedAndSpare(nn.Module):
     def __init__(self):
         super().__init__()

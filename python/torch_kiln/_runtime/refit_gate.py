@@ -8,12 +8,15 @@ import threading
 import weakref
 from collections.abc import Iterator
 
+import torch
+
 from .._core import InputError
 
 # Each refit holds it, and so does a fork: no child begins with half of the new weights.
 refitting = threading.RLock()
 
 _gates: weakref.WeakSet[Gate] = weakref.WeakSet()
+_FIRST_PROCESS = os.getpid()
 
 
 class Gate:
@@ -56,6 +59,16 @@ class Gate:
     def forget_other_threads(self) -> None:
         self._changed = threading.Condition()
         self._callers = [each for each in self._callers if each == threading.get_ident()]
+
+
+@contextlib.contextmanager
+def one_thread_if_forked() -> Iterator[None]:
+    """A forked child lacks PyTorch's OpenMP threads, and a large op would wait for them forever."""
+    with contextlib.ExitStack() as stack:
+        if os.getpid() != _FIRST_PROCESS:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        yield
 
 
 def _in_child() -> None:

@@ -27,7 +27,7 @@ from .._runtime.cache import Cache
 from .._runtime.derived_tensors import digest_of
 from .._runtime.engine import EngineModule, open_program
 from .._runtime.module import CompiledModule, compiled_module_of
-from .._runtime.refit_gate import refitting
+from .._runtime.refit_gate import one_thread_if_forked, refitting
 from ..logging import _logger
 from .verify import verify
 
@@ -60,7 +60,7 @@ def refit(compiled: torch.nn.Module, weights: Weights) -> None:
         weights = _read(module, weights)
     elif not isinstance(weights, Mapping):
         raise TypeError(f"refit takes a state dict or a path, not a {type(weights).__name__}")
-    with refitting, torch.no_grad():
+    with refitting, one_thread_if_forked(), torch.no_grad():
         given = _with_known_names(module, weights)
         values, dependents = _Tensors(module, given).plan()
         with module._gate.closed():
