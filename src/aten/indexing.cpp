@@ -166,26 +166,53 @@ Val count_up_to(Val marks, Expr length) {
       .scan(Fn::add, 0);
 }
 
+// The length of every bag, if the offsets are known to cut all the ids into equal runs. They do for
+// a 2-D input, whose offsets are an arange.
+std::optional<Expr> common_length(Val offsets, Expr bags, Expr ids) {
+  const auto length = bags == 0 ? std::nullopt : exact_quotient(ids, bags);
+  if (!length || !provably_le(1, *length)) return std::nullopt;
+  Value starts = offsets.node()->op == Op::cast ? offsets.node()->in[0] : offsets.node();
+  const Expr wanted = axes_of(offsets.shape())[0] * *length;
+  const bool are_equal = starts->op == Op::constant
+                             ? wanted == 0 && starts->value.real() == 0
+                             : starts->op == Op::index && starts->index[0] == wanted;
+  return are_equal ? length : std::nullopt;
+}
+
+// Bags of one length are a reduction, which the gather of the rows fuses into. Others are
+// scattered.
 Args embedding_bag(const Call& c) {
-  const Val ids = c.as(c["indices"], DType::i64).flat(), offsets = c.as(c["offsets"], DType::i64);
+  enum Mode : uint8_t { kSum, kMean, kMax };
+  const Val ids = c.as(c["indices"], DType::i64).flat(), offsets = c["offsets"].val();
   const Expr bags = offsets.size(0) - (c["include_last_offset"].flag() ? 1 : 0);
+  const std::optional<Expr> length = common_length(offsets, bags, ids.size(0));
   const int64_t mode = c["mode"].integer();
-  // What belongs to no bag goes to a spare one at the end.
-  Val bag = count_up_to(offsets, ids.size(0)) - 1;
+  Val is_padding;
   if (const int64_t padding = c["padding_idx"].integer_or(-1);
       c["padding_idx"] && (padding >= 0 || c.op == "embedding_bag"))
-    bag = where(eq(ids, ids.like_size(wrap(padding, c[0].tensor().shape()[0]))),
-                bag.like_size(bags), bag);
+    is_padding = eq(ids, ids.like_size(wrap(padding, c[0].tensor().shape()[0])));
   Val rows = embedding(c[0].val(), ids).widen();
   if (c["per_sample_weights"]) rows = rows * c.wide(c["per_sample_weights"]).flat().unsqueeze(1);
+
   auto collect = [&](Val items, Fn fn) {
-    const Val start =
-        items.like(identity_of(fn, items.dtype())).broadcast({bags + 1, items.size(1)});
+    const Val nothing = items.like(identity_of(fn, items.dtype()));
+    if (length) {
+      if (is_padding) items = where(is_padding.unsqueeze(1), nothing, items);
+      return items.reshape({bags, *length, items.size(1)}).reduce(fn, {1}).squeeze({1});
+    }
+    // What belongs to no bag goes to a spare one at the end.
+    Val bag = count_up_to(offsets.cast(DType::i64), ids.size(0)) - 1;
+    if (is_padding) bag = where(is_padding, bag.like_size(bags), bag);
+    const Val start = nothing.broadcast({bags + 1, items.size(1)});
     return combine_at(start, items, slices_at(start, 0, bag), fn).slice(0, 0, bags);
   };
-  const Val counts = collect(rows.like(1).broadcast({ids.size(0), 1}), Fn::add);
-  if (mode == 2) return {where(eq(counts, 0), 0, collect(rows, Fn::max))};
-  return {mode == 1 ? collect(rows, Fn::add) / maximum(counts, 1) : collect(rows, Fn::add)};
+  const Val total = collect(rows, mode == kMax ? Fn::max : Fn::add);
+  if (mode == kSum) return {total};
+  if (length && !is_padding) return {mode == kMean ? total / total.like_size(*length) : total};
+  // A reduction counts again for each column, so that it needs no loop of its own.
+  const Shape ones{ids.size(0), length ? rows.size(1) : 1};
+  const Val counts = collect(rows.like(1).broadcast(ones), Fn::add);
+  return {mode == kMean ? total / maximum(counts, 1) : where(eq(counts, 0), 0, total)};
 }
 
 // For each element of the result, which of `repeats` it comes from.

@@ -6,6 +6,8 @@ namespace kiln::planning {
 namespace {
 
 constexpr size_t kMaxSteps = 4, kMaxLoops = 4, kMaxSlots = 32;
+// A recommender has dozens of tables. Each lookup takes a slot for its ids, table and result.
+constexpr size_t kMaxLookups = 32, kMaxSlotsOfLookups = 160;
 
 // Large loops are better tuned apart.
 bool is_small_loop(const Step& step) {
@@ -18,6 +20,30 @@ bool is_small_loop(const Step& step) {
     points += loop.outer[0].extent.hint() * std::max<int64_t>(row * kCostOfInnerPoint, 1);
   }
   return step.op == Op::map && points <= kMaxPoints;
+}
+
+// Whether each loop of the step reduces rows that it gathers, as an embedding bag does.
+bool is_lookup(const Step& step) {
+  auto gathers_terms = [](const Instruction& x) {
+    return x.kind == Instruction::position && x.domain != kNone;
+  };
+  auto looks_up = [&](const Loop& loop) {
+    return std::ranges::any_of(loop.code, gathers_terms) &&
+           std::ranges::all_of(loop.code, [](const Instruction& x) {
+             return x.kind != Instruction::store || x.domain == kNone;
+           });
+  };
+  return step.op == Op::map && std::ranges::all_of(step.loops, looks_up);
+}
+
+// Lookups are alike enough to be tuned together, whatever their size.
+bool can_share_a_kernel(const Step& host, const Step& step) {
+  const size_t loops = host.loops.size() + 1, slots = host.slots.size() + step.slots.size();
+  // Loops that share a kernel get at most 256 threads for a row, which is too few for a long one.
+  auto has_short_rows = [](const Step& x) { return x.loops[0].inner[0].extent.hint() <= 1024; };
+  if (is_lookup(host) && is_lookup(step) && has_short_rows(host) && has_short_rows(step))
+    return loops <= kMaxLookups && slots <= kMaxSlotsOfLookups;
+  return is_small_loop(host) && is_small_loop(step) && loops <= kMaxLoops && slots <= kMaxSlots;
 }
 
 // Over how many waves a step may move. Its results take up memory from there on.
@@ -35,9 +61,7 @@ int reach_of(const Step& step) {
 
 bool join(std::vector<Step>& wave, Step& step) {
   for (Step& other : wave) {
-    if (!is_small_loop(step) || !is_small_loop(other) || other.loops.size() == kMaxLoops ||
-        other.slots.size() + step.slots.size() > kMaxSlots)
-      continue;
+    if (!can_share_a_kernel(other, step)) continue;
     other.append_loop_of(std::move(step));
     return true;
   }
