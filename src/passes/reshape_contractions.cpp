@@ -165,6 +165,32 @@ Value join_groups(Builder& b, Value c) {
   return b.add_node(std::move(node));
 }
 
+// A window that reaches too far for an input tile to be reused is read tap by tap, in rows of 128
+// bytes, which must not run into the next group. So each group gets channels of zeros, in the image
+// and in the filters. With that many taps the copy of the image costs next to nothing.
+Value fill_groups(Builder& b, Value c) {
+  constexpr int64_t kRowBytes = 128, kLongWindow = 34;
+  Value x = c->operand(Role::x), w = c->operand(Role::w);
+  if (c->window.groups == 1 || !(is_half(w->dtype) || c->tf32) || c->rank() > 4 || c->sparse ||
+      !symbols_of(*w).empty() || numel(c->shape).hint() < kManyResults)
+    return c;
+  const int64_t channels = w->shape.back().hint(), unit = kRowBytes / byte_size(w->dtype);
+  const int64_t filled = ceil_div(channels, unit) * unit;
+  auto is_long = [](Expr taps) { return taps.hint() >= kLongWindow; };
+  if (filled == channels || filled > 2 * channels ||
+      std::none_of(w->shape.begin() + 1, w->shape.end() - 1, is_long))
+    return c;
+  auto fill = [&](Value v, int64_t groups) {
+    const Shape outer(v->shape.begin(), v->shape.end() - 1), wide = joined(outer, {groups, filled});
+    Value padded = b.pad(b.reshape(v, joined(outer, {groups, channels})), wide, axes_of(wide), 0);
+    return b.reshape(padded, joined(outer, {groups * filled}));
+  };
+  Node node = *c;
+  node.set_operand(Role::x, fill(x, c->window.groups));
+  node.set_operand(Role::w, fill(w, 1));
+  return b.add_node(std::move(node));
+}
+
 Value conv(Builder& b, Value c) {
   const Shape& filter = c->operand(Role::w)->shape;
   if (numel(c->operand(Role::x)->shape) == 0 || numel(filter) == 0)
@@ -173,7 +199,7 @@ Value conv(Builder& b, Value c) {
   const bool pointwise = numel({filter.begin() + 1, filter.end() - 1}) == 1;
   if (!c->gaps && tiles_image(c) && (pointwise || provably_lt(filter.back(), kManyChannels)))
     return patches(b, c);
-  return join_groups(b, absorb_padding(b, c));
+  return fill_groups(b, join_groups(b, absorb_padding(b, c)));
 }
 
 }  // namespace

@@ -141,3 +141,14 @@ def test_a_gate_whose_half_is_needed_elsewhere(device):
         return F.silu(gate) * p[1](x), gate
 
     Built(Function(model, p=linears(24, 24)), torch.randn(5, 32), device=device).agrees()
+
+
+@pytest.mark.parametrize(
+    ("channels", "taps", "filled"), [(48, 40, 64), (48, 19, 48), (64, 40, 64), (80, 128, 128)]
+)
+def test_the_groups_of_a_long_window_are_filled_to_whole_rows(channels, taps, filled, device):
+    model = nn.Conv1d(3 * channels, 144, taps, padding=taps // 2, groups=3)
+    x = torch.randn(2, 3 * channels, 120)
+    x[0, channels, 7] = torch.nan  # It must stay in its group.
+    built = Built(model, x, device=device, dtype=torch.half).agrees()
+    assert f"[144, 1, {taps}, {filled}]" in built.plan()["steps"][-1]["text"]
