@@ -369,7 +369,28 @@ class Simplifier {
     if (base->op == Op::scatter && base->axes.empty() && base->fn == Fn::none &&
         base->index == x->index && base->updates()->shape == updates->shape)
       return simple(b_.rebuild(*x, {base->in[0], updates}));
-    return replace_box(x);
+    Value pairs = interleave(x);
+    return pairs ? pairs : replace_box(x);
+  }
+
+  // y[..., 0::2] = a; y[..., 1::2] = b  ->  y = stack(a, b), flattened. Nothing of y is left.
+  Value interleave(Value x) {
+    Value earlier = x->in[0];
+    if (earlier->op != Op::scatter || !earlier->axes.empty() || earlier->fn != Fn::none ||
+        x->rank() == 0)
+      return nullptr;
+    Shape half = x->shape;
+    half.back() = half.back() / 2;
+    auto writes = [&](Value scatter, int parity) {
+      Index index = axes_of(half);
+      index.back() = index.back() * 2 + parity;
+      return scatter->updates()->shape == half && scatter->index == index;
+    };
+    Value even = earlier, odd = x;
+    if (!writes(even, 0)) std::swap(even, odd);
+    if (half.back() * 2 != x->shape.back() || !writes(even, 0) || !writes(odd, 1)) return nullptr;
+    auto part = [&](Value scatter) { return b_.reshape(scatter->updates(), joined(half, {1})); };
+    return b_.reshape(b_.concat({part(even), part(odd)}, x->rank()), x->shape);
   }
 
   // A write to a slice of a computed value becomes a select between the two, which can be fused. A

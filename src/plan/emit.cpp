@@ -299,6 +299,13 @@ class Emitter {
 
   int concat(Value x, Index index, int guard) {
     Expr& along = index[x->axes[0]];
+    // Both elements of a pair exist, so their loads need no guard, which would differ between the
+    // lanes of a vector.
+    if (forms_pairs(*x) && along.has_variables()) {
+      const int is_second = not_negative(std::exchange(along, 0) - 1);
+      const int first = evaluate(x->in[0], index, guard);
+      return select(is_second, evaluate(x->in[1], index, guard), first);
+    }
     int result = kNone;
     for (Value part : x->in) {
       const Expr length = part->shape[x->axes[0]];

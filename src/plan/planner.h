@@ -26,6 +26,12 @@ constexpr bool is_anchor(Op op) {
 // No step computes these: they are in memory from the start.
 constexpr bool is_given(Op op) { return op == Op::input || op == Op::weight || op == Op::seed; }
 
+// Whether a concat interleaves two tensors element by element, as a rotary embedding does.
+inline bool forms_pairs(const Node& concat) {
+  return concat.in.size() == 2 && concat.axes[0] == concat.rank() - 1 &&
+         concat.in[0]->shape.back() == 1 && concat.in[1]->shape.back() == 1;
+}
+
 // Puts a `copy` under each operand of an anchor, each output and each update, which forces that
 // value into memory. A copy that has a `name` is never merged with another or left out.
 Graph insert_copies(const Graph& graph);

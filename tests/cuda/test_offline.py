@@ -105,6 +105,34 @@ def test_the_largest_tiles_fit(arch):
     assert any("flash" in name for name in compiled(flash("f16", 2048, 256, None, False), arch))
 
 
+@pytest.mark.parametrize(
+    ("index", "is_vector"),
+    [
+        ("4*(i1/2) + 1 - i1", True),  # Neighbours change places.
+        ("i1/2", True),
+        ("2*(i1/2) + 1", True),
+        ("2*(i1/2)", False),  # The vector's last element might lie past the tensor's end.
+        ("i1/2 + 1", False),  # It is not aligned.
+    ],
+)
+def test_a_load_that_shuffles_its_lanes_takes_one_vector(index, is_vector):
+    g = Case()
+    g.output(g.node("view", [g.input("f16", [100, 64])], "f16", [100, 64], f"index=[i0, {index}]"))
+    (kernel,) = _core.compile_for(g.graph(), "sm_90a", library_dirs())
+    assert ("_vector.load" in kernel["source"]) == is_vector
+
+
+def test_the_groups_of_a_long_window_reach_wgmma():
+    text = """
+        %x = input() f16[8, 500, 768] name="x"
+        %w = weight() f16[768, 128, 48] name="w"
+        %y = conv(%x, %w) f16[8, 501, 768] stride=[1] padding=[64] dilation=[1] groups=16
+        output %y
+    """
+    kernels = _core.compile_for(_core.parse(text), "sm_90a", library_dirs())
+    assert kernels[-1]["name"].startswith("wgmma")
+
+
 def test_bfloat16_attention_is_emulated_where_it_is_lacking():
     assert compiled(flash("bf16", 1, 64, None, False), "sm_75")
     assert any("flash" in name for name in compiled(flash("bf16", 1, 64, None, False), "sm_120"))

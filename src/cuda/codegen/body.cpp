@@ -1,5 +1,7 @@
 #include "cuda/codegen/body.h"
 
+#include <bit>
+
 namespace kiln::cuda {
 namespace {
 
@@ -87,18 +89,56 @@ const char* VectorLoop::precision(int i) const {
   return !precise_[i] && contains(kQuick, x.fn) ? "quick" : "fn";
 }
 
+// Whether a load's or store's guard and positions are the same for all lanes.
+bool VectorLoop::has_uniform_operands(int i) const {
+  const Instruction& x = loop.code[i];
+  return std::ranges::none_of(loop.dependencies(i), [&](int j) {
+    return varies_along(j) && (x.in.empty() || j != x.in[0] || j == x.guard);
+  });
+}
+
 int VectorLoop::vector_bytes(int i) const {
   const Instruction& x = loop.code[i];
   const Axis* axis = varies_along(i);
   const bool accesses = x.kind == Instruction::load || x.kind == Instruction::store;
-  if (!accesses || !axis || x.fn != Fn::none) return 0;
-  for (int j : loop.dependencies(i))
-    if (varies_along(j) && (x.in.empty() || j != x.in[0] || j == x.guard)) return 0;
+  if (!accesses || !axis || x.fn != Fn::none || !has_uniform_operands(i)) return 0;
   const Expr start = x.expr - axis->lane;
   if (start.depends_on(axis->lane)) return 0;
   const int64_t size = byte_size(x.dtype);
   const int64_t bytes = alignment_of(start * size, std::min(kAlignment, size * axis->width));
   return bytes >= 4 && bytes > size ? static_cast<int>(bytes) : 0;
+}
+
+std::optional<VectorLoop::Shuffle> VectorLoop::shuffle_of(int i) const {
+  const Instruction& x = loop.code[i];
+  const Axis* axis = varies_along(i);
+  if (x.kind != Instruction::load || !axis || !has_uniform_operands(i)) return std::nullopt;
+  auto in_lane = [&](Expr address, int lane) { return substitute(address, {{axis->lane, lane}}); };
+  const Expr first = in_lane(x.expr, 0), offset = x.expr - first;
+  if (offset.leaves() != Index{axis->lane}) return std::nullopt;
+  const Ints offsets = mapped(sequence(0, axis->width), [&](int64_t lane) {
+    return in_lane(offset, static_cast<int>(lane)).hint();
+  });
+  const auto [low, high] = std::ranges::minmax(offsets);
+  if (high - low >= axis->width) return std::nullopt;
+  const auto elements = static_cast<int>(std::bit_ceil(static_cast<uint64_t>(high - low + 1)));
+  const int size = byte_size(x.dtype), bytes = std::min<int>(kAlignment, elements * size);
+  if (elements == 1 || bytes < 4 || bytes == size) return std::nullopt;
+
+  // The vector must not reach past the tensor's end, so some load has to want its last element.
+  auto is_loaded = [&](Expr address) {
+    return std::ranges::any_of(loop.code, [&](const Instruction& y) {
+      return y.kind == Instruction::load && y.slot == x.slot && y.guard == x.guard &&
+             (in_lane(y.expr, 0) == address || in_lane(y.expr, axis->width - 1) == address ||
+              in_lane(y.expr, axis->width - 2) == address);
+    });
+  };
+  for (int64_t before = 0; before + high - low < elements && before * size < bytes; before++) {
+    const Expr start = first + low - before;
+    if (alignment_of(start * size, bytes) == bytes && is_loaded(start + elements - 1))
+      return Shuffle{start, elements, bytes};
+  }
+  return std::nullopt;
 }
 
 std::string combiner(Fn fn) {
@@ -218,6 +258,7 @@ void Body::write(int i) {
     out_.line("{} {};", pack_type(i), name_of(i));
     return fill(i);
   }
+  if (const auto shuffle = vectors_.shuffle_of(i)) return write_shuffled(i, *shuffle);
   const VectorLoop::Axis* axis = vectors_.varies_along(i);
   auto define = [&](std::string_view type, const std::string& name, const std::string& text) {
     if (!axis) return out_.line("const {} {} = {};", type, name, text);
@@ -228,6 +269,32 @@ void Body::write(int i) {
   const std::string name = name_of(i) + "_at";
   define("Index", name, fmt::format("{} ? {} : 0", value(i), value(x.in[0])));
   variables_[x.expr.atom()] = axis ? name + "[l]" : name;
+}
+
+// The lanes are unrolled, so the compiler picks their elements from registers.
+void Body::write_shuffled(int i, const VectorLoop::Shuffle& shuffle) {
+  const Instruction& x = loop_.code[i];
+  const VectorLoop::Axis& axis = *vectors_.varies_along(i);
+  // The compiler does not merge equal loads that have a guard.
+  auto holds_vector = [&](int j) {
+    const Instruction& y = loop_.code[j];
+    return y.kind == Instruction::load && y.slot == x.slot && y.guard == x.guard &&
+           y.domain == x.domain && y.expr == shuffle.start + axis.lane &&
+           shuffle.elements == axis.width && vectors_.vector_bytes(j);
+  };
+  int plain = 0;
+  while (plain < loop_.code.size() && !holds_vector(plain)) plain++;
+  std::string vector = name_of(i) + "_vector";
+  if (plain < loop_.code.size()) {
+    value(plain);
+    vector = name_of(plain);
+  } else {
+    out_.line("Pack<{}, {}> {};", x.dtype, shuffle.elements, vector);
+    out_.line("{}.load<{}>({} + ({}){});", vector, shuffle.bytes, out_.pointer(x.slot, x.dtype),
+              index(shuffle.start), x.guard == kNone ? "" : ", " + value(x.guard));
+  }
+  out_.line("{0} {1}[{2}]; EACH(l, {2}) {1}[l] = {3}[{4}];", compute_type(x.dtype), name_of(i),
+            axis.width, vector, index(x.expr - shuffle.start));
 }
 
 void Body::store(int i) {

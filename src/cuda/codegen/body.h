@@ -24,6 +24,13 @@ class VectorLoop {
   const Axis& inner(int domain) const { return axes[loop.outer.size() + domain]; }
   // How many bytes each access of a load or store takes if it moves whole vectors, else 0.
   int vector_bytes(int i) const;
+  // The aligned vector that holds all lanes of a load which takes them in another order, or takes
+  // some twice, as x[i / 2 * 2 + 1] does.
+  struct Shuffle {
+    Expr start;
+    int elements, bytes;  // In the vector, and in each access.
+  };
+  std::optional<Shuffle> shuffle_of(int i) const;
   // The namespace of functions.cuh that holds the form of a map that its users can bear.
   const char* precision(int i) const;
 
@@ -31,6 +38,7 @@ class VectorLoop {
   std::vector<Axis> axes;
 
  private:
+  bool has_uniform_operands(int i) const;
   void find_lanes();
   void find_precision();
   std::vector<int> lanes_, users_;
@@ -62,6 +70,7 @@ class Body {
 
  private:
   void write(int i);
+  void write_shuffled(int i, const VectorLoop::Shuffle& shuffle);
   std::string expression(int i);
   std::string index(Expr e);
   std::string variable(const Atom* x);
