@@ -21,7 +21,6 @@ Graph reshape_contractions(const Graph&, const PassOptions&);
 Graph interleave_gates(const Graph&, const PassOptions&);
 Graph merge_siblings(const Graph&, const PassOptions&);
 Graph pair_rotations(const Graph&, const PassOptions&);
-Graph fold_upsampling(const Graph&, const PassOptions&);
 Graph split_reductions(const Graph&, const PassOptions&);
 Graph split_scans(const Graph&, const PassOptions&);
 Graph mark_exact(const Graph&, const PassOptions&);

@@ -47,7 +47,6 @@ constexpr Pass kPipeline[] = {
     {"interleave-gates", interleave_gates, kCopiesWeights},
     {"merge-siblings", merge_siblings, kCopiesWeights},
     {"pair-rotations", pair_rotations, kCopiesWeights},
-    {"fold-upsampling", fold_upsampling},
     {"pack-sparse", pack_sparse},
 
     {"split-reductions", split_reductions},

@@ -40,18 +40,7 @@ class Strides {
     Ints strides = (*this)[std::ranges::max(x->in, {}, spread)];
     for (int k = 0; k < x->rank(); k++)
       if (x->shape[k] == 1) strides[k] = 0;
-    if (x->op == Op::concat) place_stacked_axis(x, strides);
     return strides;
-  }
-
-  // The axis of a stack, which its parts do not have, comes to lie just inside the one before it.
-  static void place_stacked_axis(Value concat, Ints& strides) {
-    const int64_t axis = concat->axes[0];
-    if (axis == 0 || strides[axis] != 0) return;
-    const int64_t outer = strides[axis - 1];
-    for (int64_t& stride : strides)
-      if (stride >= outer) stride *= concat->shape[axis].hint();
-    strides[axis] = outer;
   }
 
   std::vector<Ints> all_;

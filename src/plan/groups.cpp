@@ -100,7 +100,6 @@ class Grouper {
         cost_(graph.nodes.size()),
         gathers_(graph.nodes.size()),
         terms_(graph.nodes.size()),
-        is_convolved_(graph.nodes.size()),
         since_floor_(graph.nodes.size(), kUnrepeatable) {
     result_.in_memory.resize(graph.nodes.size());
     result_.constant.resize(graph.nodes.size());
@@ -112,7 +111,6 @@ class Grouper {
       cost_[node->id] = cost_of(*node);
       gathers_[node->id] = gathers_in(*node);
       terms_[node->id] = terms_in(*node);
-      is_convolved_[node->id] = is_convolved(*node);
       classify_coordinate(*node);
     }
     for (size_t id = graph_.nodes.size(); id-- > 0;) visit(graph_.nodes[id].get());
@@ -369,26 +367,12 @@ class Grouper {
 
   // When a concat is only going to be stored, its parts can be written by their producers.
   bool is_stored_in_parts(Value concat, const Group& user) const {
-    if (concat->in.size() > kMaxInlinedParts || stacks_convolutions(concat)) return true;
+    if (concat->in.size() > kMaxInlinedParts) return true;
     // Each part would be a loop that writes every other element.
     if (forms_pairs(*concat)) return false;
     if (user.value->op != Op::copy || result_.constant[concat->id]) return false;
     Value source = user.value->in[0];
     return (source->op == Op::view ? source->in[0] : source) == concat;
-  }
-
-  // Such as the phases of `fold-upsampling`. Their epilogues interleave them at no cost.
-  bool stacks_convolutions(Value concat) const {
-    const int64_t axis = concat->axes[0];
-    auto is_phase = [&](Value part) { return part->shape[axis] == 1 && is_convolved_[part->id]; };
-    return axis > 1 && axis < concat->rank() - 1 && std::ranges::all_of(concat->in, is_phase);
-  }
-
-  bool is_convolved(const Node& x) const {
-    const bool keeps_elements = x.op == Op::map || x.op == Op::cast || x.op == Op::concat ||
-                                (x.op == Op::view && numel(x.shape) == numel(x.in[0]->shape));
-    auto convolved = [&](Value v) { return is_convolved_[v->id]; };
-    return x.op == Op::conv || (keeps_elements && std::ranges::any_of(x.in, convolved));
   }
 
   static bool reads_only_memory(Value concat) {
@@ -437,8 +421,7 @@ class Grouper {
   std::vector<int> gathers_;  // Those since the last anchor or reduction. 2 stands for more too.
   // For a reduction's result, or a pointwise function of one: how many terms went into it.
   std::vector<double> terms_;
-  std::vector<bool> is_convolved_;  // It is a convolution's result, or pointwise work on one.
-  std::vector<int> since_floor_;    // The operations between it and the floors of `coordinates_`.
+  std::vector<int> since_floor_;  // The operations between it and the floors of `coordinates_`.
   std::unordered_set<Value> coordinates_;
 };
 
