@@ -447,6 +447,7 @@ def test_a_forked_child_refits_although_the_parent_has_used_several_threads():
     def in_the_child():
         torch_kiln.refit(compiled, other.state_dict())
         assert torch.get_num_threads() == 2
+        torch.set_num_threads(1)  # For the comparison.
         assert_same(compiled(x), expected)
 
     threads = torch.get_num_threads()
