@@ -39,6 +39,32 @@ Val addmm(const Call& c) {
   return accumulate(c, matmul(c, a, b));
 }
 
+// Rows [M, K] by weights [G, K, N], where the rows of group g end at offs[g]. PyTorch leaves the
+// rows after the last offset unwritten. Here they are zeros.
+Val grouped_matmul(const Call& c) {
+  const Val x = c[0].val(), w = c[1].val();
+  if (x.rank() != 2 || w.rank() != 3 || !c["offs"])
+    fail<Unsupported>("only a matrix of rows by a stack of weights, with offsets, is supported");
+  if (c["bias"]) fail<Unsupported>("a bias is not supported");
+  if (!is_half(x.dtype()) && x.dtype() != DType::f32)
+    fail<Unsupported>("{} is not supported", long_name(x.dtype()));
+  if (w.dtype() != x.dtype() || c.dtype() != x.dtype())
+    fail<Unsupported>("the operands and the result must have one dtype");
+  if (!provably_le(1, w.size(0)) || !provably_le(1, w.size(1)))
+    fail<Unsupported>("its weights may be empty");
+  Val offsets = c["offs"].val();
+  if (offsets.dtype() != DType::i32)
+    offsets =
+        clamp(offsets.cast(DType::i64), 0, std::numeric_limits<int32_t>::max()).cast(DType::i32);
+  Builder& b = c.builder();
+  b.require_equal(offsets.size(0), w.size(0), "a grouped matmul has an offset for each group");
+  Rounding rounding = c.context.options.for_matmul(w.size(1));
+  rounding.sparse = false;
+  return Val(b, b.grouped_matmul(x.unsqueeze(0).node(), transposed(w).node(), offsets.node(),
+                                 rounding))
+      .squeeze({0});
+}
+
 // A tensor whose axes have names.
 struct Labeled {
   Val value;
@@ -180,6 +206,8 @@ void add_matmuls(Rules& rules) {
     return bias ? product.widen() + bias.widen() : product;
   });
   rules.add("addmm addmv baddbmm", addmm);
+  // Transformers traces an op of its own for the dtypes that PyTorch cannot trace.
+  rules.add("_grouped_mm transformers.grouped_mm_fallback", grouped_matmul);
   rules.add("addbmm", [](const Call& c) {
     auto side_by_side = [](Val x) {
       return x.move_axis(0, 1).reshape({x.size(1), x.size(0) * x.size(2)});

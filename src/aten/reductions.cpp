@@ -115,10 +115,14 @@ Val count_bins(const Call& c) {
 }
 
 Val equal_bins(const Call& c) {
-  const Val x = c.wide(c[0]).flat();
-  if (!is_float(x.dtype())) fail<Unsupported>("histograms of integers are not supported");
+  // Eager takes integers only on a GPU, where it finds their bins in int64.
+  const DType type = is_float(c.dtype()) ? compute_type(c.dtype()) : DType::i64;
+  auto is_whole = [](const Arg& bound) { return bound.real() == std::trunc(bound.real()); };
+  if (!is_float(type) && !(is_whole(c["min"]) && is_whole(c["max"])))
+    fail<Unsupported>("a histogram of integers needs whole bounds");
+  const Val x = c.as(c[0], type).flat();
   const Expr count = c["bins"].size();
-  Val low = c.wide(c["min"]), high = c.wide(c["max"]);
+  Val low = c.as(c["min"], type), high = c.as(c["max"], type);
   if (c["min"].real() == c["max"].real()) {
     const Val least = x.reduce(Fn::min, {0}), most = x.reduce(Fn::max, {0});
     low = where(least < most, least, least - 1);
@@ -126,6 +130,13 @@ Val equal_bins(const Call& c) {
   }
   const Val bin = minimum((x - low) * x.like_size(count) / (high - low), x.like_size(count - 1));
   const Val bins = where((x >= low) & (x <= high), bin, x.like_size(count)).cast(DType::i64);
+  // Up to this many comparisons each bin counts for itself, in one kernel where a scatter takes
+  // two.
+  constexpr int64_t kMostCompared = 1 << 20;
+  if (provably_le(count * x.size(0), kMostCompared)) {
+    const Val hits = eq(iota(c.builder(), count).unsqueeze(1), bins.unsqueeze(0));
+    return hits.cast(DType::i32).sum({1}).flat().cast(c.dtype());
+  }
   return histogram(bins, bins.like(1), count, 1).cast(c.dtype());
 }
 

@@ -12,9 +12,15 @@ const char* const kVersion = KILN_VERSION;
 namespace {
 
 constexpr std::string_view kMagic = "\x89KILN\r\n\x1a";
-constexpr uint32_t kFormat = 1;
+constexpr uint32_t kFormat = 2;  // The newest that is read.
 constexpr int64_t kHeaderBytes = 24, kChecksumBytes = 8, kSectionAlignment = 64;
 constexpr int64_t kBlockBytes = 4 << 20, kMaxGraphBytes = 64 << 20;
+
+// A file gets the oldest version that has all its ops, so that as many releases as can will read
+// it.
+uint32_t oldest_format_for(std::string_view graph) {
+  return graph.find(" = grouped_matmul(") == graph.npos ? 1 : 2;
+}
 
 [[noreturn]] void refuse_foreign(std::string_view bytes) {
   auto is = [&](std::string_view start) { return bytes.starts_with(start); };
@@ -276,7 +282,7 @@ void write_engine_file(const Manifest& m, std::span<const Stored> tensors,
     fail<Unsupported>("a file holds at most {} bytes of graph and {} of manifest, not {} and {}",
                       kMaxGraphBytes, kMaxJsonBytes, m.graph.size(), text.size());
   std::string head(kMagic);
-  append_number(head, kFormat);
+  append_number(head, oldest_format_for(m.graph));
   append_number(head, static_cast<uint32_t>(text.size()));
   append_number(head, round_up(kHeaderBytes + std::ssize(text), kSectionAlignment) + data_bytes +
                           kChecksumBytes);

@@ -366,6 +366,16 @@ Value Builder::matmul(Value a, Value b, Value bias, Rounding rounding) {
   return add_node(std::move(node));
 }
 
+Value Builder::grouped_matmul(Value x, Value w, Value offsets, Rounding rounding) {
+  ensure(x->rank() == 3 && w->rank() >= 3, "a grouped matmul takes operands of rank 3");
+  const Shape shape{1, x->shape[1], numel({w->shape.begin() + 1, w->shape.end() - 1})};
+  Node node = make(Op::grouped_matmul, x->dtype, shape, {}, with(rounding, x->dtype, {}));
+  node.set_operand(Role::x, broadcast(x, {1, shape[1], w->shape.back()}));
+  node.set_operand(Role::w, w);
+  node.set_operand(Role::offsets, broadcast(offsets, {w->shape[0]}));
+  return add_node(std::move(node));
+}
+
 Value Builder::conv(Value x, Value w, Value bias, const Window& window, const Shape& result_spatial,
                     Rounding rounding) {
   ensure(x->rank() >= 3 && w->rank() >= 3, "a conv takes operands of rank 3 or more");

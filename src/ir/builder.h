@@ -97,6 +97,7 @@ class Builder {
 
   // These give the operands' dtype. `bias` and `mask` may be null; the mask is broadcast.
   Value matmul(Value a, Value b, Value bias, Rounding rounding);
+  Value grouped_matmul(Value x, Value w, Value offsets, Rounding rounding);
   Value conv(Value x, Value w, Value bias, const Window& window, const Shape& result_spatial,
              Rounding rounding);
   // The `pad` of a conv's filters w whose fill is gaps. The conv has to be marked with `gaps`.

@@ -19,6 +19,7 @@ enum class Role : uint8_t {
   group_scales,  // This and the next two are described in ir/packed_weights.h.
   sparse_values,
   sparse_positions,
+  offsets,  // Of a grouped matmul: where each group of rows ends.
 
   // Of attention.
   query,

@@ -82,6 +82,8 @@ class NodeChecker {
         return check_reduction();
       case Op::matmul:
         return check_matmul();
+      case Op::grouped_matmul:
+        return check_grouped_matmul();
       case Op::conv:
         return check_conv();
       case Op::attention:
@@ -255,6 +257,21 @@ class NodeChecker {
                x->shape[2] == w->shape[2] * weights_per_element(x->dtype, w->dtype) &&
                n_.shape == Shape{x->shape[0], x->shape[1], w->shape[1]},
            "the shapes differ");
+  }
+
+  void check_grouped_matmul() const {
+    Value x = n_.operand(Role::x), w = n_.operand(Role::w), offsets = n_.operand(Role::offsets);
+    expect(x->rank() == 3 && w->rank() >= 3, "the ranks are wrong");
+    expect((is_half(x->dtype) || x->dtype == DType::f32) && w->dtype == x->dtype &&
+               (n_.dtype == x->dtype || n_.dtype == DType::f32) && offsets->dtype == DType::i32,
+           "the dtypes are wrong");
+    const Expr columns = numel({w->shape.begin() + 1, w->shape.end() - 1});
+    expect(x->shape[0] == 1 && x->shape[2] == w->shape.back() &&
+               offsets->shape == Shape{w->shape[0]} && n_.shape == Shape{1, x->shape[1], columns},
+           "the shapes differ");
+    expect(provably_le(1, w->shape[0]) && provably_le(1, w->shape.back()),
+           "there may be no group, or nothing to sum");
+    expect(!n_.gaps && !n_.sparse && n_.window == Window(), "an attribute is of another op");
   }
 
   void check_conv() const {

@@ -29,31 +29,57 @@ bool converge(const std::vector<Values>& users, Value a, Value b) {
 
 // Whether x is read only as its first and its second half of columns, which then converge.
 bool is_chunked_gate(const std::vector<Values>& users, Value x) {
-  Value all = x;
-  while (only_user(users, all) && keeps_elements(only_user(users, all)) &&
-         only_user(users, all)->op != Op::map)
-    all = only_user(users, all);
+  if (x->shape[2] % (2 * kGateRun) != 0) return false;
+  // A grouped matmul takes no bias, so that is added after it, as is a mask of its unused rows.
+  const bool passes_maps = x->op == Op::grouped_matmul;
+  Value all = x, source = x;
+  while (Value user = only_user(users, all)) {
+    if (!keeps_elements(user) || (user->op == Op::map && !passes_maps)) break;
+    all = user;
+    if (user->op == Op::map) source = user;
+  }
   const Values& halves = users[all->id];
   if (halves.size() != 2) return false;
   for (Value half : halves)
     if (!half || half->op != Op::view || numel(half->shape) * 2 != numel(x->shape)) return false;
   const Element a = look_through(whole(halves[0])), b = look_through(whole(halves[1]));
-  if (a.source != x) return false;
-  const Expr apart = flatten(a.index, x->shape) - flatten(b.index, x->shape);
+  if (a.source != source || b.source != source) return false;
+  const Expr apart = flatten(a.index, source->shape) - flatten(b.index, source->shape);
   return (apart * 2 == x->shape[2] || apart * -2 == x->shape[2]) &&
          converge(users, halves[0], halves[1]);
 }
 
+// Interleaves the halves of a grouped matmul's columns. That is only a strided view of its weights,
+// which its kernels read where they lie.
+Value with_halves_interleaved(Rewriter& r, Value grouped) {
+  Node node = *grouped;
+  node.in = r[grouped->in];
+  Value w = node.operand(Role::w);
+  const Expr half = w->shape[1] / 2;
+  const Shape shape{w->shape[0], half / kGateRun, 2, kGateRun, w->shape[2]};
+  const Index i = axes_of(shape);
+  node.set_operand(Role::w, r.view(w, shape, {i[0], i[2] * half + i[1] * kGateRun + i[3], i[4]}));
+  return r.add_node(std::move(node));
+}
+
 }  // namespace
 
-Graph interleave_gates(const Graph& graph, const PassOptions&) {
+Graph interleave_gates(const Graph& graph, const PassOptions& options) {
   const std::vector<Values> users_of = users(graph);
   std::unordered_map<Value, Values> gates;  // For each matmul, all those of its gate.
-  for (const Values& family : sibling_families(graph)) {
+  for (const auto& node : graph.nodes) {
+    Value x = node.get();
+    if (x->op == Op::grouped_matmul && x->operand(Role::w)->rank() == 3 &&
+        is_chunked_gate(users_of, x))
+      gates[x] = {x};
+  }
+  // A plain matmul's weights are copied, which live ones would be in each call.
+  for (const Values& family :
+       options.live_weights ? std::vector<Values>() : sibling_families(graph)) {
     for (size_t k = 0; k < family.size() && family[0]->op == Op::matmul; k++) {
       Value a = family[k];
       if (gates.contains(a) || a->shape[2] % kGateRun != 0) continue;
-      if (a->shape[2] % (2 * kGateRun) == 0 && is_chunked_gate(users_of, a)) gates[a] = {a};
+      if (is_chunked_gate(users_of, a)) gates[a] = {a};
       Value b = k + 1 < family.size() ? family[k + 1] : nullptr;
       if (b && b->shape == a->shape && converge(users_of, a, b)) gates[a] = gates[b] = {a, b};
     }
@@ -63,9 +89,11 @@ Graph interleave_gates(const Graph& graph, const PassOptions&) {
     if (found == gates.end()) return nullptr;
     const Values& gate = found->second;
     const Expr half = gate.size() == 1 ? old->shape[2] / 2 : old->shape[2];
-    Value both = side_by_side(r, gate, [&](Expr column) {
+    auto order = [&](Expr column) {
       return column / kGateRun % 2 * half + column / (2 * kGateRun) * kGateRun + column % kGateRun;
-    });
+    };
+    Value both = old->op == Op::grouped_matmul ? with_halves_interleaved(r, old)
+                                               : side_by_side(r, gate, order);
     Index i = axes_of(old->shape);
     const Expr column = i[2] + (old == gate[0] ? 0 : half), n = column % half;
     i[2] = n / kGateRun * (2 * kGateRun) + n % kGateRun + column / half * kGateRun;

@@ -9,11 +9,10 @@ namespace {
 constexpr int64_t kMinDepth = 8;  // Below this a matmul transforms coordinates, and gains nothing.
 
 bool only_moves(Value x) { return x->op == Op::view || x->op == Op::pad || x->op == Op::concat; }
-bool is_heavy(Value x) { return is_contraction(x) || x->op == Op::attention; }
 
 // The operands that a contraction or attention multiplies.
 Values factors_of(Value x) {
-  if (is_contraction(x)) return {x->operand(Role::x), x->operand(Role::w)};
+  if (x->op != Op::attention) return {x->operand(Role::x), x->operand(Role::w)};
   return {x->operand(Role::query), x->operand(Role::key), x->operand(Role::value)};
 }
 
@@ -57,7 +56,8 @@ std::vector<bool> find_spectra(const Graph& graph, const std::vector<bool>& from
   auto passes_on = [&](Value x) {
     if (x->is(Fn::mul)) return std::ranges::none_of(x->in, normalizes);
     if (x->is(Fn::div) || x->is(Fn::pow)) return !is_spectrum(x->in[1]);
-    if (is_contraction(x)) return !x->operand(Role::bias);  // A bank of filters.
+    if (is_contraction(x) || x->op == Op::grouped_matmul)
+      return !x->operand(Role::bias);  // A bank of filters.
     return keeps_magnitude(x) || x->is(Fn::sqrt);
   };
   for (const auto& node : graph.nodes) {
@@ -108,7 +108,7 @@ std::vector<bool> find_digit_sensitive(const Graph& graph) {
   std::vector<bool> precise(graph.nodes.size());
   for (size_t id = graph.nodes.size(); id-- > 0;) {
     Value x = graph.nodes[id].get();
-    if (is_heavy(x) || !(precise[id] || needs_all_digits(x))) continue;
+    if (sums_products(x) || !(precise[id] || needs_all_digits(x))) continue;
     for (Value v : x->in)
       if (is_float(v->dtype)) precise[v->id] = true;
   }
@@ -122,7 +122,7 @@ std::vector<bool> find_float32_results(const Graph& graph) {
   for (const Update& update : graph.updates) kept[update.value->id] = true;
   for (size_t id = graph.nodes.size(); id-- > 0;) {
     Value x = graph.nodes[id].get();
-    if (is_heavy(x) && x->full_precision)
+    if (sums_products(x) && x->full_precision)
       for (Value v : factors_of(x)) kept[v->id] = true;
     if (only_moves(x) && kept[id])
       for (Value v : x->in) kept[v->id] = true;
@@ -154,7 +154,8 @@ class Lowerer {
     for (const auto& node : graph.nodes) {
       Value x = node.get();
       lowered_[x->id] =
-          is_heavy(x) && gains_from_lowering(x) && !x->full_precision && !is_left_alone(x->id) &&
+          sums_products(x) && gains_from_lowering(x) && !x->full_precision &&
+          !is_left_alone(x->id) &&
           std::ranges::none_of(factors_of(x), [&](Value v) { return needs_range[v->id]; });
     }
     for (size_t id = graph.nodes.size(); id-- > 0;) narrow_operands(graph.nodes[id].get());

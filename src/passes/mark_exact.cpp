@@ -22,7 +22,7 @@ std::vector<bool> shows_in_wide_output(const Graph& graph) {
     shown[output.value->id] = is_float(output.value->dtype) && !is_half(output.value->dtype);
   for (size_t id = graph.nodes.size(); id-- > 0;) {
     Value x = graph.nodes[id].get();
-    if (!shown[id] || x->quantizes() || is_contraction(x) || x->op == Op::attention) continue;
+    if (!shown[id] || x->quantizes() || sums_products(x)) continue;
     for (Value v : x->in) shown[v->id] = true;
   }
   return shown;
@@ -36,7 +36,8 @@ Graph mark_exact(const Graph& graph, const PassOptions&) {
   const std::vector<bool> shown = shows_in_wide_output(graph);
   return rewrite(graph, [&](Rewriter& r, Value old) -> Value {
     if (old->quantizes()) return nullptr;
-    const bool rounds = old->op == Op::map || old->op == Op::cast || is_contraction(old);
+    const bool rounds = old->op == Op::map || old->op == Op::cast || is_contraction(old) ||
+                        old->op == Op::grouped_matmul;
     if (!(decides[old->id] && rounds) && !(shown[old->id] && old->op == Op::cast)) return nullptr;
     Node node = *old;
     node.exact = true;

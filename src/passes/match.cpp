@@ -45,7 +45,7 @@ std::vector<bool> feeding(const Graph& graph, bool (*test)(Value)) {
   std::vector<bool> feeds(graph.nodes.size());
   for (size_t id = graph.nodes.size(); id-- > 0;) {
     Value x = graph.nodes[id].get();
-    if (is_contraction(x) || x->op == Op::attention) continue;
+    if (sums_products(x)) continue;
     if ((!feeds[id] || x->quantizes()) && !test(x)) continue;
     for (Value v : x->in)
       if (is_float(v->dtype)) feeds[v->id] = true;

@@ -44,7 +44,7 @@ constexpr Pass kPipeline[] = {
     {"decompose-attention", decompose_attention},
     {"scale-filters", scale_filters},
     {"reshape-contractions", reshape_contractions},
-    {"interleave-gates", interleave_gates, kCopiesWeights},
+    {"interleave-gates", interleave_gates},
     {"merge-siblings", merge_siblings, kCopiesWeights},
     {"pair-rotations", pair_rotations, kCopiesWeights},
     {"pack-sparse", pack_sparse},

@@ -192,8 +192,8 @@ std::optional<Expr> pair_read_by(const Group& group, Value matmul) {
 // The epilogue then walks pairs of columns, so the gate must be the matmul's only reader.
 bool fuse_gate(Cluster& c, const FusionCandidate& candidate, const Layouts& layouts) {
   Value matmul = c.anchor;
-  if (!matmul || matmul->op != Op::matmul || !c.members.empty() || !candidate.is_only_reader)
-    return false;
+  if (!matmul || (matmul->op != Op::matmul && matmul->op != Op::grouped_matmul)) return false;
+  if (!c.members.empty() || !candidate.is_only_reader) return false;
   const Shape& shape = candidate.group.value->shape;
   const Expr columns = matmul->shape[2];
   if (columns % (2 * kGateRun) != 0 || numel(matmul->shape) != numel(shape) * 2) return false;

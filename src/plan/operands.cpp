@@ -51,6 +51,8 @@ class Copier {
       case Op::matmul:
         align_depth(node);
         return anchor(node, {1, 1});
+      case Op::grouped_matmul:
+        return anchor(node, {});
       case Op::conv:
         return conv(node);
       case Op::attention:

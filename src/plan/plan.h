@@ -50,8 +50,8 @@ struct Access {
 
 struct Step : Attributes {
   // map: `loops`, which are independent of each other.
-  // matmul, conv: operands as in the IR; loops[0] is the epilogue, which stores the results.
-  //   A matmul may have a `prologue`.
+  // matmul, grouped_matmul, conv: operands as in the IR; loops[0] is the epilogue, which stores the
+  //   results. A matmul may have a `prologue`.
   // attention: operands as in the IR, and result.
   // scan, sort: x and result, both [before, along, after].
   // call: x and result, both dense. A user's kernel has any number of x, and result comes last.

@@ -12,7 +12,9 @@ namespace kiln::planning {
 
 // An epilogue is generated code that takes each result from a kernel's registers, and stores it or
 // what fused groups make of it.
-constexpr bool has_epilogue(Op op) { return op == Op::matmul || op == Op::conv; }
+constexpr bool has_epilogue(Op op) {
+  return op == Op::matmul || op == Op::grouped_matmul || op == Op::conv;
+}
 // These have no epilogue. Their step writes an operand in the role `result`.
 constexpr bool writes_result(Op op) {
   return op == Op::attention || op == Op::scan || op == Op::sort || op == Op::call;

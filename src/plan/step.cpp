@@ -90,7 +90,8 @@ std::string Step::title() const {
 
 double Step::flops(const Sizes& sizes) const {
   auto count = [&](Expr e) { return static_cast<double>(sizes(e)); };
-  if (op == Op::matmul) return 2 * count(numel(shape)) * count(operand(Role::x).shape[2]);
+  if (op == Op::matmul || op == Op::grouped_matmul)
+    return 2 * count(numel(shape)) * count(operand(Role::x).shape[2]);
   if (op == Op::conv) {
     const Shape& filter = operand(Role::w).shape;
     return 2 * count(numel(shape)) * count(numel(Shape(filter.begin() + 1, filter.end())));

@@ -117,6 +117,18 @@ class Case:
             "matmul", operands, dtype or a.dtype, [*a.shape[:2], b.shape[1]], attributes
         )
 
+    def grouped_matmul(self, x, w, fill, attributes="", dtype=None):
+        """`fill` gives the offsets."""
+        operands = [x, w, self.input("i32", w.shape[:1], fill)]
+        shape = [*x.shape[:2], w.shape[1]]
+        return self.node("grouped_matmul", operands, dtype or x.dtype, shape, attributes)
+
+    def gate(self, y):
+        """The first half of the columns times the size of the second."""
+        shape = [*y.shape[:2], y.shape[2] // 2]
+        a, b = (self.view(y, shape, f"i0, i1, i2 + {first}") for first in (0, shape[2]))
+        return self.cast(self.map("mul", a, self.map("abs", b)), y.dtype)
+
     def decoding(self, x, columns, stored, group=0, terms=1):
         """x times quantized weights, with a scale, and perhaps an offset, for each group."""
         depth = x.shape[2]
@@ -224,6 +236,15 @@ def among(values):
 
 def below(limit):
     return lambda shape: torch.randint(limit, shape)
+
+
+def ascending(most):
+    """Offsets of groups, of which about a third are empty. Rows may follow the last."""
+
+    def fill(shape):
+        return (torch.randint(most + 1, shape).sort()[0] * (torch.rand(shape) < 0.7)).cummax(0)[0]
+
+    return fill
 
 
 def two_of_four(shape):

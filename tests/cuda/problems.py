@@ -3,7 +3,7 @@
 import math
 
 import torch
-from ir_cases import DTYPES, Case, among, two_of_four
+from ir_cases import DTYPES, Case, among, ascending, two_of_four
 
 # (input, filter, window)
 CONVOLUTIONS = [
@@ -37,6 +37,17 @@ def matmul(dtype, batch, m, n, k, affine, tail=None, shared=False):
             g.map("mul", y, g.map("abs", g.matmul(x, g.weight(dtype, w.shape), affine))), dtype
         )
     return g.output(g.permute(y, [0, 2, 1]) if tail == "transpose" else y)
+
+
+def grouped(dtype, groups, m, n, k, tail=None):
+    g = Case()
+    x, w = g.input(dtype, [1, m, k]), g.weight(dtype, [groups, n, k])
+    y = g.grouped_matmul(x, w, ascending(m), "tf32" * (dtype == "f32"))
+    if tail == "routed":  # Each row is weighed by a number that it looks up.
+        table, places = g.input(dtype, [7]), g.input("i64", [m], among(range(7)))
+        weights = g.node("gather", [table, places], dtype, [m], "index=[0] axes=[0]")
+        y = g.cast(g.map("mul", y, g.view(weights, y.shape, "i1")), dtype)
+    return g.output(g.gate(y) if tail == "gate" else y)
 
 
 def conv(dtype, x, w, affine=1, residual=False, **window):

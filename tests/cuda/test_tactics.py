@@ -7,7 +7,7 @@ import os
 import pytest
 import torch
 from ir_cases import EMULATES_HOPPER, Case, among, on_gpu, variants
-from problems import attend, conv, eight_bit, matmul, reduction, scan, sparse, weight_only
+from problems import attend, conv, eight_bit, grouped, matmul, reduction, scan, sparse, weight_only
 
 from torch_kiln import _core
 
@@ -31,6 +31,8 @@ SMALL = [
     (matmul, "f16", 1, 3, 50, 22, 2, "residual"),
     (matmul, "bf16", 1, 2, 64, 520, 1, "gate"),
     (matmul, "f64", 2, 131, 67, 53, 1),
+    (grouped, "bf16", 5, 301, 272, 200, "gate"),
+    (grouped, "f16", 67, 8, 131, 520, "routed"),
     (conv, "f16", [3, 13, 11, 256], [136, 3, 3, 256], 2, True, {"padding": 1}),
     (conv, "bf16", [2, 17, 19, 72], [24, 2, 3, 72], 1, False, {"stride": (2, 3), "dilation": 2}),
     (conv, "f32", [1, 23, 9, 128], [50, 3, 3, 128], 1, True, {"stride": 2, "padding": (2, 1)}),

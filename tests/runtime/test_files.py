@@ -112,7 +112,7 @@ def test_a_foreign_or_newer_file_is_refused_with_the_cause(host_engine, tmp_path
         "git lfs pull": b"version https://git-lfs.github.com/spec/v1\n",
         "text mode": content.replace(b"\r\n", b"\n"),
         "damaged": content + b"\n",
-        "format version 2.*Upgrade": join(*split(content), version=2),
+        "format version 3.*Upgrade": join(*split(content), version=3),
     }.items():
         (tmp_path / "bad.kiln").write_bytes(bad)
         with pytest.raises(InputError, match=f"bad.kiln.*{cause}"):

@@ -58,6 +58,11 @@ DEPENDENT = {
     "shifted": lambda x: F.pad(x.sum(1).flatten(), (1, -1)).view(-1, 4),
     "looked_up": lambda x: x.sum(1)[x[:, 0].argmax(1) * 0],
     "attended": lambda x: F.scaled_dot_product_attention(*[x.sum(1)[None, None]] * 3),
+    "grouped": lambda x: torch._grouped_mm(
+        x.sum(1).repeat(1, 2).bfloat16(),
+        torch.arange(128).view(2, 8, 8).bfloat16(),
+        torch.tensor([1, 99], dtype=torch.int32),
+    ),
     "selected": lambda x: x[x > 0],
     "branch": _on_data,
     "random": lambda x: x + torch.rand_like(x),

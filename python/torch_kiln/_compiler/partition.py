@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from .._common.settings import CompilationSettings
-from .._graph.aliasing import Aliasing
+from .._graph.aliasing import Aliasing, storages_of
 from .._graph.nodes import calls_of, has_effect, matching_ops
 
 
@@ -51,11 +51,16 @@ def excluded_nodes(graph: fx.Graph, settings: CompilationSettings) -> dict[fx.No
 
 
 def partition(
-    graph: fx.Graph, aliasing: Aliasing, refused: Collection[fx.Node], min_block_size: int
+    graph: fx.Graph,
+    aliasing: Aliasing,
+    refused: Collection[fx.Node],
+    min_block_size: int,
+    weights: Iterable[fx.Node] = (),
 ) -> list[Segment]:
     """Segments in the order in which they run, with `refused` in those of PyTorch."""
     predecessors = _predecessors(graph, aliasing)
     in_torch = set(refused)
+    in_torch |= _views_of_weights_for(in_torch, weights)
     while True:
         segments = min(
             (_schedule(predecessors, in_torch, last) for last in (True, False)),
@@ -70,6 +75,19 @@ def partition(
         if not evicted:
             return segments
         in_torch |= evicted
+
+
+def _views_of_weights_for(in_torch: set[fx.Node], weights: Iterable[fx.Node]) -> set[fx.Node]:
+    """The views through which these nodes read weights. An engine would return copies of them."""
+    memory = set().union(*map(storages_of, weights))
+    views: set[fx.Node] = set()
+    readers = list(in_torch)
+    while readers:
+        for node in readers.pop().all_input_nodes:
+            if node.op == "call_function" and node not in views and storages_of(node) & memory:
+                views.add(node)
+                readers.append(node)
+    return views
 
 
 def _predecessors(graph: fx.Graph, aliasing: Aliasing) -> dict[fx.Node, set[fx.Node]]:

@@ -140,7 +140,9 @@ def assemble(
                 + (list_ops(reasons) or f"  {refusal}")
             )
         least = settings.min_block_size if reasons else 0
-        segments = partition(graph, aliasing, {*reasons, *pinned}, least)
+        held = {*capture.owned, *capture.borrowed}
+        weights = [n for n in graph.nodes if n.name in held and not aliasing.is_written(n)]
+        segments = partition(graph, aliasing, {*reasons, *pinned}, least, weights)
         if settings.dryrun:
             print_dry_run(segments, reasons, settings)
             segments = [Segment(False, calls_of(graph))]

@@ -107,7 +107,7 @@ void write_term(Source& out, const Contraction& c) {
 
 Contraction::Contraction(const Step& step) : operand(step.operand(Role::x).dtype) {
   const Shape &shape = step.shape, &b = step.operand(Role::w).shape;
-  if (step.op == Op::matmul) {
+  if (step.op != Op::conv) {
     std::tie(batches, rows, columns, depth) =
         std::tie(shape[0], shape[1], shape[2], step.operand(Role::x).shape[2]);
     return;
@@ -116,6 +116,20 @@ Contraction::Contraction(const Step& step) : operand(step.operand(Role::x).dtype
   rows = numel({shape.begin(), shape.end() - 1});
   columns = shape.back() / batches;
   depth = numel({b.begin() + 1, b.end()});
+}
+
+Expr grouped_weight_address(const Step& step, Expr group, Expr column, Expr k) {
+  const Operand& w = step.operand(Role::w);
+  const Index columns = unflatten(column, {w.shape.begin() + 1, w.shape.end() - 1});
+  return dot(joined(joined({group}, columns), {k}), w.strides);
+}
+
+Expr groups_in_use(const Step& step) { return min(step.operand(Role::w).shape[0], step.shape[1]); }
+
+Expr weights_read(const Step& step) {
+  Shape shape = step.operand(Role::w).shape;
+  if (step.op == Op::grouped_matmul) shape[0] = groups_in_use(step);
+  return numel(shape);
 }
 
 bool has_plain_filter(const Operand& w) {

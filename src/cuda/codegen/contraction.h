@@ -12,6 +12,13 @@ struct Contraction {
   DType operand;
 };
 
+// Of a grouped matmul: the address of a weight, without the operand's offset.
+Expr grouped_weight_address(const Step& step, Expr group, Expr column, Expr k);
+// How many of its groups can have rows at once.
+Expr groups_in_use(const Step& step);
+// The most elements of w that any step with weights reads.
+Expr weights_read(const Step& step);
+
 // Defines what kernels/epilogue.cuh asks for. The epilogue holds up to `loads_ahead` of its loads
 // in registers while the product is computed.
 void write_contraction(Source& out, size_t loads_ahead = 3);

@@ -6,10 +6,15 @@
 //   WARPS_M             with tensor cores, how many warps lie along the rows; else 0
 //   X_VECTOR, W_VECTOR  how many elements of depth each operand has in one aligned run
 //   x_at, w_at          the address of such a run, or null where it is padding
+//   GROUPED             for a grouped matmul, with what row_groups.cuh needs. The batch that w_at
+//                       takes is then the group.
 #pragma once
 
 #include "epilogue.cuh"
 #include "smem.h"
+#ifdef GROUPED
+#include "row_groups.cuh"
+#endif
 
 constexpr int kSliceDepth = SLICE / sizeof(Operand);
 constexpr kiln::smem::Tiled kLayout{TILE_M, TILE_N, SLICE, STAGES, sizeof(Sum)};
@@ -106,22 +111,39 @@ struct Multiplier<T, 0> {
 KERNEL(1) {
   a.control.release_if(kAtEntry);
   char* const memory = shared_memory();
+#ifdef GROUPED
+  a.control.wait();  // An earlier kernel writes the offsets.
+  const Index across = ceil_div(columns(a), TILE_N), block = blockIdx.x, batch = 0;
+  const RowTile tile = find_row_tile<TILE_M>(a, block / across);
+  if (tile.first == tile.end) return a.control.finish();
+  const Index row = tile.first, column = block % across * TILE_N, matrix = tile.group;
+  const Index steps = matrix < groups(a) ? ceil_div(depth(a), kSliceDepth) : 0;
+  auto end_of_rows = [&] { return tile.end; };
+  // The epilogue skips a row past the edge, so the next group's rows are moved there.
+  auto own_row = [&](Index i) { return i < tile.end ? i : rows(a); };
+#else
   const Index across = ceil_div(columns(a), TILE_N), down = ceil_div(rows(a), TILE_M);
   const Index block = blockIdx.x, batch = block / across / down;
   const Index row = block / across % down * TILE_M, column = block % across * TILE_N;
   const Index steps = ceil_div(depth(a), kSliceDepth);
+  const Index& matrix = batch;
+  auto end_of_rows = [&] { return rows(a); };
+  auto own_row = [](Index i) { return i; };
+#endif
   auto start = [&](Index step) {
     char* stage = memory + step % STAGES * kStageBytes;
     if (step < steps) {
-      fetch<TILE_M, X_VECTOR>(a, stage, row, rows(a), step * kSliceDepth,
+      fetch<TILE_M, X_VECTOR>(a, stage, row, end_of_rows(), step * kSliceDepth,
                               [&](Index i, Index k) { return x_at(a, batch, i, k); });
       fetch<TILE_N, W_VECTOR>(a, stage + TILE_M * kPitch, column, columns(a), step * kSliceDepth,
-                              [&](Index i, Index k) { return w_at(a, batch, i, k); });
+                              [&](Index i, Index k) { return w_at(a, matrix, i, k); });
     }
     commit_copies();
   };
 
+#ifndef GROUPED
   a.control.wait();
+#endif
   constexpr int kAcross = TILE_N / Piece::kColumns;
   const int piece_column = threadIdx.x % kAcross * Piece::kColumns;
   Affine affine[Piece::kColumns];
@@ -151,13 +173,14 @@ KERNEL(1) {
 #pragma unroll 1
   for (int first = threadIdx.x / kAcross; first < TILE_M; first += kAtOnce * kDown) {
     Piece pieces[kAtOnce];
-    EACH(l, kAtOnce) pieces[l].load(a, batch, row + first + l * kDown, column + piece_column);
+    EACH(l, kAtOnce)
+      pieces[l].load(a, batch, own_row(row + first + l * kDown), column + piece_column);
     UNROLL for (int k = 0; k < kAtOnce; k++) {
       const int i = first + k * kDown;
       Wide<Result> x[Piece::kColumns];
       EACH(l, Piece::kColumns)
         x[l] = cast<Result>(affine[l](sums[i * kSumPitch + piece_column + l]));
-      pieces[k].finish(a, batch, row + i, column + piece_column, x);
+      pieces[k].finish(a, batch, own_row(row + i), column + piece_column, x);
     }
   }
   a.control.finish();

@@ -24,6 +24,12 @@ constexpr Tile kTensorCoreTiles[] = {
     {.rows = 32, .columns = 32, .threads = 128, .warps_m = 2, .slice = 64, .stages = 2},
     {.rows = 16, .columns = 32, .threads = 64, .warps_m = 1, .slice = 128, .stages = 8},
 };
+// A group often has few rows. A wide tile then fetches mostly weights, and few rows again.
+constexpr Tile kTilesForGroups[] = {
+    {.rows = 64, .columns = 128, .threads = 128, .warps_m = 2, .slice = 128, .stages = 3},
+    {.rows = 32, .columns = 128, .threads = 128, .warps_m = 1, .slice = 128, .stages = 4},
+    {.rows = 16, .columns = 64, .threads = 128, .warps_m = 1, .slice = 128, .stages = 6},
+};
 constexpr Tile kScalarTiles[] = {
     {.rows = 128, .columns = 128, .threads = 256, .slice = 64, .stages = 3},
     {.rows = 128, .columns = 64, .threads = 256, .slice = 64, .stages = 3},
@@ -32,6 +38,17 @@ constexpr Tile kScalarTiles[] = {
     {.rows = 32, .columns = 32, .threads = 128, .slice = 128, .stages = 4},
     {.rows = 8, .columns = 16, .threads = 128, .slice = 128, .stages = 8},
 };
+
+bool is_grouped(const Step& step) { return step.op == Op::grouped_matmul; }
+
+// How many tiles of this height cover the rows of a batch. For a grouped matmul it is the most that
+// any offsets need: each group with rows may end in a tile of one row, and so may the rows after
+// it.
+Expr row_tiles(const Step& step, int height) {
+  const Expr rows = Contraction(step).rows;
+  if (!is_grouped(step)) return ceil_div(rows, Expr(height));
+  return (rows + min(step.operand(Role::w).shape[0] + 1, rows) * (height - 1)) / height;
+}
 
 // Where element k of a row lies, and what must not be negative for it to be there.
 struct Location {
@@ -42,7 +59,9 @@ struct Location {
 Location locate(const Step& step, Role role, Expr batch, Expr row, Expr k) {
   const Operand& x = step.operand(role);
   auto address = [&](const Index& index) { return x.offset + dot(index, x.strides); };
-  if (step.op == Op::matmul) return {address({batch, row, k})};
+  if (is_grouped(step) && role == Role::w)
+    return {x.offset + grouped_weight_address(step, batch, row, k)};
+  if (step.op != Op::conv) return {address({batch, row, k})};
   const Shape& filter = step.operand(Role::w).shape;
   const Index tap = unflatten(k, {filter.begin() + 1, filter.end()});
   if (role == Role::w) return {address(joined({batch * Contraction(step).columns + row}, tap))};
@@ -74,7 +93,8 @@ void write_locator(Source& out, const char* name, Role role) {
   const Step& step = out.task().step;
   const Contraction c(step);
   Loop loop;
-  for (Expr extent : {c.batches, role == Role::w ? c.columns : c.rows, c.depth})
+  const Expr batches = is_grouped(step) ? step.operand(role).shape[0] : c.batches;
+  for (Expr extent : {batches, role == Role::w ? c.columns : c.rows, c.depth})
     loop.outer.push_back({Expr::variable(static_cast<int>(loop.outer.size()), extent), extent});
   const Location location =
       locate(step, role, loop.outer[0].variable, loop.outer[1].variable, loop.outer[2].variable);
@@ -101,8 +121,7 @@ class TiledTactic : public Tactic {
     family = "tiled";
     name = fmt::format("tiled {}x{}{} {}x{}B", tile.rows, tile.columns, tile.warps_m ? " mma" : "",
                        tile.stages, tile.slice);
-    blocks_ =
-        c.batches * ceil_div(c.rows, Expr(tile.rows)) * ceil_div(c.columns, Expr(tile.columns));
+    blocks_ = c.batches * row_tiles(task.step, tile.rows) * ceil_div(c.columns, Expr(tile.columns));
     const int sum_bytes = byte_size(compute_type(task.step.dtype));
     shared_bytes = smem::Tiled{tile.rows, tile.columns, tile.slice, tile.stages, sum_bytes}.bytes();
     estimate = microseconds(task, sizes);
@@ -117,6 +136,12 @@ class TiledTactic : public Tactic {
              run_length(task.step, Role::w));
     write_locator(out, "x_at", Role::x);
     write_locator(out, "w_at", Role::w);
+    if (const Operand& offsets = task.step.operand(Role::offsets)) {
+      out.line("#define GROUPED");
+      out.size_function("groups", offsets.shape[0]);
+      write_accessor(out, "offset_at", offsets, 1);
+      out.uses(blocks_ + task.step.shape[1] + tile_.rows);
+    }
     return {out.finish("functions.cuh", "tiled.cuh", tile_.threads, shared_bytes)};
   }
 
@@ -128,6 +153,14 @@ class TiledTactic : public Tactic {
   int shared_bytes;
 
  private:
+  // The groups of a grouped matmul are taken to be equally large.
+  int64_t busy_blocks(const Step& step, const Sizes& sizes) const {
+    if (!is_grouped(step)) return sizes(blocks_);
+    const int64_t groups = std::max<int64_t>(sizes(groups_in_use(step)), 1);
+    return groups * ceil_div(sizes(step.shape[1]), groups * tile_.rows) *
+           ceil_div(sizes(step.shape[2]), tile_.columns);
+  }
+
   // A stage is bound by arithmetic, by fetching its operands, or by their latency.
   double microseconds(const Task& task, const Sizes& sizes) const {
     const Rates& r = task.architecture.rates;
@@ -136,7 +169,7 @@ class TiledTactic : public Tactic {
     const int size = byte_size(c.operand);
     const auto steps = static_cast<double>(ceil_div(sizes(c.depth) * size, tile_.slice));
     const auto waves =
-        static_cast<double>(ceil_div(sizes(blocks_), task.architecture.multiprocessors));
+        static_cast<double>(ceil_div(busy_blocks(step, sizes), task.architecture.multiprocessors));
     const double area = tile_.rows * tile_.columns, edges = tile_.rows + tile_.columns;
     const double products = area * tile_.slice / size;
     const auto run_bytes = static_cast<double>(run_length(step, Role::x) * size);
@@ -150,8 +183,9 @@ class TiledTactic : public Tactic {
     const double busy = waves * (steps * (arithmetic + fetching / 2) + epilogue);
     const double latency = steps * r.tiled_latency / tile_.stages;
 
-    const Shape &x = step.operand(Role::x).shape, &w = step.operand(Role::w).shape;
-    const auto bytes = static_cast<double>(sizes(numel(x) + numel(w) + numel(step.shape)) * size);
+    const Expr elements =
+        numel(step.operand(Role::x).shape) + weights_read(step) + numel(step.shape);
+    const auto bytes = static_cast<double>(sizes(elements) * size);
     return r.tiled_launch +
            std::hypot(std::max(busy, latency) / r.clock, bytes / r.tiled_bandwidth);
   }
@@ -164,13 +198,16 @@ class TiledTactic : public Tactic {
 
 Tactics tiled_tactics(const Task& task, const Sizes& sizes) {
   const Step& step = task.step;
-  if (step.op != Op::matmul && step.op != Op::conv) return {};
+  if (step.op != Op::matmul && step.op != Op::conv && !is_grouped(step)) return {};
   if (step.dequantizes()) return after_unpacking(task, sizes, tiled_tactics);
   const DType dtype = step.operand(Role::x).dtype;
   const bool has_cores = task.architecture.multiplies(dtype) && (dtype != DType::f32 || step.tf32);
   Tactics tactics;
   using Tiles = std::span<const Tile>;
-  for (const Tile& tile : has_cores ? Tiles(kTensorCoreTiles) : Tiles(kScalarTiles)) {
+  const Tiles common = has_cores ? Tiles(kTensorCoreTiles) : Tiles(kScalarTiles);
+  std::vector<Tile> tiles(common.begin(), common.end());
+  if (has_cores && is_grouped(step)) std::ranges::copy(kTilesForGroups, std::back_inserter(tiles));
+  for (const Tile& tile : tiles) {
     auto tactic = std::make_shared<TiledTactic>(task, tile, sizes);
     const bool spills =
         !has_cores && byte_size(dtype) != 4 && tile.rows * tile.columns > 32 * tile.threads;

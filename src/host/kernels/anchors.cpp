@@ -196,6 +196,46 @@ class Contraction {
   int64_t taps_ = 1;
 };
 
+// The weights of these columns in one group of a grouped matmul.
+std::vector<float> weights_of_group(const Tensor& w, int64_t group, int64_t first, int64_t count) {
+  const int64_t depth = w.shape.back();
+  std::vector<float> result(count * depth);
+  for (int64_t i = 0; i < count; i++) {
+    int64_t column = first + i, start = group * w.strides[0];
+    for (size_t k = w.shape.size() - 2; k > 0; column /= w.shape[k], k--)
+      start += column % w.shape[k] * w.strides[k];
+    w.load(start, result.data() + i * depth, depth);
+  }
+  return result;
+}
+
+void multiply_groups(const Job& job) {
+  const Tensor x(job, Role::x), w(job, Role::w), offsets(job, Role::offsets);
+  const int64_t rows = x.shape[1], columns = job.sizes(job.step.shape[2]), groups = w.shape[0];
+  std::vector<std::pair<int64_t, Tile>> tiles;  // Each with its group.
+  // One more group takes the rows that follow the last offset.
+  for (int64_t group = 0, row = 0; group <= groups; group++) {
+    const auto* ends = reinterpret_cast<const int32_t*>(offsets.data);
+    const int64_t offset = group < groups ? ends[group * offsets.strides[0]] : rows;
+    const int64_t end = std::clamp(offset, row, rows);
+    for (; row < end; row = std::min(row + kTile, end))
+      for (int64_t column = 0; column < columns; column += kTile)
+        tiles.emplace_back(group, Tile{nullptr, row, std::min(kTile, end - row), column,
+                                       std::min(kTile, columns - column)});
+  }
+  const int threads = job.step.flops(job.sizes) > 1e7 ? job.threads : 1;
+  parallel_for(std::ssize(tiles), threads, [&](int64_t t) {
+    auto [group, tile] = tiles[t];
+    std::vector<float> result(tile.rows * tile.columns);
+    if (group < groups)
+      result = multiply(x.rows<float>(0, tile.first_row, tile.rows),
+                        weights_of_group(w, group, tile.first_column, tile.columns), tile.rows,
+                        tile.columns, x.shape[2]);
+    tile.values = result.data();
+    run_epilogue(job, tile);
+  });
+}
+
 // What an element of a b8 or i32 mask makes of a score.
 template <class T>
 T masked(T score, int64_t element, DType dtype, bool spelled) {
@@ -258,6 +298,7 @@ void attend(const Job& job) {
 }  // namespace
 
 void run_contraction(const Job& job) {
+  if (job.step.op == Op::grouped_matmul) return multiply_groups(job);
   with_register_type(job.step.dtype, [&]<class T>(T) { Contraction(job).run<T>(); });
 }
 

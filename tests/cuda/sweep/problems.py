@@ -4,7 +4,7 @@ import math
 import random
 
 import torch
-from ir_cases import among, below, distinct, two_of_four, whole, wide
+from ir_cases import among, ascending, below, distinct, two_of_four, whole, wide
 
 from sweep.drawing import Problem
 
@@ -93,6 +93,27 @@ def matmul(p, *_):
     if p.chance(0.2):
         y = p.cast(p.map("max", y, p.map("abs", product())), result)
     p.finish(y)
+
+
+def grouped_matmul(p, *_):
+    dtype, attributes = float_type(p)
+    dtype = "f32" if dtype == "f64" else dtype
+    most, groups = p.one_of(9, 150, 300), p.one_of(p.size(8), p.size(8), p.size(70))
+    rows, is_gated = p.varying(most, may_be_empty=True), p.chance(0.3)
+    columns, depth = p.size(144, 16 if is_gated else 1), p.size(136, p.one_of(1, 8, 8))
+    x = p.strided(dtype, [1, rows, depth])
+    w = p.one_of(p.weight, p.weight, p.strided)(dtype, [groups, columns, depth])
+    count = p.calls[-1].get(rows, rows)
+    beside_edges = among([n + k for n in (0, 16, 32, 64, 128) for k in (-1, 0, 1)])
+    offsets = p.one_of(
+        ascending(count),
+        ascending(count + 9),
+        lambda shape: beside_edges(shape).clamp(min=0).cumsum(0),
+        lambda shape: torch.arange(1, shape[0] + 1),  # One row each: the most tiles.
+        among([0, 1, count // 2, count, -1, -(2**31), 2**31 - 1]),
+    )
+    y = p.grouped_matmul(x, w, offsets, attributes, p.one_of(dtype, dtype, "f32"))
+    p.finish(p.gate(y) if is_gated else y)
 
 
 def convolve(p, operand, channels, filters, groups=1, rank=2, fill=whole, **options):
@@ -238,6 +259,7 @@ def suppression(p, *_):
 KINDS = {
     "attention": (attention, 30),
     "matmul": (matmul, 18),
+    "grouped_matmul": (grouped_matmul, 6),
     "convolution": (convolution, 18),
     "quantized_weights": (quantized_weights, 12),
     "eight_bit": (eight_bit, 6),

@@ -1,0 +1,183 @@
+"""Grouped matmuls, and the mixtures of experts that are made of them."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+import torch_kiln
+from comparing import Function, assert_same, segments
+from passes.building import Built
+from torch_kiln import Input, _core
+from torch_kiln._graph.nodes import describe_tensor
+
+BF16 = torch.bfloat16
+ROWS = 20
+
+
+def offsets(*ends):
+    return torch.tensor(ends, dtype=torch.int32)
+
+
+def experts(x, ends, w):
+    return torch._grouped_mm(x, w.mT, ends)
+
+
+def gated(x, ends, w):
+    gate, up = experts(x, ends, w).chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def built(function, device, w=None, **settings):
+    model = Function(function, w=torch.randn(4, 48, 16) if w is None else w)
+    x, ends = torch.randn(ROWS, 16), offsets(3, 3, 11, ROWS)
+    return Built(model, x, ends, device=device, dtype=BF16, **settings)
+
+
+@pytest.mark.parametrize("function", [experts, gated])
+def test_it_is_one_step_that_reads_the_weights_where_they_lie(function, device):
+    b = built(function, device).agrees()
+    for ends in [(0, 0, 0, ROWS), (ROWS,) * 4, (1, 2, 3, ROWS)]:
+        b.agrees(torch.randn(ROWS, 16), offsets(*ends))
+    assert b.steps == ["grouped_matmul"] and "prepare" not in b.listing
+
+
+@pytest.mark.parametrize("function", [experts, gated])
+def test_weights_in_the_other_order_are_packed_once(function, device):
+    b = built(lambda x, ends, w: function(x, ends, w.mT), device, torch.randn(4, 16, 48)).agrees()
+    assert b.steps == ["grouped_matmul"]
+
+
+@pytest.mark.parametrize(
+    "ends", [(0, 0, 0, 0), (2, 5, 5, 9), (9, 4, 12, 0), (-5, 3, 2**31 - 1, -(2**31))], ids=str
+)
+def test_a_row_takes_the_first_group_that_ends_after_it_or_gives_zeros(ends, device):
+    b = built(experts, device)
+    x, w = b.args[0], b.model.w
+    expected = x.new_zeros(ROWS, 48)
+    for group, end in reversed(list(enumerate(ends))):
+        expected[: max(end, 0)] = x[: max(end, 0)] @ w[group].T
+    assert_same(b.compiled(x, offsets(*ends).to(device)), expected)
+
+
+def test_an_expert_without_rows_is_not_used(device):
+    w = torch.randn(4, 48, 16)
+    w[1] = torch.nan
+    built(gated, device, w).agrees()
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "ends"),
+    [([16, 16], [16, 16], (8, 16)), ([2, 8, 16], [16, 16], (8, 16)), ([2, 8, 16], [2, 16, 8], ())],
+)
+def test_other_forms_are_refused(a, b, ends):
+    args = torch.randn(a), torch.randn(b), *([offsets(*ends)] if ends else [])
+    with pytest.raises(_core.Unsupported, match="only a matrix of rows"):
+        Built(torch._grouped_mm, *args, dtype=BF16)
+
+
+def test_an_op_in_pytorch_reads_a_view_of_a_weight_without_a_copy(device):
+    model = Function(lambda x, ends, w: gated(x + 1, ends, w[1:]), w=torch.randn(3, 48, 16))
+    model = model.to(device, BF16)
+    args = torch.randn(ROWS, 16).to(device, BF16), offsets(7, ROWS).to(device)
+    settings = {"torch_executed_ops": {torch.ops.aten._grouped_mm.default}, "min_block_size": 1}
+    compiled = torch_kiln.compile(model, inputs=args, device=device, **settings)
+    sizes = []
+    first = getattr(compiled, segments(compiled)[0])
+    first.register_forward_hook(lambda _, __, y: sizes.append(y.shape))
+    assert_same(compiled(*args), model(*args))
+    assert sizes == [args[0].shape]
+
+
+def test_a_file_with_a_grouped_matmul_has_version_2(tmp_path, device):
+    b, path = built(gated, device), tmp_path / "experts.kiln"
+    torch_kiln.save(b.compiled, path)
+    assert path.read_bytes()[8] == 2
+    assert_same(torch_kiln.load(path, device=device)(*b.args), b.model(*b.args))
+
+
+@pytest.mark.parametrize("count", [50, 20000])
+@pytest.mark.parametrize(("bins", "low", "high"), [(128, 0, 127), (7, -3, 40), (60, 0, 0)])
+def test_a_histogram_of_integers(count, bins, low, high):
+    # Eager has it only on a GPU, so the call is lowered directly.
+    x = torch.randint(-9, 140, [count], dtype=torch.int32)
+    expected = torch.histc(x.double(), bins, low, high).int()
+    lowering = _core.Lowering(tf32_matmul=False, tf32_conv=False)
+    arguments = [lowering.input("x", describe_tensor(x), [_core.Size(count)]), bins, low, high]
+    names = ["self", "bins", "min", "max"]
+    y = lowering.call("histc", names, arguments, (), [describe_tensor(expected)])
+    lowering.output(y, False)
+    engine = _core.Engine(lowering.finish())
+    engine.load([])
+    assert_same(engine(x)[0], expected)
+
+
+class Decoder(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        sizes = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, vocab_size=99)
+        heads = dict(num_attention_heads=2, num_key_value_heads=1, head_dim=16)
+        mixture = dict(num_experts=40, moe_intermediate_size=24) if kind == "qwen3_moe" else {}
+        config = transformers.AutoConfig.for_model(kind, **sizes, **heads, **mixture)
+        config.initializer_range = 0.2  # So that the experts matter beside the residual.
+        self.model = transformers.AutoModel.from_config(config)
+
+    def forward(self, ids):
+        return self.model(ids, use_cache=False).last_hidden_state
+
+
+class Layer(nn.Module):
+    """The experts alone. In 16 bits, any rounding before a router could choose other experts."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.experts = Decoder(kind).model.layers[0].mlp.experts
+
+    def forward(self, x, scores):
+        weights, chosen = scores[:, : self.experts.num_experts].topk(2)
+        return self.experts(x, chosen, weights)
+
+
+def assert_has_no_wait_and_fused_gates(b, layers):
+    assert b.steps.count("grouped_matmul") == 2 * layers and "read" not in b.steps
+    assert len(re.findall(r"grouped_matmul.* by \d+x\d+x2x8x\d+", b.listing)) == layers
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("lengths", [[1], [9], [9, 2, 70]], ids=str)
+def test_a_model_of_transformers_is_one_engine(kind, lengths, device):
+    ids = [torch.randint(99, [1, n]) for n in lengths]
+    shapes = {"min_shape": (1, 2), "opt_shape": (1, 9), "max_shape": (1, 4096)}
+    inputs = [Input(**shapes, dtype=torch.int64)] if len(lengths) > 1 else None
+    b = Built(Decoder(kind), ids[0], device=device, inputs=inputs)
+    assert_has_no_wait_and_fused_gates(b, 2)
+    for each in ids:
+        b.agrees(each)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
+def test_the_experts_of_transformers_in_16_bits(kind, dtype, device):
+    scores = torch.rand(33, 40).argsort(1) / 64
+    b = Built(Layer(kind), torch.randn(33, 32), scores, device=device, dtype=dtype).agrees()
+    assert_has_no_wait_and_fused_gates(b, 1)
+
+
+def test_float32_experts_can_be_computed_in_16_bits(device):
+    args = torch.randn(33, 32), torch.rand(33, 40)
+    b = Built(Layer("mixtral"), *args, device=device, enabled_precisions={torch.float16})
+    assert len(re.findall(r"^grouped_matmul .*\n  @\d+ f16", b.listing, re.MULTILINE)) == 2
+    assert_same(b.compiled(*b.args).half(), b.model(*b.args).half())
+
+
+@torch.no_grad()
+def test_live_weights_are_not_copied(device, engine_calls):
+    layer = Layer("qwen3_moe").to(device, BF16)
+    args = [x.to(device, BF16) for x in (torch.randn(5, 32), torch.rand(5, 40).argsort(1) / 64)]
+    assert_same(torch.compile(layer, backend="kiln", fullgraph=True)(*args), layer(*args))
+    (call,) = engine_calls
+    listing = call.engine.listing()
+    assert "prepare" not in listing and "x2x8x" in listing
