@@ -59,11 +59,11 @@ enum class Op : uint8_t {
   // are summed as i32. ir/packed_weights.h describes quantized and sparse forms of w.
   matmul,
   // (x[1, M, K], w[G, columns..., K], offsets[G]) -> [1, M, N]: a matmul in which each group of
-  // rows
-  // has weights of its own, as in a mixture of experts. Row m is multiplied by w[g], for the first
-  // g with m < offsets[g], and gives zeros if there is none. So any i32 offsets are valid. The axes
-  // `columns` count as one of size N. x and w are both f16, bf16 or f32, and the result is that or
-  // f32.
+  // rows has weights of its own, as in a mixture of experts. The axes `columns` count as one of
+  // size N.
+  // Row m is multiplied by w[g], for the first g with m < offsets[g], and gives zeros if there is
+  // none. So any i32 offsets are valid.
+  // x and w are both f16, bf16 or f32, and the result is that or f32.
   grouped_matmul,
   // (x[N, spatial..., C], w[O, window..., C / groups], bias[O]?, scale[O]?) -> [N, spatial..., O].
   // The dtypes are as for a matmul. `window` has the strides and the padding, which is zeros.

@@ -290,13 +290,16 @@ void write_contraction(Source& out, size_t loads_ahead) {
   const bool gated = step.loops[0].gated;
   const int width = static_cast<int>(alignment_of(c.columns, 8));
   auto is_constant = [&](const Operand& x) { return !x || task.is_constant(x.slot); };
+  // A grouped matmul cannot fetch its weights early: an earlier kernel says which it needs.
+  const bool has_constant_weights =
+      is_constant(step.operand(Role::w)) && step.op != Op::grouped_matmul;
 
   out.line("using Operand = {};", c.operand);
   out.line("using Result = {};", step.dtype);
   out.line("constexpr bool CONVOLVES = {}, GATED = {}, HAS_BIAS = {}, HAS_SCALE = {};",
            step.op == Op::conv, gated, bool(bias), bool(scale));
-  out.line("constexpr bool CONSTANT_WEIGHTS = {}, CONSTANT_AFFINE = {};",
-           is_constant(step.operand(Role::w)), is_constant(bias) && is_constant(scale));
+  out.line("constexpr bool CONSTANT_WEIGHTS = {}, CONSTANT_AFFINE = {};", has_constant_weights,
+           is_constant(bias) && is_constant(scale));
   out.line("constexpr int TAIL_WIDTH = {};", width);
   out.size_function("batches", c.batches);
   out.size_function("rows", c.rows);

@@ -4,12 +4,7 @@
 // The generator defines the sizes rows and groups, and offset_at.
 #pragma once
 
-// A tile's rows begin at `first`, and those of its group end at `end`. The rows that follow the
-// last offset count as one more group, whose number is groups(a). A tile that is not needed has no
-// rows.
-struct RowTile {
-  Index group, first, end;
-};
+#include "row_tile.cuh"
 
 // Combines the values of this lane and of those before it.
 template <class Combine>
@@ -23,8 +18,9 @@ Index through_lane(Index x, Combine combine) {
 }
 
 // Each warp finds the answer by itself, so this needs no barrier. A lane has a run of groups.
+// `count` receives how many tiles are needed.
 template <int Rows>
-RowTile find_row_tile(const Args& a, Index tile) {
+RowTile find_row_tile(const Args& a, Index tile, Index& count) {
   const int lane = threadIdx.x % 32;
   const Index run = ceil_div(groups(a) + 1, 32);
   // Calls visit(group, first row, end) for the lane's groups, which begin at the row `first`. An
@@ -50,15 +46,18 @@ RowTile find_row_tile(const Args& a, Index tile) {
 
   Index own_tiles = 0;
   walk(start, [&](Index, Index first, Index end) { own_tiles += ceil_div(end - first, Rows); });
-  tile -= through_lane(own_tiles, [](Index x, Index y) { return x + y; }) - own_tiles;
+  const Index so_far = through_lane(own_tiles, [](Index x, Index y) { return x + y; });
+  count = shuffled(so_far, [](u32 word) { return __shfl_sync(~0u, word, 31); });
+  tile -= so_far - own_tiles;
 
   // At most one lane finds the tile, and the others give zeros.
-  Index found[3] = {};
+  Index found[4] = {};
   walk(start, [&](Index group, Index first, Index end) {
     const Index tiles = ceil_div(end - first, Rows);
-    if (tile >= 0 && tile < tiles) found[0] = group, found[1] = first + tile * Rows, found[2] = end;
+    if (tile >= 0 && tile < tiles)
+      found[0] = group, found[1] = first, found[2] = end, found[3] = tile;
     tile -= tiles;
   });
   fold<1, 32>(found, nullptr, most);
-  return {found[0], found[1], found[2]};
+  return {found[0], found[1], found[2], found[3]};
 }

@@ -114,9 +114,11 @@ KERNEL(1) {
 #ifdef GROUPED
   a.control.wait();  // An earlier kernel writes the offsets.
   const Index across = ceil_div(columns(a), TILE_N), block = blockIdx.x, batch = 0;
-  const RowTile tile = find_row_tile<TILE_M>(a, block / across);
-  if (tile.first == tile.end) return a.control.finish();
-  const Index row = tile.first, column = block % across * TILE_N, matrix = tile.group;
+  Index count;
+  const RowTile tile = find_row_tile<TILE_M>(a, block / across, count);
+  if (block / across >= count) return a.control.finish();
+  const RowTile::Corner corner = tile.corner<TILE_M, TILE_N>(across, block % across);
+  const Index row = corner.row, column = corner.column, matrix = tile.group;
   const Index steps = matrix < groups(a) ? ceil_div(depth(a), kSliceDepth) : 0;
   auto end_of_rows = [&] { return tile.end; };
   // The epilogue skips a row past the edge, so the next group's rows are moved there.

@@ -11,6 +11,9 @@ inline void consume(const Args& a, Shared shared, int warp) {
   const u32 team = TEAMS > 1 ? warp / 4 : 0, blocks = gridDim.x / SPLIT;
   const u32 count = Place::count(a);
   u32 number = blockIdx.x / SPLIT + team * blocks;
+#ifdef GROUPED
+  if (number >= count) a.control.finish();  // Even the last block may have no tile.
+#endif
   if (number >= count) return;
   if (kHasPeers) cluster_wait();  // The other blocks' barriers now exist.
   // The producer does the dependency wait for the consumers. In their own code, ptxas would hoist
@@ -61,6 +64,9 @@ KERNEL(kBorrowsRegisters ? 1 : 2) {
   __syncthreads();
   if (kHasPeers) cluster_arrive();
   if (SPLIT > 1 && threadIdx.x == 0) barrier_expect(shared.partials_arrived(), kPartialBytes);
+#ifdef GROUPED
+  a.control.wait_for_inputs();  // The kernel before this one lists the tiles.
+#endif
 
   if (warp >= kConsumerWarps) {
     if (kBorrowsRegisters) give_up_registers<40>();

@@ -14,9 +14,15 @@
 //   SPARSE      maps[1] has the kept half of the weights, and maps[2] their positions, as
 //               [16 columns][slice][128 bytes]
 //   the window
+//   GROUPED     for a grouped matmul, with `groups`, and the `row_table` that row_table.cuh has
+//               filled. The weights' batch is the group. If HALVES is defined, they are mapped as
+//               [16 columns][half][8 columns][depth], and it is how many 16s lie between groups.
 #pragma once
 
 #include "wgmma_tile.cuh"
+#ifdef GROUPED
+#include "row_tile.cuh"
+#endif
 
 constexpr kiln::smem::Pipeline kLayout{TILE_M, TILE_N,     DEPTH,     SPREAD,
                                        SPARSE, KEPT_STEPS, HELD_TERMS};
@@ -43,6 +49,31 @@ struct Shared : Workspace {
   u32 kept(int step) const { return base + step * kWBytes; }
 };
 
+#ifdef GROUPED
+// Where a tile lies in the result. It may be asked only after the dependency wait.
+struct Place {
+  static_assert(SPLIT * MULTICAST * SPREAD == 1 && !CONSTANT_WEIGHTS && W_BATCHED);
+  static constexpr int batch = 0, kNoRow = 1 << 30;
+  int group, row, end, column;
+  static RowTable* table(const Args& a) { return static_cast<RowTable*>(row_table(a)); }
+  static u32 across(const Args& a) { return ceil_div(columns(a), TILE_N); }
+  static u32 count(const Args& a) { return table(a)->count * across(a); }
+
+  Place(const Args& a, u32 tile) {
+    if (tile >= count(a)) tile = 0;  // Such a place is made, but not used.
+    const RowTile own = table(a)->tiles()[tile / across(a)];
+    const RowTile::Corner corner = own.corner<TILE_M, TILE_N>(across(a), tile % across(a));
+    group = own.group, row = corner.row, end = own.end, column = corner.column;
+  }
+  // The tile may reach into the next group's rows. They are multiplied, but not stored.
+  Index row_of(int i) const { return row + i < end ? row + i : kNoRow; }
+  // For the rows that have no group, both operands are read from outside their maps, as zeros.
+  int row_of_x(const Args& a) const { return group < groups(a) ? row : rows(a); }
+
+  static int pullers(const Args&) { return 1; }
+  int first_turn(int) const { return 0; }
+};
+#else
 // Where a tile lies in the result. The blocks of a cluster that multicasts take neighbouring rows.
 struct Place {
   int batch, row, column;
@@ -72,6 +103,7 @@ struct Place {
     return own < pullers ? own : 1 << 30;
   }
 };
+#endif
 
 // Walks along the depth of a tile's operands.
 struct Cursor {
@@ -118,6 +150,23 @@ struct Cursor {
     each_box<SPREAD, MULTICAST>(step, place.column + first_fetched(), W_BATCHED ? place.batch : 0,
                                 [&](int, int4 at) { prefetch_box(a.maps[1], at); });
   }
+#ifdef GROUPED
+  void load_weights(int step, u32 to, u32 barrier) const {
+#ifdef HALVES
+    const int sixteens = place.group * HALVES + place.column / 16;
+    EACH(l, DEPTH)
+      load_box(to + l * TILE_N * 128, barrier, a.maps[1],
+               {(step * DEPTH + l) * kSlice, 0, 0, sixteens});
+#else
+    each_box<1>(step, place.column, place.group,
+                [&](int i, int4 at) { load_box(to + i * TILE_N * 128, barrier, a.maps[1], at); });
+#endif
+  }
+  void load_x(int step, u32 to, u32 barrier) {
+    each_box<1>(step, place.row_of_x(a), 0,
+                [&](int i, int4 at) { load_box(to + i * TILE_M * 128, barrier, a.maps[0], at); });
+  }
+#else
   void load_weights(int step, u32 to, u32 barrier) const {
     if constexpr (SPARSE) {
       load_box(to, barrier, a.maps[1], kept_values(step));
@@ -144,6 +193,7 @@ struct Cursor {
                   [&](int i, int4 at) { load_box(to + i * TILE_M * 128, barrier, a.maps[0], at); });
     }
   }
+#endif
 };
 
 // The producer thread, which fetches the operands of all of the block's tiles.

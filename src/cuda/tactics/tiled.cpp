@@ -1,6 +1,6 @@
 // The tactics of kernels/tiled.cuh.
 #include "cuda/codegen/body.h"
-#include "cuda/codegen/contraction.h"
+#include "cuda/codegen/row_groups.h"
 #include "cuda/families.h"
 
 namespace kiln::cuda {
@@ -38,17 +38,6 @@ constexpr Tile kScalarTiles[] = {
     {.rows = 32, .columns = 32, .threads = 128, .slice = 128, .stages = 4},
     {.rows = 8, .columns = 16, .threads = 128, .slice = 128, .stages = 8},
 };
-
-bool is_grouped(const Step& step) { return step.op == Op::grouped_matmul; }
-
-// How many tiles of this height cover the rows of a batch. For a grouped matmul it is the most that
-// any offsets need: each group with rows may end in a tile of one row, and so may the rows after
-// it.
-Expr row_tiles(const Step& step, int height) {
-  const Expr rows = Contraction(step).rows;
-  if (!is_grouped(step)) return ceil_div(rows, Expr(height));
-  return (rows + min(step.operand(Role::w).shape[0] + 1, rows) * (height - 1)) / height;
-}
 
 // Where element k of a row lies, and what must not be negative for it to be there.
 struct Location {
@@ -121,7 +110,9 @@ class TiledTactic : public Tactic {
     family = "tiled";
     name = fmt::format("tiled {}x{}{} {}x{}B", tile.rows, tile.columns, tile.warps_m ? " mma" : "",
                        tile.stages, tile.slice);
-    blocks_ = c.batches * row_tiles(task.step, tile.rows) * ceil_div(c.columns, Expr(tile.columns));
+    const Expr down = is_grouped(task.step) ? most_row_tiles(task.step, tile.rows)
+                                            : ceil_div(c.rows, Expr(tile.rows));
+    blocks_ = c.batches * down * ceil_div(c.columns, Expr(tile.columns));
     const int sum_bytes = byte_size(compute_type(task.step.dtype));
     shared_bytes = smem::Tiled{tile.rows, tile.columns, tile.slice, tile.stages, sum_bytes}.bytes();
     estimate = microseconds(task, sizes);
@@ -136,12 +127,7 @@ class TiledTactic : public Tactic {
              run_length(task.step, Role::w));
     write_locator(out, "x_at", Role::x);
     write_locator(out, "w_at", Role::w);
-    if (const Operand& offsets = task.step.operand(Role::offsets)) {
-      out.line("#define GROUPED");
-      out.size_function("groups", offsets.shape[0]);
-      write_accessor(out, "offset_at", offsets, 1);
-      out.uses(blocks_ + task.step.shape[1] + tile_.rows);
-    }
+    if (is_grouped(task.step)) write_row_groups(out, tile_.rows);
     return {out.finish("functions.cuh", "tiled.cuh", tile_.threads, shared_bytes)};
   }
 
@@ -153,11 +139,9 @@ class TiledTactic : public Tactic {
   int shared_bytes;
 
  private:
-  // The groups of a grouped matmul are taken to be equally large.
   int64_t busy_blocks(const Step& step, const Sizes& sizes) const {
     if (!is_grouped(step)) return sizes(blocks_);
-    const int64_t groups = std::max<int64_t>(sizes(groups_in_use(step)), 1);
-    return groups * ceil_div(sizes(step.shape[1]), groups * tile_.rows) *
+    return likely_row_tiles(step, tile_.rows, sizes) *
            ceil_div(sizes(step.shape[2]), tile_.columns);
   }
 

@@ -1,4 +1,5 @@
 // The tactics of kernels/wgmma.cuh and kernels/wgmma_decoding.cuh.
+#include "cuda/codegen/row_groups.h"
 #include "cuda/families.h"
 #include "cuda/tactics/wgmma_cost.h"
 #include "ir/packed_weights.h"
@@ -21,7 +22,19 @@ struct Problem : Contraction {
         ragged(channels % (int64_t{slice} * spread) != 0),
         slices(taps * ceil_div(channels, Expr(slice))) {}
 
+  // If a grouped matmul's weights are the interleaved halves of a gate, [group][16 columns][half]
+  // [8 columns][depth]: how many steps along the second axis make one along the first. Otherwise 0.
+  int64_t halves() const {
+    if (!is_grouped(step) || w.shape.size() != 5 || w.shape[2] != 2 || w.shape[3] != 8) return 0;
+    const int64_t count = w.shape[1].constant().value_or(0);
+    if (count == 1 || w.shape[0] == 1) return count;
+    const int64_t far = w.strides[0].constant().value_or(0),
+                  near = w.strides[1].constant().value_or(0);
+    return count > 0 && near > 0 && far % near == 0 && far / near >= count ? far / near : 0;
+  }
+
   bool has_a_form_that_fits() const {
+    if (is_grouped(step)) return w.shape.size() == 3 || halves() > 0;
     if (!convolves) return true;
     const Window& window = step.window;
     if (!has_plain_filter(w) || (window.groups > 1 && ragged)) return false;
@@ -43,10 +56,20 @@ struct Problem : Contraction {
 
   TensorView matrix(const Operand& m, Expr count, const Sizes& sizes) const {
     const TensorView::Axis down{sizes(count), sizes(m.strides[convolves ? 0 : 1])};
-    const TensorView::Axis batch{sizes(batches), sizes(batch_stride(m))};
+    const TensorView::Axis batch{sizes(is_grouped(step) ? m.shape[0] : batches),
+                                 sizes(batch_stride(m))};
     const int64_t width = kSliceBytes / byte_size(m.dtype), own = sizes(m.shape.back());
     if (!ragged) return {m, {{{width, 1}, down, {sizes(taps) * own / width, width}, batch}}};
     return {m, {{{own, 1}, down, {sizes(taps), own}, batch}}};
+  }
+
+  // A map has only four axes, so for `halves` the groups and the 16s of columns share one.
+  TensorView weights(const Sizes& sizes) const {
+    if (!halves()) return matrix(w, columns, sizes);
+    const Ints shape = sizes(w.shape), strides = sizes(w.strides);
+    const TensorView::Axis sixteens{(shape[0] - 1) * halves() + shape[1],
+                                    strides[shape[1] > 1 ? 1 : 0]};
+    return {w, {{{shape[4], 1}, {8, strides[3]}, {2, strides[2]}, sixteens}}};
   }
 
   // How many of a column's scales and offsets cover any block's share of the depth, from a multiple
@@ -64,7 +87,9 @@ struct Problem : Contraction {
 
   Flow flow(const WgmmaBlock& v, const Sizes& sizes) const {
     const int64_t all = sizes(rows);
-    return {.tiles = sizes(batches) * v.tiles_down(all) * ceil_div(sizes(columns), v.columns),
+    const int64_t down =
+        is_grouped(step) ? likely_row_tiles(step, v.rows, sizes) : v.tiles_down(all);
+    return {.tiles = sizes(batches) * down * ceil_div(sizes(columns), v.columns),
             .steps = ceil_div(sizes(slices), v.split * v.depth),
             .x_bytes = static_cast<double>(v.depth * std::min<int64_t>(v.rows, all) * kSliceBytes),
             .filled = static_cast<double>(slice_bytes()) / kSliceBytes};
@@ -90,7 +115,9 @@ struct Problem : Contraction {
   }
 
   bool fits(const Sizes& sizes) const {
-    if (!matrix(w, columns, sizes).is_valid() || sizes(batches * rows) >= int64_t{1} << 30)
+    if (!weights(sizes).is_valid() || sizes(batches * rows) >= int64_t{1} << 30) return false;
+    // The kernel counts tiles in 32 bits, and a tile has 8 columns or more.
+    if (is_grouped(step) && sizes(rows) * ceil_div(sizes(columns), 8) >= int64_t{1} << 31)
       return false;
     if (!convolves) return matrix(x, rows, sizes).is_valid();
     return image_view(x, sizes).is_valid() &&
@@ -137,13 +164,21 @@ class WgmmaTactic : public Tactic {
     out.line("constexpr int DEPTH = {}, SLICE_BYTES = {}, KEPT_STEPS = {};", v_.depth,
              p.slice_bytes(), v_.kept_steps);
     out.line("constexpr bool RAGGED = {}, ROWS_FIRST = {}, X_BATCHED = {}, W_BATCHED = {};",
-             p.ragged, v_.rows_first, p.batch_stride(p.x) != 0, p.batch_stride(p.w) != 0);
+             p.ragged, v_.rows_first, p.batch_stride(p.x) != 0,
+             p.batch_stride(p.w) != 0 || is_grouped(task.step));
     out.size_function("steps", ceil_div(p.slices, Expr(v_.split * v_.depth)));
     out.line("constexpr bool PROMOTES = {}, SPARSE = {};", promotes(task.step), v_.sparse);
     if (v_.sparse) write_sparse_wgmma(out, p.operand, v_.mma_columns());
     out.line("constexpr int SPREAD = {}, HELD_TERMS = {};", v_.spread, v_.held_terms);
     write_window(out);
     const int operand_bytes = v_.operands().bytes(kMaxStages);
+    if (is_grouped(task.step)) {
+      const RowTable table{task, v_.rows};
+      write_row_groups(out, v_.rows);
+      table.write_address(out);
+      if (p.halves()) out.line("#define HALVES {}", p.halves());
+      return {v_.finish(out, "wgmma.cuh", operand_bytes, 2), table.generate(wide)};
+    }
     if (v_.spread == 1) return {v_.finish(out, "wgmma.cuh", operand_bytes, v_.sparse ? 3 : 2)};
     write_decoding(out);
     out.line("constexpr bool BY_WARPS = {};", v_.decodes_by_warps());
@@ -152,6 +187,10 @@ class WgmmaTactic : public Tactic {
   }
 
   bool accepts(const Task&, const Sizes& sizes) const override { return p_->fits(sizes); }
+
+  int64_t scratch_bytes(const Task& task, const Sizes& sizes) const override {
+    return is_grouped(task.step) ? RowTable{task, v_.rows}.bytes(sizes) : 0;
+  }
 
   std::optional<double> estimate_at(const Task& task, const Sizes& sizes) const override {
     Flow flow = p_->flow(v_, sizes);
@@ -163,7 +202,9 @@ class WgmmaTactic : public Tactic {
                                const Sizes& sizes) const override {
     const Problem& p = *p_;
     const Flow flow = p.flow(v_, sizes);
-    const int64_t tiles = flow.tiles;
+    const int64_t tiles = is_grouped(task.step) ? sizes(most_row_tiles(task.step, v_.rows)) *
+                                                      ceil_div(sizes(p.columns), v_.columns)
+                                                : flow.tiles;
     // Stages that stay empty at these sizes would only keep the next kernel from starting.
     Variant v = v_;
     if (v.split > 1 || tiles <= task.architecture.multiprocessors)
@@ -183,12 +224,14 @@ class WgmmaTactic : public Tactic {
       const auto [values, positions] = p.sparse_form(sizes);
       launch.maps.push_back(values.tiled(sizes, {v_.columns, v_.depth / 2, 1}));
       launch.maps.push_back(positions.tiled(sizes, {v_.depth, v_.columns / 16, 1}));
+    } else if (p.halves()) {
+      launch.maps.push_back(p.weights(sizes).tiled(sizes, {8, 2, v_.columns / 16}));
     } else {
       const int own = p.ragged || v_.multicast > 1 ? 1 : v_.depth / v_.spread;
-      launch.maps.push_back(
-          p.matrix(p.w, p.columns, sizes).tiled(sizes, {v_.columns / v_.multicast, own, 1}));
+      launch.maps.push_back(p.weights(sizes).tiled(sizes, {v_.columns / v_.multicast, own, 1}));
     }
-    return {launch};
+    if (!is_grouped(task.step)) return {launch};
+    return {RowTable{task, v_.rows}.launch(kernels[1], sizes), launch};
   }
 
  private:
@@ -215,13 +258,14 @@ class Proposer {
     if (together > slices || (shape.split > 1 && shape.split == slices)) return;
     const int next_smaller = shape.spread > 1 && shape.rows > 8 ? shape.rows / 2 : shape.rows - 8;
     if (shape.swap && next_smaller >= p_->rows.range().max) return;
+    if (p_->halves() && shape.columns % 16 != 0) return;
     if (shape.multicast > 1 && rows <= shape.rows) return;
     // A matmul reads zeros past its depth, but a convolution would read past its window.
     if (slices % together != 0 && (p_->convolves || slices < 6L * together)) return;
     Flow flow = p_->flow(shape, sizes_);
     if (!shape.suits(task_, flow.tiles)) return;
     Variant streaming{shape};
-    streaming.rows_first = columns > rows;
+    streaming.rows_first = columns > rows && !is_grouped(task_.step);
     streaming.held_terms = p_->held_terms(shape);
     add_settings(streaming, flow, to);
 

@@ -30,7 +30,7 @@ class Model {
     const double busy = busy_cycles() / r_.wgmma_clock;
     const double memory =
         (density_ * load_.weight_bytes * (1 - early_) + load_.other_bytes) / r_.wgmma_bandwidth;
-    const double launch = r_.wgmma_launch + r_.wgmma_full_launch * occupied_ +
+    const double launch = r_.wgmma_launch + load_.setup + r_.wgmma_full_launch * occupied_ +
                           (v_.multicast > 1 ? r_.wgmma_cluster_launch : 0);
     const double exchange =
         v_.split > 1 ? r_.wgmma_exchange + v_.accumulators() * v_.groups * r_.wgmma_exchanged_sum
@@ -119,11 +119,13 @@ Load::Load(const Task& task, const Sizes& sizes)
     : rates(task.architecture.rates),
       processors(task.architecture.multiprocessors),
       epilogue(rates.wgmma_store),
-      constant_weights(task.is_constant(task.step.operand(Role::w).slot)) {
+      constant_weights(task.is_constant(task.step.operand(Role::w).slot) &&
+                       task.step.op != Op::grouped_matmul) {
   const Step& step = task.step;
   const Operand &x = step.operand(Role::x), &w = step.operand(Role::w);
-  weight_bytes = static_cast<double>(sizes(numel(w.shape)) * byte_size(w.dtype));
+  weight_bytes = static_cast<double>(sizes(weights_read(step)) * byte_size(w.dtype));
   is_ragged = sizes(w.shape.back()) * byte_size(w.dtype) % kSliceBytes != 0;
+  if (step.op == Op::grouped_matmul) setup = rates.loops_launch;
   if (step.dequantizes()) {
     decoding = w.dtype == DType::i8 ? rates.wgmma_decode_int8 : rates.wgmma_decode_other;
     if (step.has_groups()) decoding += rates.wgmma_decode_groups;

@@ -84,6 +84,7 @@ bool WgmmaBlock::suits(const Task& task, int64_t tiles) const {
     return false;
   if (promotes(task.step) && accumulators() > (threads() == 288 ? 32 : 64)) return false;
   if (multicast > 1 && task.step.op != Op::matmul) return false;
+  if (split > 1 && task.step.op == Op::grouped_matmul) return false;
   if (split == 1) return teams == 1 || tiles > processors;
   return teams == 1 && mma_rows() == 64 * groups && tiles * split <= 2 * processors;
 }
@@ -164,7 +165,7 @@ void write_sparse_wgmma(Source& out, DType operand, int columns) {
 
 bool suits_wgmma(const Task& task) {
   const Step& step = task.step;
-  if (!task.architecture.has_wgmma || (step.op != Op::matmul && step.op != Op::conv)) return false;
+  if (!task.architecture.has_wgmma || !step.operand(Role::w)) return false;
   const DType dtype = step.operand(Role::x).dtype;
   return (is_half(dtype) || (dtype == DType::f32 && step.tf32) || is_quantized(dtype)) &&
          byte_size(step.dtype) > 1 && step.operand(Role::x).has_aligned_rows() &&
