@@ -150,6 +150,14 @@ def with_gaps(dtype, filters, groups=2):
     return g.output(g.conv(x, w, padding=1, affine=2, attributes=attributes))
 
 
+def spoiled_groups():
+    """The rows after the last offset give zeros, though they are infinite."""
+    g = Case()
+    rows = lambda shape: spoiled(shape).index_fill(1, torch.arange(83, 90), math.inf)
+    x, w = g.input("f16", [1, 90, 72], rows), g.weight("f16", [4, 48, 72], spoiled)
+    return g.output(g.grouped_matmul(x, w, lambda _: torch.tensor([17, 17, 50, 83])))
+
+
 def spoiled_keys(shape):
     k = torch.randn(shape)
     k[:, :, -3:, 0] = NOT_FINITE

@@ -2,7 +2,7 @@
 
 import pytest
 from ir_cases import HAS_GPU, IS_HOPPER, on_gpu
-from problems import masked, with_gaps
+from problems import masked, spoiled_groups, with_gaps
 
 FILTERS = {"tiled": [24, 3, 2, 8], "stem": [16, 3, 3, 3]}
 if IS_HOPPER:
@@ -15,6 +15,10 @@ if HAS_GPU:
     @pytest.mark.parametrize("family", FILTERS)
     def test_a_gap_multiplies_nothing(family, dtype):
         with_gaps(dtype, FILTERS[family], 1 if family == "stem" else 2).check(family=family)
+
+    @pytest.mark.parametrize("family", ["tiled", "loops", *["wgmma"] * IS_HOPPER])
+    def test_groups_do_not_reach_each_other(family):
+        spoiled_groups().check(family=family)
 
     @pytest.mark.parametrize("family", ["flash 4x16", "flash 1x16", *["flash wgmma"] * IS_HOPPER])
     @pytest.mark.parametrize("rows", [1, 70], ids=["by_key", "by_score"])

@@ -77,6 +77,7 @@ LARGE = [
     (matmul, "f16", 1, 9001, 1032, 328, 2, "residual"),
     (matmul, "bf16", 1, 700, 8200, 192, 0, "gate"),
     (matmul, "f32", 1, 20011, 264, 40, 1),
+    (grouped, "bf16", 37, 1501, 1040, 128, "gate"),
     (conv, "f16", [5, 101, 83, 64], [64, 3, 3, 64], 2, True, {"padding": 1}),
     (conv, "bf16", [2, 131, 157, 40], [12, 3, 3, 40], 1, False, {"padding": 1}),
     (conv, "f32", [1, 67, 70, 72], [136, 3, 3, 72], 1, True, {"padding": 1}),
@@ -150,6 +151,10 @@ def test_a_chain_of_steps_of_few_rows_is_tuned_as_a_whole():
         y = g.matmul(x, g.weight("f16", [1, columns, x.shape[2]], among([-1, 1] + [0] * 30)))
         x = g.cast(g.map("min", y, g.constant(2, y)), "f16")
     g.output(x).check(optimization_level=3)
+
+
+def test_a_grouped_matmul_is_tuned():
+    grouped("f16", 9, 70, 96, 72, "gate").check(optimization_level=3)
 
 
 def test_graphs_are_patched_for_new_sizes():

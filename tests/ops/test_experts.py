@@ -49,6 +49,14 @@ def test_it_is_one_step_that_reads_the_weights_where_they_lie(function, device):
 def test_weights_in_the_other_order_are_packed_once(function, device):
     b = built(lambda x, ends, w: function(x, ends, w.mT), device, torch.randn(4, 16, 48)).agrees()
     assert b.steps == ["grouped_matmul"]
+    assert b.compiled._run_on_acc_0.engine.packed() == [0]  # The given form is not kept.
+
+
+def test_experts_can_be_refitted(device):
+    b = built(gated, device)
+    b.model.w.normal_()
+    torch_kiln.refit(b.compiled, b.model.state_dict())
+    b.agrees()
 
 
 @pytest.mark.parametrize(

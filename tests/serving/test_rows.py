@@ -61,7 +61,7 @@ DEPENDENT = {
     "grouped": lambda x: torch._grouped_mm(
         x.sum(1).repeat(1, 2).bfloat16(),
         torch.arange(128).view(2, 8, 8).bfloat16(),
-        torch.tensor([1, 99], dtype=torch.int32),
+        torch.arange(1, 99, 50, dtype=torch.int32),
     ),
     "selected": lambda x: x[x > 0],
     "branch": _on_data,

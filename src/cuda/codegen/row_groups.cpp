@@ -14,8 +14,11 @@ Expr most_row_tiles(const Step& step, int height) {
 }
 
 int64_t likely_row_tiles(const Step& step, int height, const Sizes& sizes) {
-  const int64_t groups = std::max<int64_t>(sizes(groups_in_use(step)), 1);
-  return groups * ceil_div(sizes(step.shape[1]), groups * height);
+  const int64_t rows = sizes(step.shape[1]), groups = sizes(groups_in_use(step));
+  if (groups <= 1) return ceil_div(rows, height);
+  const int64_t unit = 2 * groups * height,
+                in_two = ceil_div(rows, unit) + ceil_div(3 * rows, unit);
+  return groups * in_two / 2;
 }
 
 void write_row_groups(Source& out, int height) {

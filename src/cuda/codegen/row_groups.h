@@ -9,7 +9,7 @@ inline bool is_grouped(const Step& step) { return step.op == Op::grouped_matmul;
 
 // The most tiles of this height that any offsets need for the rows.
 Expr most_row_tiles(const Step& step, int height);
-// How many they need if the groups are equally large, which cost models assume.
+// How many they need for uneven groups, such as those that the tuner times. For cost models.
 int64_t likely_row_tiles(const Step& step, int height, const Sizes& sizes);
 
 // Defines GROUPED and the size `groups`, and what else kernels/row_groups.cuh asks for but `rows`.

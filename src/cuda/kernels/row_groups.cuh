@@ -29,9 +29,11 @@ RowTile find_row_tile(const Args& a, Index tile, Index& count) {
     for (Index k = 0; k < run; k++) {
       const Index group = lane * run + k;
       Index offset = group < groups(a) ? Index(*offset_at(a, group)) : rows(a);
-      // The tuner's rows are all alike and choose the same few groups, which real ones do not.
-      if (a.control.worst_case && group < groups(a))
-        offset = Index(i64(rows(a)) * (group + 1) / groups(a));
+      // The tuner's rows are all alike and choose the same few groups, which real ones do not. It
+      // times groups that have, in turn, half the mean number of rows and one and a half times it.
+      if (a.control.worst_case && group + 1 < groups(a))
+        offset = Index(i64(rows(a)) * (2 * group + 1 + group % 2) / (2 * groups(a)));
+      if (a.control.worst_case && group + 1 == groups(a)) offset = rows(a);
       const Index end = larger(first, smaller(offset, rows(a)));
       visit(group, first, end);
       first = end;

@@ -108,8 +108,8 @@ class TiledTactic : public Tactic {
   TiledTactic(const Task& task, Tile tile, const Sizes& sizes) : tile_(tile) {
     const Contraction c(task.step);
     family = "tiled";
-    name = fmt::format("tiled {}x{}{} {}x{}B", tile.rows, tile.columns, tile.warps_m ? " mma" : "",
-                       tile.stages, tile.slice);
+    name = fmt::format("tiled {}{}x{}{} {}x{}B", is_grouped(task.step) ? "grouped " : "", tile.rows,
+                       tile.columns, tile.warps_m ? " mma" : "", tile.stages, tile.slice);
     const Expr down = is_grouped(task.step) ? most_row_tiles(task.step, tile.rows)
                                             : ceil_div(c.rows, Expr(tile.rows));
     blocks_ = c.batches * down * ceil_div(c.columns, Expr(tile.columns));

@@ -149,6 +149,7 @@ class WgmmaTactic : public Tactic {
     family = "wgmma";
     rivals_libraries = suits_few_rows = true;
     const char* form = v.sparse ? "sparse " : v.spread > 1 ? "decoding " : "";
+    if (is_grouped(problem->step)) form = "grouped ";
     code = fmt::format("wgmma {}{} depth {}{}{}", form, v.name(), v.depth,
                        v.rows_first ? " down" : "", v.kept_steps ? ", keeps weights" : "");
     name = code + v.settings();
