@@ -130,8 +130,7 @@ Val equal_bins(const Call& c) {
   }
   const Val bin = minimum((x - low) * x.like_size(count) / (high - low), x.like_size(count - 1));
   const Val bins = where((x >= low) & (x <= high), bin, x.like_size(count)).cast(DType::i64);
-  // Up to this many comparisons each bin counts for itself, in one kernel where a scatter takes
-  // two.
+  // Up to this many comparisons, each bin counts for itself. That saves a scatter's second kernel.
   constexpr int64_t kMostCompared = 1 << 20;
   if (provably_le(count * x.size(0), kMostCompared)) {
     const Val hits = eq(iota(c.builder(), count).unsqueeze(1), bins.unsqueeze(0));

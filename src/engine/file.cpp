@@ -16,8 +16,7 @@ constexpr uint32_t kFormat = 2;  // The newest that is read.
 constexpr int64_t kHeaderBytes = 24, kChecksumBytes = 8, kSectionAlignment = 64;
 constexpr int64_t kBlockBytes = 4 << 20, kMaxGraphBytes = 64 << 20;
 
-// A file gets the oldest version that has all its ops, so that as many releases as can will read
-// it.
+// A file gets the oldest version that has all its ops, so that older releases can read it.
 uint32_t oldest_format_for(std::string_view graph) {
   return graph.find(" = grouped_matmul(") == graph.npos ? 1 : 2;
 }
