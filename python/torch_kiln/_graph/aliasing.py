@@ -70,6 +70,8 @@ def bound_arguments(node: fx.Node) -> Iterator[tuple[torch.Argument, Any]]:
 
 def written_by(node: fx.Node) -> list[fx.Node]:
     """The operands that `node` writes to."""
+    if node.target is torch.ops.aten.detach_.default:
+        return []  # It changes no values. Tracing adds one to each `torch.tensor(...)`.
     arguments = list(bound_arguments(node))
     # The schemas of the norms do not say that training updates the running statistics.
     trains = any(a.name in ("training", "use_input_stats") and given for a, given in arguments)

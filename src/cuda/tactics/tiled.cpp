@@ -1,6 +1,6 @@
 // The tactics of kernels/tiled.cuh.
 #include "cuda/codegen/body.h"
-#include "cuda/codegen/contraction.h"
+#include "cuda/codegen/row_groups.h"
 #include "cuda/families.h"
 
 namespace kiln::cuda {
@@ -24,6 +24,12 @@ constexpr Tile kTensorCoreTiles[] = {
     {.rows = 32, .columns = 32, .threads = 128, .warps_m = 2, .slice = 64, .stages = 2},
     {.rows = 16, .columns = 32, .threads = 64, .warps_m = 1, .slice = 128, .stages = 8},
 };
+// A group often has few rows. A wide tile then fetches mostly weights, and few rows again.
+constexpr Tile kTilesForGroups[] = {
+    {.rows = 64, .columns = 128, .threads = 128, .warps_m = 2, .slice = 128, .stages = 3},
+    {.rows = 32, .columns = 128, .threads = 128, .warps_m = 1, .slice = 128, .stages = 4},
+    {.rows = 16, .columns = 64, .threads = 128, .warps_m = 1, .slice = 128, .stages = 6},
+};
 constexpr Tile kScalarTiles[] = {
     {.rows = 128, .columns = 128, .threads = 256, .slice = 64, .stages = 3},
     {.rows = 128, .columns = 64, .threads = 256, .slice = 64, .stages = 3},
@@ -42,7 +48,9 @@ struct Location {
 Location locate(const Step& step, Role role, Expr batch, Expr row, Expr k) {
   const Operand& x = step.operand(role);
   auto address = [&](const Index& index) { return x.offset + dot(index, x.strides); };
-  if (step.op == Op::matmul) return {address({batch, row, k})};
+  if (is_grouped(step) && role == Role::w)
+    return {x.offset + grouped_weight_address(step, batch, row, k)};
+  if (step.op != Op::conv) return {address({batch, row, k})};
   const Shape& filter = step.operand(Role::w).shape;
   const Index tap = unflatten(k, {filter.begin() + 1, filter.end()});
   if (role == Role::w) return {address(joined({batch * Contraction(step).columns + row}, tap))};
@@ -74,7 +82,8 @@ void write_locator(Source& out, const char* name, Role role) {
   const Step& step = out.task().step;
   const Contraction c(step);
   Loop loop;
-  for (Expr extent : {c.batches, role == Role::w ? c.columns : c.rows, c.depth})
+  const Expr batches = is_grouped(step) ? step.operand(role).shape[0] : c.batches;
+  for (Expr extent : {batches, role == Role::w ? c.columns : c.rows, c.depth})
     loop.outer.push_back({Expr::variable(static_cast<int>(loop.outer.size()), extent), extent});
   const Location location =
       locate(step, role, loop.outer[0].variable, loop.outer[1].variable, loop.outer[2].variable);
@@ -99,10 +108,11 @@ class TiledTactic : public Tactic {
   TiledTactic(const Task& task, Tile tile, const Sizes& sizes) : tile_(tile) {
     const Contraction c(task.step);
     family = "tiled";
-    name = fmt::format("tiled {}x{}{} {}x{}B", tile.rows, tile.columns, tile.warps_m ? " mma" : "",
-                       tile.stages, tile.slice);
-    blocks_ =
-        c.batches * ceil_div(c.rows, Expr(tile.rows)) * ceil_div(c.columns, Expr(tile.columns));
+    name = fmt::format("tiled {}{}x{}{} {}x{}B", is_grouped(task.step) ? "grouped " : "", tile.rows,
+                       tile.columns, tile.warps_m ? " mma" : "", tile.stages, tile.slice);
+    const Expr down = is_grouped(task.step) ? most_row_tiles(task.step, tile.rows)
+                                            : ceil_div(c.rows, Expr(tile.rows));
+    blocks_ = c.batches * down * ceil_div(c.columns, Expr(tile.columns));
     const int sum_bytes = byte_size(compute_type(task.step.dtype));
     shared_bytes = smem::Tiled{tile.rows, tile.columns, tile.slice, tile.stages, sum_bytes}.bytes();
     estimate = microseconds(task, sizes);
@@ -117,6 +127,7 @@ class TiledTactic : public Tactic {
              run_length(task.step, Role::w));
     write_locator(out, "x_at", Role::x);
     write_locator(out, "w_at", Role::w);
+    if (is_grouped(task.step)) write_row_groups(out, tile_.rows);
     return {out.finish("functions.cuh", "tiled.cuh", tile_.threads, shared_bytes)};
   }
 
@@ -128,6 +139,12 @@ class TiledTactic : public Tactic {
   int shared_bytes;
 
  private:
+  int64_t busy_blocks(const Step& step, const Sizes& sizes) const {
+    if (!is_grouped(step)) return sizes(blocks_);
+    return likely_row_tiles(step, tile_.rows, sizes) *
+           ceil_div(sizes(step.shape[2]), tile_.columns);
+  }
+
   // A stage is bound by arithmetic, by fetching its operands, or by their latency.
   double microseconds(const Task& task, const Sizes& sizes) const {
     const Rates& r = task.architecture.rates;
@@ -136,7 +153,7 @@ class TiledTactic : public Tactic {
     const int size = byte_size(c.operand);
     const auto steps = static_cast<double>(ceil_div(sizes(c.depth) * size, tile_.slice));
     const auto waves =
-        static_cast<double>(ceil_div(sizes(blocks_), task.architecture.multiprocessors));
+        static_cast<double>(ceil_div(busy_blocks(step, sizes), task.architecture.multiprocessors));
     const double area = tile_.rows * tile_.columns, edges = tile_.rows + tile_.columns;
     const double products = area * tile_.slice / size;
     const auto run_bytes = static_cast<double>(run_length(step, Role::x) * size);
@@ -150,8 +167,9 @@ class TiledTactic : public Tactic {
     const double busy = waves * (steps * (arithmetic + fetching / 2) + epilogue);
     const double latency = steps * r.tiled_latency / tile_.stages;
 
-    const Shape &x = step.operand(Role::x).shape, &w = step.operand(Role::w).shape;
-    const auto bytes = static_cast<double>(sizes(numel(x) + numel(w) + numel(step.shape)) * size);
+    const Expr elements =
+        numel(step.operand(Role::x).shape) + weights_read(step) + numel(step.shape);
+    const auto bytes = static_cast<double>(sizes(elements) * size);
     return r.tiled_launch +
            std::hypot(std::max(busy, latency) / r.clock, bytes / r.tiled_bandwidth);
   }
@@ -164,13 +182,16 @@ class TiledTactic : public Tactic {
 
 Tactics tiled_tactics(const Task& task, const Sizes& sizes) {
   const Step& step = task.step;
-  if (step.op != Op::matmul && step.op != Op::conv) return {};
+  if (step.op != Op::matmul && step.op != Op::conv && !is_grouped(step)) return {};
   if (step.dequantizes()) return after_unpacking(task, sizes, tiled_tactics);
   const DType dtype = step.operand(Role::x).dtype;
   const bool has_cores = task.architecture.multiplies(dtype) && (dtype != DType::f32 || step.tf32);
   Tactics tactics;
   using Tiles = std::span<const Tile>;
-  for (const Tile& tile : has_cores ? Tiles(kTensorCoreTiles) : Tiles(kScalarTiles)) {
+  const Tiles common = has_cores ? Tiles(kTensorCoreTiles) : Tiles(kScalarTiles);
+  std::vector<Tile> tiles(common.begin(), common.end());
+  if (has_cores && is_grouped(step)) std::ranges::copy(kTilesForGroups, std::back_inserter(tiles));
+  for (const Tile& tile : tiles) {
     auto tactic = std::make_shared<TiledTactic>(task, tile, sizes);
     const bool spills =
         !has_cores && byte_size(dtype) != 4 && tile.rows * tile.columns > 32 * tile.threads;
