@@ -520,3 +520,18 @@ def test_a_remembered_size_is_refused_and_a_table_for_each_size_is_not(device):
     for size in 6, 6, 12, 3:
         x = torch.randn(size, device=device)
         assert_same([fast(x), mutable(x)], [x * torch.arange(size, device=device), eager(x)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_tensor_literal_is_no_state(dtype, device):
+    def reading(_, x):
+        return x * torch.tensor([1.0, 2, 3, 4], dtype=dtype, device=device) * torch.tensor(2.0)
+
+    def writing(_, x):
+        return torch.tensor([1.0, 2, 3, 4], dtype=dtype, device=device).add_(x) * 2
+
+    x = torch.randn(4, device=device)
+    assert not compiled(Keeping(reading), x, device=device)._state()
+    for step in reading, writing:
+        fast = compiled(Keeping(step), x, device=device)
+        assert_same([fast(x), fast(x)], [step(None, x)] * 2)
