@@ -17,11 +17,10 @@ import torch_kiln
 
 from . import _core
 from ._compat.engine_bytes import embed_engine_in_new_module
-from ._files.embedded_module import restored_module
 from ._pytorch.internals import pytree
 from ._runtime.compare import cloned, keeping_state
 from ._runtime.engine import open_program
-from ._runtime.module import CompiledModule, compiled_module_of
+from ._runtime.module import CompiledModule, compiled_module_of, find_compiled_module
 
 _DTYPES = {
     **dict.fromkeys(["float", "float32", "f32", "fp32"], torch.float32),
@@ -298,7 +297,7 @@ def _build(options: argparse.Namespace) -> None:
         compiled: Any = embed_engine_in_new_module(engine, device=_device(options))
     else:
         model = torch_kiln.load(options.model, device=_device(options))
-        if (compiled := restored_module(model)) is None:
+        if (compiled := find_compiled_module(model)) is None:
             compiled = _compile(model, options)
         else:
             _refuse_to_compile_again(options)

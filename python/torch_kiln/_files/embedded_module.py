@@ -115,12 +115,6 @@ class _SavedProgram(ExportedProgram):
         return self.module()
 
 
-def restored_module(loaded: Any) -> CompiledModule | None:
-    """The compiled module in what `load` gave, if there is one."""
-    found = getattr(loaded, "_kiln_module", loaded)
-    return found if isinstance(found, CompiledModule) else None
-
-
 def restoring_program(
     program: ExportedProgram, note: str, device: torch.device | None
 ) -> ExportedProgram:

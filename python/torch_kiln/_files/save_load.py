@@ -19,7 +19,7 @@ from .._common.settings import parse_settings
 from .._core import InputError, Unsupported
 from .._pytorch import aot_inductor, jit
 from .._runtime.engine import without_writes
-from .._runtime.module import CompiledModule, compiled_module_of
+from .._runtime.module import CompiledModule, compiled_module_of, find_compiled_module
 from .archives import checked_archive, format_of, require_classes
 from .embedded_module import NOTE, note_on, restoring_program, restoring_script
 from .kiln_file import read_engine, write_engine
@@ -156,13 +156,11 @@ def save(
         raise ValueError(f"the format '{output_format}' holds no extra_files")
 
     extras = dict(extra_files or {})
-    try:
-        compiled = compiled_module_of(module)
-    except TypeError:
+    if (compiled := find_compiled_module(module)) is None:
         kinds = {"exported_program": ExportedProgram, "torchscript": torch.jit.ScriptModule}
         if not isinstance(module, kinds.get(output_format, ())):
             kind = type(module).__name__
-            raise ValueError(f"a {kind} cannot be saved as '{output_format}'") from None
+            raise ValueError(f"a {kind} cannot be saved as '{output_format}'")
         saved: Any = module
     else:
         if output_format == "kiln":

@@ -193,10 +193,15 @@ def unpickle_module(packed: PackedModule, interface: Interface) -> CompiledModul
     return module
 
 
-def compiled_module_of(module: Any) -> CompiledModule:
+def find_compiled_module(module: Any) -> CompiledModule | None:
     """Returns the compiled module itself, or the one behind a wrapper such as its TorchScript."""
     found = getattr(module, "_kiln_module", module)
-    if not isinstance(found, CompiledModule):
+    return found if isinstance(found, CompiledModule) else None
+
+
+def compiled_module_of(module: Any) -> CompiledModule:
+    """As `find_compiled_module`, but raises if there is none."""
+    if (found := find_compiled_module(module)) is None:
         raise TypeError(
             "this needs what torch_kiln.compile, dynamo.compile, ts.compile or load returned, "
             f"not a {type(module).__name__}"
