@@ -39,6 +39,15 @@ Val addmm(const Call& c) {
   return accumulate(c, matmul(c, a, b));
 }
 
+// The same offsets. One that is below the one before it, or below 0, is read from past their end,
+// so that the call reports it as it does any index out of range.
+Val checked_offsets(Val offsets) {
+  const Expr previous = axes_of(offsets.shape())[0] - 1;
+  const Val starts = offsets.padded_view(offsets.shape(), {previous}, 0);
+  const Val own = offsets.positions(0);
+  return offsets.take_along(0, where(offsets < starts, own.like_size(offsets.size(0)), own));
+}
+
 // Rows [M, K] by weights [G, K, N], where the rows of group g end at offs[g]. PyTorch leaves the
 // rows after the last offset unwritten. Here they are zeros.
 Val grouped_matmul(const Call& c) {
@@ -52,7 +61,7 @@ Val grouped_matmul(const Call& c) {
     fail<Unsupported>("the operands and the result must have one dtype");
   if (!provably_le(1, w.size(0)) || !provably_le(1, w.size(1)))
     fail<Unsupported>("its weights may be empty");
-  Val offsets = c["offs"].val();
+  Val offsets = checked_offsets(c["offs"].val());
   if (offsets.dtype() != DType::i32)
     offsets =
         clamp(offsets.cast(DType::i64), 0, std::numeric_limits<int32_t>::max()).cast(DType::i32);

@@ -38,17 +38,17 @@ def built(function, device, w=None, **settings):
 
 
 @pytest.mark.parametrize("function", [experts, gated])
-def test_it_is_one_step_that_reads_the_weights_where_they_lie(function, device):
+def test_it_checks_the_offsets_and_reads_the_weights_where_they_lie(function, device):
     b = built(function, device).agrees()
     for ends in [(0, 0, 0, ROWS), (ROWS,) * 4, (1, 2, 3, ROWS)]:
         b.agrees(torch.randn(ROWS, 16), offsets(*ends))
-    assert b.steps == ["grouped_matmul"] and "prepare" not in b.listing
+    assert b.steps == ["loop", "grouped_matmul"] and "prepare" not in b.listing
 
 
 @pytest.mark.parametrize("function", [experts, gated])
 def test_weights_in_the_other_order_are_packed_once(function, device):
     b = built(lambda x, ends, w: function(x, ends, w.mT), device, torch.randn(4, 16, 48)).agrees()
-    assert b.steps == ["grouped_matmul"]
+    assert b.steps == ["loop", "grouped_matmul"]
     assert b.compiled._run_on_acc_0.engine.packed() == [0]  # The given form is not kept.
 
 
@@ -60,8 +60,17 @@ def test_experts_can_be_refitted(device):
 
 
 @pytest.mark.parametrize(
-    "ends", [(0, 0, 0, 0), (2, 5, 5, 9), (9, 4, 12, 0), (-5, 3, 2**31 - 1, -(2**31))], ids=str
+    "ends", [(9, 4, 12, 0), (-5, 3, 2**31 - 1, -(2**31)), (-1, 3, 5, ROWS), (1, 2, 4, 3)], ids=str
 )
+def test_offsets_that_decrease_are_reported(ends, device):
+    b = built(experts, device)
+    with pytest.raises(torch_kiln.InputError, match="out of range in aten._grouped_mm"):
+        with torch_kiln.runtime.checked_calls():
+            b.compiled(b.args[0], offsets(*ends).to(device))
+    b.agrees()
+
+
+@pytest.mark.parametrize("ends", [(0, 0, 0, 0), (2, 5, 5, 9), (0, 3, 99, 2**31 - 1)], ids=str)
 def test_a_row_takes_the_first_group_that_ends_after_it_or_gives_zeros(ends, device):
     b = built(experts, device)
     x, w = b.args[0], b.model.w
