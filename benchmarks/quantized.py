@@ -13,12 +13,15 @@ import torch
 
 import torch_kiln
 from benchmarks import table, timing, workloads
+from benchmarks.large_workloads import LARGE
 
 _SCHEMES = {
     "resnet50_b64": ["int8"],
     "bert_b32": ["fp8", "int8"],
     "llama1b_prefill512": ["fp8", "sparse"],
     "llama1b_decode": ["int8_weights", "fp8_weights", "int4_weights"],
+    "flux_1024": ["fp8"],
+    "llama8b_prefill4k": ["fp8"],
 }
 
 
@@ -41,7 +44,7 @@ def _steps(compiled: Any, args: Any) -> str:
 @torch.no_grad()
 def _measure(name: str, options: argparse.Namespace, alone: Any) -> dict[str, dict[str, str]]:
     """Only the export runs beside other work."""
-    model, args = workloads.build(name)
+    model, args = workloads.build(name, table=workloads.WORKLOADS | LARGE)
     program = torch_kiln.dynamo.trace(model, args)
     wanted = [each for each in _SCHEMES[name] if each in (options.schemes or _SCHEMES[name])]
     rows, base = {}, (0.0, 0)

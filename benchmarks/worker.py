@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 import torch_kiln
 from benchmarks import timing, workloads
@@ -32,10 +33,25 @@ _INDUCTORS = {"inductor": {}, "reduce_overhead": {"triton.cudagraphs": True}}
 # The portable path is the code for an A100, which the driver finishes for the GPU at hand.
 _TARGETS: dict[str, dict[str, Any]] = {"kiln": {}, "portable": {"arch": "sm_80"}}
 _REPLAYS, _LARGE_REPLAYS = 1000, 50
+_QUERIES_AT_ONCE = 1024
 
 
 class _Compiled(Exception):
     """Ends a first call before it runs, because that run tunes kernels and so must be alone."""
+
+
+class _AttentionInParts(TorchFunctionMode):
+    """Float64 attention stores all its scores, which for a video would not fit."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is not torch.nn.functional.scaled_dot_product_attention or len(args) > 4:
+            return func(*args, **kwargs)
+        kwargs |= dict(zip(("query", "key", "value", "attn_mask"), args, strict=False))
+        if kwargs.get("attn_mask") is not None or kwargs.get("is_causal"):
+            return func(**kwargs)
+        parts = kwargs.pop("query").split(_QUERIES_AT_ONCE, -2)
+        return torch.cat([func(part, **kwargs) for part in parts], -2)
 
 
 class Worker:
@@ -96,7 +112,11 @@ class Worker:
         known = LARGE if options.large else workloads.WORKLOADS
         self.model, self.args = workloads.build(self.name, options.device, known)
         self.state = [(each, each.clone()) for each in self.model.buffers()]
-        self.reference = self.in_float64()
+        # A reference takes several times its model's memory, so the workers take turns.
+        with open(self.folder / "float64.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self.reference = self.in_float64()
+            torch.cuda.empty_cache()
         self.result["is_float32"] = known[self.name][0] == torch.float32
         self.result["device"] = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
         torch.backends.cudnn.benchmark = not options.kiln_only
@@ -107,7 +127,8 @@ class Worker:
         for each in model.modules():
             if hasattr(each, "set_experts_implementation"):  # Grouped matmuls lack float64.
                 each.set_experts_implementation("eager")
-        return model(*args)
+        with _AttentionInParts():
+            return model(*args)
 
     def inductor(self, settings: dict[str, Any]) -> Callable[..., Any]:
         from torch._inductor import config
