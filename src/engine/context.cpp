@@ -17,8 +17,12 @@ constexpr size_t kMaxPlaces = 4;
 double bytes_accessed(const Step& step, int slot, const Sizes& sizes) {
   double bytes = 0;
   auto count = [&](Expr e) { return static_cast<double>(sizes(e)); };
-  for (const Operand& x : step.operands)
-    if (x.slot == slot) bytes += count(numel(x.shape)) * byte_size(x.dtype);
+  for (const Operand& x : step.operands) {
+    Shape read = x.shape;
+    if (step.op == Op::grouped_matmul && x.role == Role::w)
+      read[0] = min(read[0], step.shape[1]);  // No more groups than rows are read.
+    if (x.slot == slot) bytes += count(numel(read)) * byte_size(x.dtype);
+  }
   for (const Loop& loop : step.loops) {
     const double points = count(numel(mapped(loop.outer, std::mem_fn(&Dimension::extent))));
     for (const Instruction& x : loop.code)
