@@ -18,7 +18,8 @@ Tactics thin_tactics(const Task& task, const Sizes& sizes);
 Tactics stem_tactics(const Task& task, const Sizes& sizes);
 Tactics wgmma_tactics(const Task& task, const Sizes& sizes);
 Tactics flash_tactics(const Task& task, const Sizes& sizes);
-Tactics wgmma_flash_tactics(const Task& task, const Sizes& sizes);  // Part of flash_tactics.
+Tactics wgmma_flash_tactics(const Task& task, const Sizes& sizes);       // Part of flash_tactics.
+Tactics persistent_flash_tactics(const Task& task, const Sizes& sizes);  // The same.
 Tactics cublaslt_tactics(const Task& task, const Sizes& sizes);
 Tactics cudnn_tactics(const Task& task, const Sizes& sizes);
 

@@ -114,6 +114,7 @@ KILN_RATE(wgmma_decode_idle, 60, "cycles")      // Of the tensor cores, under a 
 KILN_RATE(flash_launch, 1.2, "us")
 KILN_RATE(flash_softmax, 3.5, "cycles")  // For each key and slab of 16 rows.
 KILN_RATE(flash_fetch, 0.06, "cycles")   // For each element of a key.
+KILN_RATE(flash_float32, 7, "factor")    // Three TF32 products and their splitting, over one.
 KILN_RATE(flash_step, 60, "cycles")
 KILN_RATE(flash_block, 200, "cycles")
 KILN_RATE(flash_stalls, 1.6, "factor")        // A step's latency over its cycles of issue.
@@ -134,6 +135,17 @@ KILN_RATE(wgmma_flash_stalls, 1.3, "factor")  // A step's latency over its cycle
 KILN_RATE(wgmma_flash_step_latency, 100, "cycles")
 KILN_RATE(wgmma_flash_block_latency, 1800, "cycles")
 KILN_RATE(wgmma_flash_exposed, 0.7, "share")  // Of all that latency.
+
+// tactics/persistent_flash.cpp. A step's and a tile's are for one warpgroup.
+KILN_RATE(persistent_flash_launch, 3, "us")
+KILN_RATE(persistent_flash_element, 0.067, "cycles")  // The products, for each element of a key.
+KILN_RATE(persistent_flash_key, 1.3, "cycles")        // More for each key.
+KILN_RATE(persistent_flash_softmax, 4.1, "cycles")    // For each key. The products run beside it.
+KILN_RATE(persistent_flash_latency, 8.4, "cycles")    // More, divided by the number of warpgroups.
+KILN_RATE(persistent_flash_step, 20, "cycles")
+KILN_RATE(persistent_flash_tile, 600, "cycles")
+// With multicast. It draws less power, which raises the clock under a lasting load.
+KILN_RATE(persistent_flash_twins, 0.98, "factor")
 
 // tactics/scan.cpp. A round is four elements for each thread.
 KILN_RATE(scan_launch, 1.5, "us")

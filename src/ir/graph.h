@@ -68,13 +68,18 @@ enum class Op : uint8_t {
   // (x[N, spatial..., C], w[O, window..., C / groups], bias[O]?, scale[O]?) -> [N, spatial..., O].
   // The dtypes are as for a matmul. `window` has the strides and the padding, which is zeros.
   conv,
-  // (query[B, H, Q, D], key[B, Hk, K, D], value[B, Hk, K, Dv], mask[B, H, Q, K]?) -> [B, H, Q, Dv].
-  // Scores are multiplied by the attribute `value`, and then the mask applies, by its dtype:
+  // (query[B, H, Q, D], key[B, Hk, K, D], value[B, Hk, K, Dv], mask[B, H, Q, K]?,
+  //  spans[B, H, Q, 3]?, sinks[B, H, Q, 1]?) -> [B, H, Q, Dv].
+  // Scores are multiplied by the attribute `value`. If `cap` is not 0, a score s then becomes
+  // cap * tanh(s / cap). Then the mask applies, by its dtype:
   //  - A float is added to the score.
   //  - A b8 adds -inf where it is false.
   //  - An i32 holds the bits of a float32. If its lowest bit is set, that number replaces the
   //    score, as masked_fill does. Otherwise it is added.
   // `causal` hides the keys after the query's own position. A query that sees no key gives zeros.
+  // A span is three i32: the first key that the query may see, one past the last, and a flag. The
+  // flag may be 0 only if the mask changes no score in the span, so that a kernel need not read it.
+  // A sink is one more score in the softmax, as f32, for a key whose value is 0.
   attention,
   // (x), a 0-d integer: the host waits for it, and makes it the value of the symbol index[0]. Later
   // nodes may use that symbol. This is .item(), and how a size can depend on data.
@@ -197,6 +202,7 @@ struct Attributes {
   // The model spelled this attention out with masked_fill and softmax, and it keeps their special
   // cases: a b8 mask replaces even a NaN score by -inf, and a query that sees no key gives NaN.
   bool spelled = false;
+  double cap = 0;  // Attention's soft cap on scores.
   // A pass has padded this conv's filters with -0.0. Such a gap is no weight: its product is 0 even
   // with NaN or infinity.
   bool gaps = false;

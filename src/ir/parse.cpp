@@ -135,11 +135,14 @@ void resolve_callee(Node& call) {
   }
 }
 
-// The text form implies the roles by the number of operands. `verify` refuses any other number.
+// The form that has a role for each operand, and no other named roles than those that `node` has so
+// far. `verify` refuses a node without one.
 Roles roles_of(const Node& node) {
-  for (Roles form : forms_of(node.op))
-    if (form.size() == node.in.size()) return form;
-  return {};
+  for (Roles form : forms_of(node.op)) {
+    auto agrees = [&](NamedRole each) { return form.has(each.role) == node.roles.has(each.role); };
+    if (form.size() == node.in.size() && std::ranges::all_of(kNamedRoles, agrees)) return form;
+  }
+  return node.roles;
 }
 
 class Parser {
@@ -249,12 +252,12 @@ class Parser {
       node.fn = function(op);
     }
     node.in = in_.list([&] { return value(); }, '(', ')');
-    node.roles = roles_of(node);
     node.dtype = dtype();
     node.shape = expressions();
     variables_ =
         axes_of(node.op == Op::scatter && node.in.size() > 1 ? node.updates()->shape : node.shape);
     attributes([&](const std::string& key) { return attribute(node, key); });
+    node.roles = roles_of(node);
     if (node.op == Op::call) resolve_callee(node);
     node.bodies = std::exchange(scope().bodies, {});
     if (!scope().values.try_emplace(label, scope().builder.add_node(std::move(node))).second)
@@ -262,6 +265,8 @@ class Parser {
   }
 
   bool attribute(Node& node, const std::string& key) {
+    for (auto [role, name] : kNamedRoles)
+      if (key == name) return node.roles.add(role), true;
     // clang-format off
     if (key == "name") node.name = in_.string();
     else if (key == "fn") node.fn = function(in_.word());
@@ -275,6 +280,7 @@ class Parser {
     else if (key == "exact") node.exact = true;
     else if (key == "causal") node.causal = true;
     else if (key == "spelled") node.spelled = true;
+    else if (key == "cap") node.cap = in_.scalar().real();
     else if (key == "gaps") node.gaps = true;
     else if (key == "tf32") node.tf32 = true;
     else if (key == "wide") node.full_precision = true;

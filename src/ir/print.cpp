@@ -93,6 +93,9 @@ std::string print(const Node& node, bool with_origin) {
   if (node.exact) out += " exact";
   if (node.causal) out += " causal";
   if (node.spelled) out += " spelled";
+  if (node.cap != 0) out += " cap=" + Scalar(node.cap).text();
+  for (auto [role, role_name] : kNamedRoles)
+    if (node.roles.has(role)) out += fmt::format(" {}", role_name);
   if (node.gaps) out += " gaps";
   if (node.tf32) out += " tf32";
   if (node.full_precision) out += " wide";

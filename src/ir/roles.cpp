@@ -4,8 +4,8 @@
 
 namespace kiln {
 
-// The text form does not name roles. It tells an op's forms apart by their numbers of operands, so
-// a form that is as long as another needs new syntax, and with it a new version of the file format.
+// The text form tells an op's forms apart by their numbers of operands. So a form that is as long
+// as another needs an entry in kNamedRoles, and a new version of the file format if files hold it.
 std::span<const Roles> forms_of(Op op) {
   using enum Role;
   static const Roles kContraction[] = {
@@ -16,7 +16,16 @@ std::span<const Roles> forms_of(Op op) {
       {x, w, bias, scale, sparse_values, sparse_positions},
   };
   static const Roles kGrouped[] = {{x, w, offsets}};
-  static const Roles kAttention[] = {{query, key, value}, {query, key, value, mask}};
+  static const Roles kAttention[] = {
+      {query, key, value},
+      {query, key, value, mask},
+      {query, key, value, spans},
+      {query, key, value, mask, spans},
+      {query, key, value, sinks},
+      {query, key, value, mask, sinks},
+      {query, key, value, spans, sinks},
+      {query, key, value, mask, spans, sinks},
+  };
   if (op == Op::matmul || op == Op::conv) return kContraction;
   if (op == Op::grouped_matmul) return kGrouped;
   if (op == Op::attention) return kAttention;

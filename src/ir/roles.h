@@ -26,6 +26,8 @@ enum class Role : uint8_t {
   key,
   value,
   mask,
+  spans,
+  sinks,
 
   result,  // What a step without an epilogue writes. No node has it.
 };
@@ -62,5 +64,13 @@ enum class Op : uint8_t;
 
 // The sets of roles that a node of this op may have. It is empty for an op without roles.
 std::span<const Roles> forms_of(Op op);
+
+// The roles that the text form names among a node's attributes. It implies the others by the number
+// of operands that are left.
+struct NamedRole {
+  Role role;
+  const char* name;
+};
+inline constexpr NamedRole kNamedRoles[] = {{Role::spans, "spans"}, {Role::sinks, "sinks"}};
 
 }  // namespace kiln

@@ -305,6 +305,14 @@ class NodeChecker {
       expect(mask->shape == Shape{q[0], q[1], q[2], k[2]} &&
                  (!is_integer(mask->dtype) || mask->dtype == DType::i32),
              "the mask is ill-typed");
+    if (Value spans = n_.operand(Role::spans))
+      expect(spans->shape == Shape{q[0], q[1], q[2], 3} && spans->dtype == DType::i32,
+             "the spans are ill-typed");
+    if (Value sinks = n_.operand(Role::sinks))
+      expect(sinks->shape == Shape{q[0], q[1], q[2], 1} && sinks->dtype == DType::f32,
+             "the sinks are ill-typed");
+    expect(n_.cap == 0 || (n_.cap > 0 && std::isnormal(static_cast<float>(n_.cap))),
+           "the cap is not a positive number");
   }
 
   void check_sort() const {

@@ -20,12 +20,20 @@ Value decomposed(Builder& b, Value x) {
   product.dtype = sum_type;
   Value scores = b.mul(b.reshape(b.add_node(product), shape), number(x->value.real()));
 
+  if (x->cap != 0) scores = b.mul(b.map(Fn::tanh, {b.div(scores, number(x->cap))}), number(x->cap));
   if (Value mask = x->operand(Role::mask)) scores = masked(b, scores, mask, x->spelled);
-  if (x->causal) {
-    const Index i = axes_of(shape);
-    scores = b.select(b.map(Fn::le, {b.index(i[3], shape), b.index(i[2], shape)}), scores,
-                      number(-INFINITY));
+  const Index i = axes_of(shape);
+  Value key = b.index(i[3], shape);
+  auto keep_if = [&](Fn fn, Value left, Value right) {
+    scores = b.select(b.map(fn, {left, right}), scores, number(-INFINITY));
+  };
+  if (x->causal) keep_if(Fn::le, key, b.index(i[2], shape));
+  if (Value spans = x->operand(Role::spans)) {
+    keep_if(Fn::le, b.cast(b.slice(spans, 3, 0, 1), DType::i64), key);
+    keep_if(Fn::lt, key, b.cast(b.slice(spans, 3, 1, 1), DType::i64));
   }
+  if (Value sinks = x->operand(Role::sinks))
+    scores = b.concat({scores, b.cast(sinks, sum_type)}, 3);
   // The floors matter only in a row that sees nothing. With both its weights are 0, and with the
   // first alone NaN.
   const double lowest = sum_type == DType::f64 ? std::numeric_limits<double>::lowest()
@@ -34,7 +42,7 @@ Value decomposed(Builder& b, Value x) {
   Value weights = b.map(Fn::exp, {b.sub(scores, highest)});
   Value total = b.reduce(Fn::add, weights, {3});
   if (!x->spelled) total = b.map(Fn::max, {total, number(1)});
-  weights = b.narrow(b.mul(weights, b.div(number(1), total)), x->dtype);
+  weights = b.narrow(b.mul(b.slice(weights, 3, 0, keys), b.div(number(1), total)), x->dtype);
 
   Value values = b.reshape(b.permute(v, {0, 1, 3, 2}), {batch, v->shape[3], keys});
   return b.reshape(

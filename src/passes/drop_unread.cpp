@@ -39,7 +39,8 @@ std::optional<Index> element_of(Value x, size_t k, Index i) {
   }
   // These have a row for each row of the result.
   if ((x->op == Op::matmul || x->op == Op::attention) &&
-      contains(std::array{Role::x, Role::query, Role::mask}, x->roles[k])) {
+      contains(std::array{Role::x, Role::query, Role::mask, Role::spans, Role::sinks},
+               x->roles[k])) {
     i.back() = all.back();
     return i;
   }

@@ -8,9 +8,34 @@ namespace {
 // Bounds the search, which follows every path through a graph that may share nodes.
 constexpr int kMaxNodesVisited = 64;
 
+// The value of `e`, if it depends on positions alone.
+std::optional<Expr> expression_at(Element e) {
+  e = look_through(e);
+  const auto own = expression_of(e.source);
+  return own ? std::optional(at(*own, e.source->shape, e.index)) : std::nullopt;
+}
+
+// If the b8 `e` compares positions: expressions that are all >= 0 just where it equals `wanted`.
+std::vector<Expr> margins_of(Element e, bool wanted) {
+  e = look_through(e);
+  Value x = e.source;
+  if (x->is(Fn::bit_not)) return margins_of(operand(e, 0), !wanted);
+  if (x->is(Fn::select) && constant_of(x->in[1]) && constant_of(x->in[2]))
+    return margins_of(operand(e, 0), holds(x->in[1], wanted));
+  if (!x->is(Fn::lt) && !x->is(Fn::le)) return {};
+  Element low = look_through(operand(e, !wanted));
+  const bool is_distance = low.source->is(Fn::abs), is_strict = x->is(Fn::lt) == wanted;
+  const auto least = expression_at(is_distance ? operand(low, 0) : low),
+             most = expression_at(operand(e, wanted));
+  if (!least || !most) return {};
+  const Expr limit = *most - is_strict;
+  return is_distance ? std::vector{limit - *least, limit + *least} : std::vector{limit - *least};
+}
+
 class Splitter {
  public:
-  Splitter(Builder& b, const Shape& shape) : b_(b), shape_(shape), axes_(axes_of(shape)) {}
+  Splitter(Builder& b, const Shape& shape, Band* band = nullptr)
+      : b_(b), shape_(shape), axes_(axes_of(shape)), band_(band) {}
 
   Mask run(Mask mask) {
     causal_ = mask.causal;
@@ -46,6 +71,8 @@ class Splitter {
     if (holds(x, wanted)) return;
     if (is_triangle(e, wanted)) {
       causal_ = true;
+    } else if (band_ && narrow_band(margins_of(e, wanted))) {
+      return;
     } else if (x->is(Fn::bit_not)) {
       require(operand(e, 0), !wanted);
     } else if (++visited_ < kMaxNodesVisited && x->is(wanted ? Fn::bit_and : Fn::bit_or)) {
@@ -62,17 +89,25 @@ class Splitter {
   }
 
   // Whether `e` equals `wanted` just where key <= query.
-  bool is_triangle(Element e, bool wanted) const {
-    e = look_through(e);
-    Value x = e.source;
-    if (x->is(Fn::bit_not)) return is_triangle(operand(e, 0), !wanted);
-    if (x->is(Fn::select) && constant_of(x->in[1]) && constant_of(x->in[2]))
-      return is_triangle(operand(e, 0), holds(x->in[1], wanted));
-    if (!x->is(Fn::lt) && !x->is(Fn::le)) return false;
-    const auto low = expression_of(x->in[0]), high = expression_of(x->in[1]);
-    if (!low || !high) return false;
-    const Expr margin = at(*high - *low - x->is(Fn::lt), x->shape, e.index);
-    return (wanted ? margin : -1 - margin) == axes_[2] - axes_[3];
+  bool is_triangle(const Element& e, bool wanted) const {
+    return margins_of(e, wanted) == std::vector{axes_[2] - axes_[3]};
+  }
+
+  // Does nothing and gives false, unless each margin is a bound on the key.
+  bool narrow_band(const std::vector<Expr>& margins) {
+    Band band = *band_;
+    const Expr key = axes_[3];
+    for (Expr margin : margins) {
+      if (!(margin - key).depends_on(key)) {
+        band.begin = max(band.begin, key - margin);
+      } else if (!(margin + key).depends_on(key)) {
+        band.end = min(band.end, margin + key + 1);
+      } else {
+        return false;
+      }
+    }
+    *band_ = band;
+    return !margins.empty();
   }
 
   // `e` is added to the scores.
@@ -103,6 +138,7 @@ class Splitter {
   Builder& b_;
   Shape shape_;
   Index axes_;
+  Band* band_;
   bool causal_ = false, penalized_triangle_ = false;
   Values conditions_, addends_;
   int visited_ = 0;
@@ -114,10 +150,23 @@ Mask split_mask(Builder& b, Mask mask) {
   return mask.rest ? Splitter(b, mask.rest->shape).run(mask) : mask;
 }
 
-Value as_spelled(Builder& b, Value attention) {
+Mask split_mask(Builder& b, Mask mask, Band& band) {
+  return Splitter(b, mask.rest->shape, &band).run(mask);
+}
+
+Extras extras_of(Value attention) {
+  return {attention->spelled, attention->cap, attention->operand(Role::spans),
+          attention->operand(Role::sinks)};
+}
+
+Value with_extras(Builder& b, Value attention, const Extras& extras) {
   if (attention->op != Op::attention) return attention;  // It is empty.
   Node node = *attention;
-  node.spelled = true;
+  node.spelled = extras.spelled;
+  node.cap = extras.cap;
+  const Shape& s = node.shape;
+  for (auto [role, x] : {std::pair{Role::spans, extras.spans}, {Role::sinks, extras.sinks}})
+    if (x) node.set_operand(role, b.broadcast(x, {s[0], s[1], s[2], x->shape[3]}));
   return b.add_node(std::move(node));
 }
 
@@ -128,6 +177,11 @@ Value filling_mask(Builder& b, Value numbers, Value kept) {
                           map(Fn::bit_or, {bits, b.constant(1, DType::i32)})});
 }
 
+Value numbers_of(Builder& b, Value mask) {
+  if (mask->dtype != DType::i32) return b.cast(mask, DType::f32);
+  return b.map(Fn::bitcast, {b.map(Fn::bit_and, {mask, b.constant(~1, DType::i32)})});
+}
+
 Value masked(Builder& b, Value scores, Value mask, bool spelled) {
   if (mask->dtype == DType::b8) {
     Value hidden = b.constant(-INFINITY, scores->dtype);
@@ -135,7 +189,7 @@ Value masked(Builder& b, Value scores, Value mask, bool spelled) {
   }
   if (mask->dtype != DType::i32) return b.add(scores, b.cast(mask, scores->dtype));
   Value bits = b.map(Fn::bit_and, {mask, b.constant(~1, DType::i32)});
-  Value numbers = b.cast(b.map(Fn::bitcast, {bits}), scores->dtype);
+  Value numbers = b.cast(numbers_of(b, mask), scores->dtype);
   return b.select(b.map(Fn::eq, {bits, mask}), b.add(scores, numbers), numbers);
 }
 

@@ -12,15 +12,32 @@ struct Mask {
   bool causal = false;
 };
 
+// The keys from `begin` up to `end`, as expressions over the batch, head and query of the scores.
+struct Band {
+  Expr begin, end;
+  bool operator==(const Band&) const = default;
+};
+
 // `mask` is a value of `b`.
 Mask split_mask(Builder& b, Mask mask);
+// The same for a b8 mask, but bounds on the key's position, such as a sliding window's, go into
+// `band` and are left out of the rest.
+Mask split_mask(Builder& b, Mask mask, Band& band);
 
-// The same attention, marked as `spelled`.
-Value as_spelled(Builder& b, Value attention);
+// What only passes add to an attention op.
+struct Extras {
+  bool spelled = false;
+  double cap = 0;
+  Value spans = nullptr, sinks = nullptr;  // They are broadcast.
+};
+Extras extras_of(Value attention);
+Value with_extras(Builder& b, Value attention, const Extras& extras);
 
 // The attention op's i32 mask, which adds the float32 `numbers` to the scores where `kept` holds,
 // and puts them in the scores' place elsewhere.
 Value filling_mask(Builder& b, Value numbers, Value kept);
+// The float32 numbers of such a mask, or of one of floats.
+Value numbers_of(Builder& b, Value mask);
 // What any mask of the attention op makes of the scores.
 Value masked(Builder& b, Value scores, Value mask, bool spelled);
 

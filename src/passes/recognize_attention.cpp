@@ -23,13 +23,15 @@ struct Link {
 struct Match {
   Shape shape;  // [B, H, Q, K]
   Element product;
-  std::vector<Link> links;  // From the softmax back.
+  std::vector<Link> links;      // From the softmax back.
+  std::optional<Element> sink;  // One more score in each row's softmax, whose weight is dropped.
   bool rounds_to_half = false;
 };
 
-// What the links do to the scores: kept ? score * factors * scale + offset : offset.
+// What the links do to the scores: kept ? capped(score * factors) * scale + offset : offset.
 struct Effect {
   double scale = 1;
+  std::optional<double> inside_tanh;  // If set, capped(s) is tanh(s * this), and otherwise s.
   Values factors;  // Of whole rows of scores, such as a learned temperature for each head.
   Value offset = nullptr, kept = nullptr;
   bool causal = false;     // They also hide the keys after the query's position.
@@ -74,10 +76,38 @@ class Recognizer {
       return std::nullopt;
     }
     if (!terms.source->is(Fn::exp) || !reduces(total, Fn::add, terms, key)) return std::nullopt;
-    const Element shifted = below(terms, 0);
-    if (!shifted.source->is(Fn::sub)) return std::nullopt;
-    const Element scores = below(shifted, 0);
-    return reduces(below(shifted, 1), Fn::max, scores, key) ? std::optional(scores) : std::nullopt;
+    // Some models subtract the maximum themselves, before the softmax does.
+    std::optional<Element> scores;
+    for (Element shifted = below(terms, 0); is_less_its_maximum(shifted, key);)
+      scores = shifted = below(shifted, 0);
+    return scores;
+  }
+
+  static bool is_less_its_maximum(const Element& e, Expr key) {
+    return e.source->is(Fn::sub) && reduces(below(e, 1), Fn::max, below(e, 0), key);
+  }
+
+  // The scores, if the weights `e` come from a softmax over them and a sink that follows them.
+  static std::optional<Element> softmax_with_sink(const Element& e, Match& m) {
+    const Expr key = axes_of(m.shape)[3], keys = m.shape[3];
+    const int64_t last = e.source->rank() - 1;
+    if (!key.atom() || last < 0 || e.index[last] != key || e.source->shape[last] != keys + 1)
+      return std::nullopt;
+    Element all = e;
+    all.index[last] = Expr::variable(4, keys + 1);
+    const auto both = softmax_of(all, all.index[last]);
+    if (!both || both->source->op != Op::concat || both->source->in.size() != 2)
+      return std::nullopt;
+    const int64_t axis = both->source->axes[0];
+    if (both->index[axis] != all.index[last] || both->source->in[0]->shape[axis] != keys ||
+        both->source->shape[axis] != keys + 1)
+      return std::nullopt;
+    Element scores = operand(*both, 0), sink = operand(*both, 1);
+    scores.index[axis] = key;
+    sink.index[axis] = 0;
+    if (depends_on(sink.index, key) || depends_on(sink.index, all.index[last])) return std::nullopt;
+    m.sink = sink;
+    return look_through(scores, true);
   }
 
   // Whether `result` is `fn` of `terms` over all values of `key`.
@@ -119,7 +149,7 @@ class Recognizer {
       if (!factor) return x->is(Fn::mul) && !varies_along(x->in[1 - side], x->rank() - 1);
       return std::isnormal(factor->real()) && factor->real() > 0;
     }
-    return x->is(Fn::add) || (x->is(Fn::sub) && side == 0);
+    return x->is(Fn::add) || (x->is(Fn::sub) && side == 0) || x->is(Fn::tanh);
   }
 
   static std::optional<Match> match(Value result, Expr heads) {
@@ -128,7 +158,8 @@ class Recognizer {
     if (m.shape[0] * heads != result->shape[0]) return std::nullopt;
     const Index i = axes_of(m.shape);
     const Element top = look_through({weights, {i[0] * heads + i[1], i[2], i[3]}}, true);
-    const auto scores = softmax_of(top, i[3]);
+    auto scores = softmax_of(top, i[3]);
+    if (!scores) scores = softmax_with_sink(top, m);
     int budget = 64;
     if (!scores || !trace(*scores, m, budget)) return std::nullopt;
     m.rounds_to_half = m.product.source->dtype == DType::f16;
@@ -188,7 +219,11 @@ class Recognizer {
       const Link& link = m.links[k];
       Value x = link.map.source;
       auto other = [&](size_t j) { return r.view(r[x->in[j]], m.shape, link.map.index); };
-      if (const auto fill = fill_of(link)) {
+      if (x->is(Fn::tanh)) {
+        if (e.inside_tanh || e.causal || !holds(e.offset, 0) || !holds(e.kept, 1))
+          return std::nullopt;
+        e.inside_tanh = std::exchange(e.scale, 1);
+      } else if (const auto fill = fill_of(link)) {
         // Eager would round what later links add to such a fill.
         if (*fill > kAbsorbsAlone && k > 0) return std::nullopt;
         Value kept = link.side == 1 ? other(0) : map(Fn::bit_not, {other(0)});
@@ -211,11 +246,12 @@ class Recognizer {
         e.offset = map(x->fn, {e.offset, number(factor->real())});
       } else {
         e.factors.push_back(other(1 - link.side));
-        if (e.causal || !holds(e.offset, 0) || varies_along(e.factors.back(), 3))
+        if (e.causal || e.inside_tanh || !holds(e.offset, 0) || varies_along(e.factors.back(), 3))
           return std::nullopt;
       }
     }
-    return e;
+    return !e.inside_tanh || std::isnormal(static_cast<float>(e.scale)) ? std::optional(e)
+                                                                        : std::nullopt;
   }
 
   // The simplest mask that has the effect. Null if none is needed.
@@ -278,9 +314,14 @@ class Recognizer {
     }
     const Rounding rounding{result->tf32, result->full_precision || product->full_precision};
     Value mask = mask_for(r, *effect);
-    Value fused =
-        r.attention(q, factor(Role::w, 3), v, mask, effect->scale, effect->causal, rounding);
-    return r.reshape(as_spelled(r, fused), result->shape);
+    const double scale = effect->scale * effect->inside_tanh.value_or(1);
+    Value fused = r.attention(q, factor(Role::w, 3), v, mask, scale, effect->causal, rounding);
+    Extras extras{.spelled = true, .cap = effect->inside_tanh ? effect->scale : 0};
+    if (m.sink) {
+      Value sinks = r.view(r[m.sink->source], {s[0], s[1], s[2], 1}, m.sink->index);
+      extras.sinks = simplified(r, r.cast(sinks, DType::f32));
+    }
+    return r.reshape(with_extras(r, fused, extras), result->shape);
   }
 
   const PassOptions& options_;

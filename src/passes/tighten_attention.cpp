@@ -60,8 +60,10 @@ Graph tighten_attention(const Graph& graph, const PassOptions&) {
     Value v = r[old->operand(Role::value)];
     group_heads(r, k, v);
     Value given = r.operand_of(old, Role::mask);
+    Extras extras{old->spelled, old->cap, r.operand_of(old, Role::spans),
+                  r.operand_of(old, Role::sinks)};
     const Expr heads = count_heads(q, k);
-    for (Value* x : {&q, &k, &v, &given}) {
+    for (Value* x : {&q, &k, &v, &given, &extras.spans, &extras.sinks}) {
       if (*x && heads != old->shape[1])
         *x = r.reshape(
             *x, {*exact_quotient(old->shape[1], heads), heads, (*x)->shape[2], (*x)->shape[3]});
@@ -70,7 +72,7 @@ Graph tighten_attention(const Graph& graph, const PassOptions&) {
     // Spelled attention got its mask in its final form when it was recognized.
     if (!old->spelled && given && given->dtype != DType::i32) mask = split_mask(r, mask);
     Value result = r.attention(q, k, v, mask.rest, scale, mask.causal, rounding_of(*old));
-    return r.reshape(old->spelled ? as_spelled(r, result) : result, old->shape);
+    return r.reshape(with_extras(r, result, extras), old->shape);
   });
 }
 

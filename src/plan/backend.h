@@ -47,7 +47,8 @@ class Backend {
 // The shapes for which the cuda target has an attention kernel. host follows it, so that both run
 // the same plans.
 inline bool has_attention_kernel(DType dtype, int64_t head, int64_t value_head) {
-  return is_half(dtype) && head == value_head && head % 8 == 0 && head <= 256;
+  const int64_t largest = is_half(dtype) ? 256 : dtype == DType::f32 ? 128 : 0;
+  return head == value_head && head % 8 == 0 && largest > 0 && head <= largest;
 }
 
 }  // namespace kiln

@@ -56,7 +56,7 @@ class Copier {
       case Op::conv:
         return conv(node);
       case Op::attention:
-        return anchor(node, {2, 2, 2, 3});
+        return anchor(node, {2, 2, 2, 3, 3, 3});
       case Op::scan:
       case Op::sort:
         node.shape = as_lines(node.shape, node.axes[0]);

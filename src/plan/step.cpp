@@ -51,6 +51,9 @@ std::string Step::text() const {
                       tf32 ? " tf32" : "");
     if (full_precision && operand(Role::x).dtype == DType::e4m3) out += " wide";
     if (spelled) out += " spelled";
+    if (cap != 0) out += fmt::format(" cap {}", cap);
+    for (auto [role, role_name] : kNamedRoles)
+      if (operand(role)) out += fmt::format(" {}", role_name);
     if (gaps) out += " gaps";
     if (op == Op::conv)
       out += fmt::format(" stride {} padding {} dilation {} groups {}", window.stride,

@@ -110,7 +110,21 @@ def scan(shape):
     return g.output(g.node("scan", [g.input("i32", shape)], "i32", shape, "fn=add axes=[1]"))
 
 
-def attention(g, dtype, heads, queries, keys, size, mask=None, causal=False):
+def window(g, scores):
+    """The 150 keys up to a position that runs ahead of the query's."""
+    distance = g.node("index", [], "i64", scores, "index=[i3 - 2*i2 - 70]")
+    return g.map("lt", g.map("abs", distance), g.constant(75, distance))
+
+
+def packed(shape):
+    """Each query sees a run of keys. A few see none, and a few have a hole in theirs."""
+    begin = torch.arange(shape[1])[:, None] // 37 * 90 % shape[2]
+    length = among([0] + [130] * 60)([*shape[:2], 1])
+    key = torch.arange(shape[2])
+    return (begin <= key) & (key < begin + length) & (torch.rand(shape) > 1e-4)
+
+
+def attention(g, dtype, heads, queries, keys, size, mask=None, causal=False, extras=""):
     """Heads lie side by side in memory, as projections leave them."""
     shapes = [[2, n, h, size] for n, h in [(queries, heads[0]), (keys, heads[1]), (keys, heads[1])]]
     operands = [g.permute(g.input(dtype, s, torch.randn), [0, 2, 1, 3]) for s in shapes]
@@ -119,10 +133,19 @@ def attention(g, dtype, heads, queries, keys, size, mask=None, causal=False):
         operands.append(g.view(g.input("b8", [2, keys], among([1, 1, 0])), scores, "i0, i3"))
     elif mask == "sparse":
         operands.append(g.input("b8", scores, among([1] + [0] * 40)))
+    elif mask == "window":
+        operands.append(window(g, scores))
+    elif mask in ("packed", "packed floats"):
+        floats = lambda shape: torch.where(packed(shape), 0, -1e30)
+        kind, fill = ("b8", packed) if mask == "packed" else ("f32", floats)
+        operands.append(g.view(g.input(kind, [2, queries, keys], fill), scores, "i0, i2, i3"))
     elif mask:
         bias = g.input(mask, scores[1:], among([0.0, 1.0, -2.0, -math.inf]))
         operands.append(g.view(bias, scores, "i1, i2, i3"))
-    attributes = f"value={2 / math.sqrt(size)} {'causal' * causal}"
+    if "sinks" in extras:
+        sinks = g.input("f32", [heads[0]], lambda shape: 4 + 3 * torch.randn(shape))
+        operands.append(g.view(sinks, [*scores[:3], 1], "i1"))
+    attributes = f"value={2 / math.sqrt(size)} {'causal' * causal} {extras}"
     y = g.node("attention", operands, dtype, [2, heads[0], queries, size], attributes)
     return g.output(g.permute(y, [0, 2, 1, 3]))
 

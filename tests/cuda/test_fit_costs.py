@@ -100,7 +100,7 @@ def test_the_standard_problems_reach_the_kernels_that_compete():
             drawn = measuring.draw_tactics(estimator.estimates(step, {}), rng)
             kernels |= {kernel_of(names[0]) for names in drawn}
     assert kernels >= {
-        *("loops", "tiled", "thin", "stem", "flash", "flash wgmma"),
+        *("loops", "tiled", "thin", "stem", "flash", "flash wgmma", "flash persistent"),
         *("wgmma", "wgmma halo", "wgmma decoding", "cublaslt", "cudnn"),
     }
 

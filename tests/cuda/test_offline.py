@@ -54,6 +54,8 @@ PROBLEMS = {
     "experts of a token": (lambda: grouped("bf16", 40, 8, 200, 512, "routed"), "loops", "loops"),
     "conv": (lambda: conv("f16", [3, 13, 11, 64], [136, 3, 3, 64], padding=1), "wgmma", "tiled"),
     "attention": (lambda: flash("f16", 131, 64, "padding", True), "flash", "flash"),
+    "window": (lambda: flash("f16", 131, 256, "window", True), "flash persistent", "flash"),
+    "float32 attention": (lambda: flash("f32", 131, 64, "packed", False), "flash", "flash"),
     "gaps": (lambda: with_gaps("f16", [128, 3, 3, 64]), "wgmma", "tiled"),
     "fills": (lambda: masked("i32", "spelled", 70), "flash", "flash"),
     "int4": (lambda: weight_only("f16", 3, 203, 1056, "u8", 32, 2), "thin", "thin"),
@@ -99,6 +101,8 @@ def compiled(case, arch, **options):
 def test_every_family_compiles(problem, arch):
     build, on_hopper, elsewhere = PROBLEMS[problem]
     family = on_hopper if arch == "sm_90a" else elsewhere
+    if (problem, arch) == ("float32 attention", "sm_75"):  # Its tensor cores lack TF32.
+        family = "tiled"
     assert any(name.startswith(family) for name in compiled(build(), arch, tactics=[family]))
 
 

@@ -64,6 +64,11 @@ SMALL = [
     (attend, "f16", (2, 1), 131, 77, 64, "f16", False),
     (attend, "f16", (2, 2), 67, 259, 40, "sparse", False),
     (attend, "f16", (1, 1), 35, 135, 256, "f32", True),
+    (attend, "bf16", (2, 1), 203, 523, 64, "window", False, "cap=3.0"),
+    (attend, "f16", (1, 1), 197, 517, 128, "packed", True, "sinks"),
+    (attend, "f16", (2, 2), 70, 600, 24, "packed floats", False, "spelled cap=5.0 sinks"),
+    (attend, "f32", (2, 1), 67, 131, 40, "padding", True),
+    (attend, "f32", (4, 1), 2, 300, 128, None, False, "cap=3.0 sinks"),
     (reduction, [37, 776], [1]),
     (reduction, [3, 20011], [1], "max"),
     (reduction, [5, 203, 24], [1]),
@@ -88,6 +93,7 @@ LARGE = [
     (eight_bit, "e4m3", [1, 9001, 336], [1, 1032, 336], "bf16"),
     (eight_bit, "i8", [5, 101, 83, 64], [64, 3, 3, 64], "f16", {"padding": 1}),
     (attend, "bf16", (2, 2), 523, 1301, 80, None, False),
+    (attend, "f16", (38, 19), 401, 401, 32, None, True),
 ]
 PROBLEMS = SMALL + LARGE
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from comparing import Function
+from comparing import Function, assert_as_accurate_as_eager
 from torch_kiln import Input
 
 from .building import Built
@@ -69,7 +69,11 @@ NEAR_MISSES = {
     "weights_are_returned": with_weights,
     "over_queries": lambda q, k, v: (q @ k.mT * 0.25).softmax(-2) @ v,
     "weights_transposed": lambda q, k, v: (q @ k.mT * 0.25).softmax(-1).mT @ v,
-    "capped_scores": lambda q, k, v: (q @ k.mT).tanh().softmax(-1) @ v,
+    "capped_twice": lambda q, k, v: (q @ k.mT).tanh().tanh().softmax(-1) @ v,
+    "capped_after_a_bias": lambda q, k, v: (q @ k.mT + v[..., :L]).tanh().softmax(-1) @ v,
+    "sink_keeps_its_weight": lambda q, k, v: (
+        torch.cat([q @ k.mT * 0.25, v[..., :1]], -1).softmax(-1)[..., 1:] @ v
+    ),
     "mild_fill": lambda q, k, v: (q @ k.mT * 0.25).masked_fill(~triangle(q), -1).softmax(-1) @ v,
 }
 
@@ -139,11 +143,8 @@ def test_padding_splits_from_the_triangle(dtype, device):
     # Eager's fused GPU kernels disagree among themselves on rows that see nothing.
     with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
         built.agrees()
-    if dtype == HALF:
-        causal, strides = only_attention(built)
-        assert causal and strides[1:] == [0, 0, 1]
-    else:
-        assert built.steps.count("matmul") == 2
+    causal, strides = only_attention(built)
+    assert causal and strides[1:] == [0, 0, 1]
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
@@ -155,8 +156,7 @@ def test_repeated_keys_become_groups(key_heads, spelled, dtype, device):
         return SPELLINGS["divided"](q, k, v) if spelled else F.scaled_dot_product_attention(q, k, v)
 
     built = Built(model, *qkv(key_heads, keys=9), device=device, dtype=dtype).agrees()
-    if dtype == HALF:
-        assert f"attention {B}x{H}x{L}x{D} by {B}x{key_heads}x9x{D}" in built.listing
+    assert f"attention {B}x{H}x{L}x{D} by {B}x{key_heads}x9x{D}" in built.listing
 
 
 def test_tiled_keys_are_no_groups(device):
@@ -181,3 +181,54 @@ def test_multihead_attention_at_any_size(device):
     assert built.steps.count("attention") == 1 and built.steps.count("matmul") == 2
     for length, batch in [(1, 1), (7, 3), (20, 2)]:
         built.agrees(torch.randn(length, batch, 64))
+
+
+def capped(q, k, v):
+    scores = (q @ k.mT * 0.7 / 2).tanh() * 2
+    return scores.masked_fill(~triangle(q), -math.inf).softmax(-1) @ v
+
+
+def with_sinks(q, k, v, sinks):
+    both = torch.cat([q @ k.mT * 0.25, sinks.view(H, 1, 1).expand(B, -1, q.shape[2], -1)], -1)
+    return (both - both.amax(-1, keepdim=True)).softmax(-1)[..., :-1] @ v
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+def test_a_soft_cap_stays_in_the_kernel(dtype, device):
+    built = Built(capped, *qkv(), device=device, dtype=dtype).agrees()
+    assert only_attention(built) == (True, None) and "cap 2" in built.listing
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+def test_sinks_stay_in_the_kernel(dtype, device):
+    sinks = torch.tensor([0.5, -math.inf, 300, math.nan])
+    built = Built(with_sinks, *qkv(), sinks, device=device, dtype=dtype).agrees()
+    assert built.steps.count("attention") == 1 and "matmul" not in built.steps
+
+
+@pytest.mark.parametrize("model", [capped, Function(with_sinks, sinks=torch.randn(H))])
+def test_what_has_no_kernel_keeps_its_cap_and_sinks(model, device):
+    # It is recognized for float16, but stays float32, for which the heads are too large.
+    settings = {"enabled_precisions": {HALF}, "autocast_max_depth_of_reduction": 4}
+    built = Built(model, *torch.randn(3, B, H, L, 136), device=device, **settings).agrees()
+    assert "attention" not in built.steps
+
+
+@pytest.mark.parametrize("spelled", [False, True])
+@pytest.mark.parametrize("magnitude", [1, 1e-15, 1e15])
+def test_float32_is_one_kernel_and_as_accurate_as_eager(magnitude, spelled, device):
+    q, k, v = torch.randn(3, 2, 3, 300, 64).unbind()
+    model = SPELLINGS["query_scaled"] if spelled else F.scaled_dot_product_attention
+    built = Built(model, q * magnitude, k / magnitude, v * magnitude**2, device=device)
+    assert built.steps == ["attention"]
+    assert_as_accurate_as_eager(built.compiled, built.model, *built.args)
+
+
+def test_float32_keeps_infinities_and_the_largest_values(device):
+    q, k, v = qkv()
+    q, k[0, 0, 2, 0], v[0, 1, 3, 5], v[1, 0, 1, 2] = q.abs(), -math.inf, math.inf, math.nan
+    v[1, 1, 0, 0] = torch.finfo(torch.float32).max
+    built = Built(SPELLINGS["divided"], q, k, v, device=device)
+    torch.testing.assert_close(
+        built.compiled(*built.args), built.model(*built.args), equal_nan=True
+    )

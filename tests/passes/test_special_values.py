@@ -68,13 +68,15 @@ def test_a_fill_hides_keys_that_are_not_finite(name, device):
     assert built.steps.count("attention") == 1
 
 
+@pytest.mark.parametrize("head", [16, 136], ids=["fused", "decomposed"])
 @pytest.mark.parametrize("name", ["fill", "two_fills"])
-def test_so_does_attention_that_is_kept_in_float32(name, device):
+def test_so_does_attention_that_is_kept_in_float32(name, head, device):
     model = lambda q, k, v, unused: MASKS[name](q @ k.mT / 4, unused).softmax(-1) @ v
     settings = {"enabled_precisions": {HALF}, "autocast_max_depth_of_reduction": 4}
-    assert (
-        "attention" not in Built(model, *spoiled_cache(), device=device, **settings).agrees().steps
-    )
+    *operands, unused = spoiled_cache()
+    operands = [F.pad(x, (0, head - x.shape[-1])) for x in operands]
+    built = Built(model, *operands, unused, device=device, **settings).agrees()
+    assert ("attention" in built.steps) == (head == 16)
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)

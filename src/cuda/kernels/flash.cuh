@@ -14,8 +14,8 @@
 //   RESIDENT          blocks to leave registers for
 #pragma once
 
+#include "flash_float32.cuh"
 #include "flash_join.cuh"
-#include "fragments.cuh"
 
 constexpr int kSharedBytes = kLayout.bytes(2), kPitch = kLayout.pitch();
 constexpr int kStagesStart = kLayout.stages_start();
@@ -24,7 +24,11 @@ constexpr int kValuesStart = kStageBytes / 2;  // In a stage, after the keys.
 constexpr int kStepKeys = KEY_WARPS * KEYS;
 constexpr bool kSplitsKeys = KEY_WARPS * SPLIT > 1;
 // Whether the queries stay in registers. Otherwise each step loads them again.
-constexpr bool kHoldsQueries = kDepth * SLABS <= 128;
+constexpr bool kHoldsQueries = kIsHalf<T> && kDepth * SLABS <= 128;
+
+// Float32 has products of its own, for one slab. Those for 16 bits then run no round.
+using Half = Choose<kIsHalf<T>, T, f16>::Type;
+static_assert(kIsHalf<T> || SLABS == 1);
 
 // What a warp holds in registers, for each of its slabs.
 using Queries = LeftFragment[SLABS][kDepth / 16];
@@ -34,20 +38,22 @@ using Sums = SumFragment[SLABS][kDepth / 8];
 constexpr int kMasks = MASK_BY_KEY ? 1 : SLABS;
 using Masks = Softmax::Masks<KEYS / 8>[kMasks];
 
-// Has the block start to copy `Count` rows into shared memory, in pieces of 8 elements. A row for
+// Has the block start to copy `Count` rows into shared memory, in pieces of 16 bytes. A row for
 // which `exists` is false becomes zero, as does the padding after HEAD.
 template <int Count, class Exists, class Locate>
 void fetch_rows(char* to, Exists exists, Locate locate) {
-  constexpr int kPiecesInRow = kDepth / 8, kPieces = Count * kPiecesInRow;
+  constexpr int kPiece = 16 / sizeof(T), kPiecesInRow = kDepth / kPiece,
+                kPieces = Count * kPiecesInRow;
   // If each round takes whole rows, a thread keeps its column, which saves divisions.
   constexpr bool kWholeRows = THREADS % kPiecesInRow == 0;
   EACH(round, ceil_div(kPieces, THREADS)) {
     const int piece = (kWholeRows ? 0 : round * THREADS) + threadIdx.x;
     const int row = piece / kPiecesInRow + (kWholeRows ? round * THREADS / kPiecesInRow : 0);
-    const int column = piece % kPiecesInRow * 8;
+    const int column = piece % kPiecesInRow * kPiece;
     if (kPieces % THREADS != 0 && row >= Count) break;
     const bool valid = exists(row) && (HEAD == kDepth || column < HEAD);
-    copy_async<16>(to + row * kPitch + column * 2, valid ? locate(row) + column : locate(0), valid);
+    copy_async<16>(to + row * kPitch + column * sizeof(T), valid ? locate(row) + column : locate(0),
+                   valid);
   }
 }
 
@@ -62,9 +68,10 @@ inline void fetch_queries(const Args& a, const Rows& rows, char* to) {
 inline void prefetch_first_step(const Args& a, const Rows& rows, int rank) {
   const Index end = smaller<Index>((rank + 1) * kStepKeys, keys(a));
   for (Index key = rank * kStepKeys + threadIdx.x; key < end; key += THREADS) {
-    EACH(part, ceil_div(HEAD, 32)) {
-      prefetch_to_l2(k_at(a, rows.batch, rows.key_head, key) + part * 32);
-      prefetch_to_l2(v_at(a, rows.batch, rows.key_head, key) + part * 32);
+    constexpr int kPart = 64 / sizeof(T);
+    EACH(part, ceil_div(HEAD, kPart)) {
+      prefetch_to_l2(k_at(a, rows.batch, rows.key_head, key) + part * kPart);
+      prefetch_to_l2(v_at(a, rows.batch, rows.key_head, key) + part * kPart);
     }
   }
 }
@@ -89,19 +96,21 @@ KERNEL(RESIDENT) {
   const int rank = blockIdx.x % SPLIT;                  // Of the block in its cluster.
   const int first_row = warp % ROW_WARPS * SLABS * 16;  // Of the warp, among the block's.
   const int key_warp = warp / ROW_WARPS;                // Which KEYS of each step the warp takes.
-  const Rows rows(a, blockIdx.x / SPLIT, kRows);
+  const Rows rows(a, Run::of_block(a, blockIdx.x / SPLIT, kRows), kRows);
   const Joiner joiner{rows, stages - kInboxBytes, reinterpret_cast<float*>(stages)};
   Softmax softmax[SLABS];
   EACH(slab, SLABS) softmax[slab].start(rows, first_row + slab * 16);
-  // How many keys the causal mask shows to all of the warp's rows, and to its last row.
-  const Index all_visible = CAUSAL ? smaller(keys(a), rows.query(first_row) + 1) : keys(a);
+  // How many keys the causal mask shows to the warp's last row.
   const Index any_visible = CAUSAL ? rows.query(first_row + SLABS * 16 - 1) + 1 : keys(a);
 
   if constexpr (kSplitsKeys) prefetch_first_step(a, rows, rank);
   joiner.start();
   a.control.wait();
   fetch_queries(a, rows, query_rows);
-  Index end = rows.visible_keys();
+  EACH(slab, SLABS) softmax[slab].read_spans(rows, first_row + slab * 16);
+  const KeyRange range = rows.visible_keys();
+  const Index begin = range.begin + rank * kStepKeys;
+  Index end = range.end;
   // Starts to fill a stage with the keys and values of the step that begins at key `first`.
   auto fetch_step = [&](Index first, int stage) {
     auto exists = [&](int i) { return first + i < end; };
@@ -114,7 +123,7 @@ KERNEL(RESIDENT) {
     }
     commit_copies();
   };
-  fetch_step(rank * kStepKeys, 0);
+  fetch_step(begin, 0);
   // The second stage is still free to serve as scratch memory.
   if constexpr (TRIMS) end = last_wanted(rows, end, stages + kStageBytes);
 
@@ -124,37 +133,39 @@ KERNEL(RESIDENT) {
   int stage = 0;
   constexpr int kStride = SPLIT * kStepKeys;
 #pragma unroll 1
-  for (Index first = rank * kStepKeys; first < end; first += kStride, stage ^= 1) {
+  for (Index first = begin; first < end; first += kStride, stage ^= 1) {
     const Index first_key = first + key_warp * KEYS;
     Masks masks;
-    EACH(slab, kMasks) softmax[slab].load(a, masks[slab], first_key);
+    EACH(slab, kMasks) softmax[slab].load_ahead(a, masks[slab], first_key);
 
     // After this, the step's stage is full, and no warp still reads the other.
     wait_for_copies<0>();
     __syncthreads();
-    if (kSplitsKeys && first == rank * kStepKeys) a.control.look_ahead();
+    if (kSplitsKeys && first == begin) a.control.look_ahead();
     fetch_step(first + kStride, stage ^ 1);
-    if (kHoldsQueries && first == rank * kStepKeys)
+    if (kHoldsQueries && first == begin)
       EACH(d, kDepth / 16) load_queries(queries, query_tile, d);
     if (first_key >= smaller(end, any_visible)) continue;
 
     // scores = queries keys^T
     const char* const own_keys = stages + stage * kStageBytes + key_warp * KEYS * kPitch;
     Scores scores = {};
-    EACH(d, kDepth / 16) {
+    if constexpr (!kIsHalf<T>) multiply_queries<HEAD>(scores[0], query_tile, own_keys);
+    EACH(d, kIsHalf<T> ? kDepth / 16 : 0) {
       if (!kHoldsQueries) load_queries(queries, query_tile, d);
       UNROLL for (int j = 0; j < KEYS / 8; j += 2) {
         RightFragments k;
         const int key = j * 8 + right_row_to_load(lane);
         load_matrices(k, own_keys + key * kPitch + d * 32 + right_byte_to_load(lane));
-        EACH(slab, SLABS) mma_twice<T>(scores[slab][j], scores[slab][j + 1], queries[slab][d], k);
+        EACH(slab, SLABS)
+          mma_twice<Half>(scores[slab][j], scores[slab][j + 1], queries[slab][d], k);
       }
     }
 
     // The softmax turns the scores into weights, in place.
     EACH(slab, SLABS) {
       float factors[2];
-      softmax[slab].hide(a, scores[slab], masks[MASK_BY_KEY ? 0 : slab], first_key, all_visible);
+      softmax[slab].hide(a, scores[slab], masks[MASK_BY_KEY ? 0 : slab], first_key);
       softmax[slab].add(scores[slab], factors);
       rescale(sums[slab], factors);
     }
@@ -162,13 +173,15 @@ KERNEL(RESIDENT) {
     // sums += weights values
     const TransposedRightTile<kPitch> value_tile(own_keys + kValuesStart +
                                                  row_to_load(lane) * kPitch + byte_to_load(lane));
-    UNROLL for (int j = 0; j < KEYS / 8; j += 2) {
+    if constexpr (!kIsHalf<T>)
+      add_weighted<HEAD, kPitch>(sums[0], scores[0], own_keys + kValuesStart);
+    UNROLL for (int j = 0; j < (kIsHalf<T> ? KEYS / 8 : 0); j += 2) {
       LeftFragment weights[SLABS];
-      EACH(slab, SLABS) pack_weights(weights[slab], scores[slab][j], scores[slab][j + 1]);
+      EACH(slab, SLABS) pack_weights<Half>(weights[slab], scores[slab][j], scores[slab][j + 1]);
       UNROLL for (int d = 0; d < kDepth / 8; d += 2) {
         RightFragments v;
         value_tile.load(v, j * 8, d * 8);
-        EACH(slab, SLABS) mma_twice<T>(sums[slab][d], sums[slab][d + 1], weights[slab], v);
+        EACH(slab, SLABS) mma_twice<Half>(sums[slab][d], sums[slab][d + 1], weights[slab], v);
       }
     }
   }

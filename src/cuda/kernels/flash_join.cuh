@@ -7,7 +7,7 @@
 #include "softmax.cuh"
 
 constexpr int kRows = ROW_WARPS * SLABS * 16;
-constexpr kiln::smem::Flash kLayout{HEAD, kRows, KEY_WARPS, KEYS, SPLIT};
+constexpr kiln::smem::Flash kLayout{HEAD, sizeof(T), kRows, KEY_WARPS, KEYS, SPLIT};
 constexpr int kDepth = kLayout.depth(), kPartPitch = kLayout.floats_in_partial_row();
 constexpr int kPartsInRow = HEAD / 4;
 
@@ -67,9 +67,10 @@ struct Joiner {
 
   void write_result(int i, Part part) const {
     const int row = i / kPartsInRow;
-    EACH(k, 4) part.sums[k] *= Softmax::normalizer(rows.a, part.total);
+    const float scale = Softmax::normalizer(rows, row, part.peak, part.total);
+    EACH(k, 4) part.sums[k] *= scale;
     T* const result_row = result_at(rows.a, rows.batch, rows.head(row), rows.query(row));
-    store<8>(result_row + i % kPartsInRow * 4, part.sums);
+    store<4 * sizeof(T)>(result_row + i % kPartsInRow * 4, part.sums);
   }
 
 #ifdef CLUSTERS

@@ -162,6 +162,12 @@ inline float quick_divide(float a, float b) {
   return a;
 }
 
+// Within 2^-11 of the result.
+inline float quick_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 inline float min_or_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -97,10 +97,10 @@ struct Thin {
 // with keys and values. In the end the warps' partial results take the place of the stages.
 struct Flash {
   static constexpr int kPartBytes = 32;  // Of a partial result for four columns.
-  int head, rows, key_warps, keys, split;
+  int head, element_bytes, rows, key_warps, keys, split;
 
   constexpr int depth() const { return padded(head, 16); }
-  constexpr int pitch() const { return odd_pitch(depth() * 2); }
+  constexpr int pitch() const { return odd_pitch(depth() * element_bytes); }
   constexpr int stage_bytes() const { return 2 * key_warps * keys * pitch(); }
   constexpr int floats_in_partial_row() const { return depth() + 4; }  // With its peak and total.
 
@@ -128,6 +128,21 @@ struct WgmmaFlash {
   }
   constexpr int readers_start() const { return barriers_start() + stages * kBarrierBytes; }
   constexpr int bytes() const { return readers_start() + stages * 8; }
+};
+
+// persistent_flash.cuh: the queries; slots with a tile of keys or values; the range of keys that
+// the queries see; and barriers, two for each slot, two for the queries and one for each warpgroup.
+struct PersistentFlash {
+  int head, rows, keys, slots;
+
+  constexpr int row_bytes() const { return padded(head * 2, kSliceBytes); }
+  constexpr int query_bytes() const { return rows * row_bytes(); }
+  constexpr int slot_bytes() const { return keys * row_bytes(); }
+  constexpr int range_start() const { return query_bytes() + slots * slot_bytes(); }
+  constexpr int barriers_start() const { return range_start() + 16; }
+  constexpr int bytes() const {
+    return barriers_start() + (2 * slots + 2 + rows / 64) * kBarrierBytes;
+  }
 };
 
 // The kernels of wgmma_block.cuh have their operands first, as a Pipeline or a Halo, and then a

@@ -1,21 +1,27 @@
-// What the attention kernels share: where a block works, masks, and the running softmax.
+// What the attention kernels share: masks, and the running softmax.
 //
-// The heads that share a key head are worked on together: row r of a problem is query r / group of
-// its head r % group. The generator defines:
-//   T, HEAD, SCALE, CAUSAL       the operands' type and last size, and the op's attributes
-//   SPELLED                      the model spelled out its softmax. A false mask then replaces even
-//   a
-//                                NaN score, and a row with no visible key gives NaN, not 0
-//   MASK, Mask, MASK_BY_KEY      whether there is one, its type, and whether all rows share it
-//   TRIMS                        look for the last key that the mask lets through
-//   batches, key_heads, group, queries, keys; q_at, k_at, v_at, mask_at, result_at
+// Beside what attention_rows.cuh needs, the generator defines:
+//   SCALE, CAP                the op's attributes
+//   SPELLED                   the model spelled out its softmax. A false mask then replaces even a
+//                             NaN score, and a row with no visible key gives NaN, not 0
+//   MASK, Mask, MASK_BY_KEY   whether there is one, its type, and whether all rows share it
+//   MASK_IN_PAIRS             its rows are of even length, and start at even elements
+//   TRIMS                     look for the last key that the mask lets through
+//   SINKS, sink_at            whether the op has that operand
 #pragma once
 
+#include "attention_rows.cuh"
+
 constexpr bool kAddsMask = MASK && !kSame<Mask, b8>;
-// The scale is folded into the exponential, unless a mask is added before that, or the scale is not
-// positive and so changes which score is largest.
-constexpr bool kScalesFirst = kAddsMask || !(SCALE > 0);
-constexpr float kToBase2 = quick::kLog2E * (kScalesFirst ? 1 : SCALE);
+// A score is this factor times a product, or under a soft cap times a tanh.
+constexpr float kFactor = CAP ? CAP : SCALE;
+// The factor is folded into the exponential, unless a mask is added before that, or the factor is
+// not positive and so changes which score is largest.
+constexpr bool kScalesFirst = kAddsMask || !(kFactor > 0);
+constexpr float kFactorLeft = kScalesFirst ? 1 : kFactor, kToBase2 = quick::kLog2E * kFactorLeft;
+// A fused multiply-add would round the peak's part of the exponent. Float32 would show that, and an
+// added mask can be so large that the peak would not cancel.
+constexpr bool kSubtractsFirst = kScalesFirst || !kIsHalf<T>;
 // For a boolean mask that all rows share, each lane reads one key in 32 and the warp votes. Most
 // steps then find nothing to hide.
 constexpr bool kVotesOnMask = MASK_BY_KEY && !kAddsMask;
@@ -35,54 +41,41 @@ float masked(float score, Element x) {
   }
 }
 
-// A block's rows, which are consecutive rows of one batch and key head.
-struct Rows {
-  const Args& a;
-  Index batch, key_head, first, end;
-
-  Rows(const Args& a, Index block, int count) : a(a) {
-    const Index all = queries(a) * group(a), runs = ceil_div(all, count);
-    const Index problems = batches(a) * key_heads(a);
-    // Under a causal mask the last rows have most to do, so they go first.
-    const Index run = CAUSAL ? runs - 1 - quotient(block, problems) : block % runs;
-    const Index problem = CAUSAL ? block % problems : quotient(block, runs);
-    batch = quotient(problem, key_heads(a));
-    key_head = problem - batch * key_heads(a);
-    first = run * count;
-    end = smaller(first + count, all);
-  }
-  // A row past the end stands for the last one.
-  Index query(int i) const { return quotient(smaller(first + i, end - 1), group(a)); }
-  Index head(int i) const { return key_head * group(a) + smaller(first + i, end - 1) % group(a); }
-  bool has(int i) const { return first + i < end; }
-  Index visible_keys() const { return CAUSAL ? smaller(keys(a), query(end - first) + 1) : keys(a); }
-};
-
-// One past the last key that a mask shared by all rows lets through.
-inline Index last_wanted(const Rows& rows, Index end, char* scratch) {
-  const Mask* mask = mask_at(rows.a, rows.batch, rows.head(0), 0);
-  Index last[1] = {0};
-#pragma unroll 8
-  for (Index key = threadIdx.x; key < end; key += THREADS)
-    if (widen(mask[key])) last[0] = key + 1;
-  fold<1, THREADS>(last, scratch, [](Index x, Index y) { return larger(x, y); });
-  __syncthreads();
-  return rows.a.control.worst_case ? end : last[0];
-}
-
 // The running softmax of the two rows that a thread has of a warp's 16. Scores and results are in
 // fragments of 8 columns, as fragments.cuh describes them.
 struct Softmax {
   float peak[2] = {minus_infinity(), minus_infinity()};  // The largest score so far.
   float total[2] = {};  // Of this thread's columns alone, until `gather_totals`.
-  Index query[2];
+  KeyRange visible[2];  // By the causal mask and the spans.
+  KeyRange clear;       // What is visible to all 16 rows.
   const Mask* mask[2];
+  bool needs_mask;  // For any of the 16 rows, by their spans.
+
+  static int own_row(int first_row, int half) {
+    return first_row + threadIdx.x % 32 / 4 + half * 8;
+  }
 
   void start(const Rows& rows, int first_row) {
     EACH(l, 2) {
-      const int row = first_row + threadIdx.x % 32 / 4 + l * 8;
-      query[l] = rows.query(row);
-      if constexpr (MASK) mask[l] = mask_at(rows.a, rows.batch, rows.head(row), query[l]);
+      const int row = own_row(first_row, l);
+      visible[l] = {0, rows.causal_end(row)};
+      if constexpr (MASK) mask[l] = mask_at(rows.a, rows.batch, rows.head(row), rows.query(row));
+    }
+    clear = {0, rows.causal_end(first_row)};
+  }
+
+  // This follows the dependency wait.
+  void read_spans(const Rows& rows, int first_row) {
+    if constexpr (SPANS) {
+      i32 flags = 0;
+      EACH(l, 2) {
+        const int row = own_row(first_row, l);
+        visible[l] = rows.span(row);
+        if (MASK) flags |= span_at(rows.a, rows.batch, rows.head(row), rows.query(row))[2];
+      }
+      clear = {most_in_warp(larger(visible[0].begin, visible[1].begin)),
+               least_in_warp(smaller(visible[0].end, visible[1].end))};
+      needs_mask = MASK && __any_sync(~0u, flags);
     }
   }
 
@@ -91,11 +84,16 @@ struct Softmax {
     return from == minus_infinity() ? 0 : quick_exp2((from - to) * kToBase2);
   }
 
-  // Loads ahead what `hide` needs of the mask.
+  // A thread's part of the mask for N fragments.
   template <int N>
   struct Masks {
     Wide<Mask> values[MASK_BY_KEY ? 1 : 2][kVotesOnMask ? ceil_div(N, 4) : N * 2];
   };
+  // Loads early what `hide` needs. With spans the mask is seldom needed, and gets no registers.
+  template <int N>
+  void load_ahead(const Args& a, Masks<N>& masks, Index first_key) const {
+    if constexpr (!SPANS) load(a, masks, first_key);
+  }
   template <int N>
   void load(const Args& a, Masks<N>& masks, Index first_key) const {
     if constexpr (kVotesOnMask) {
@@ -103,6 +101,15 @@ struct Softmax {
         const int i = l * 32 + threadIdx.x % 32;
         masks.values[0][l] =
             i >= N * 8 || first_key + i >= keys(a) || widen(mask[0][first_key + i]);
+      }
+    } else if constexpr (MASK_IN_PAIRS) {
+      struct alignas(2 * sizeof(Mask)) Pair {
+        Mask at[2];
+      };
+      UNROLL for (int half = 0; half < (MASK_BY_KEY ? 1 : 2); half++) EACH(l, N) {
+        const Index key = first_key + l * 8 + threadIdx.x % 4 * 2;
+        const Pair pair = key < keys(a) ? *reinterpret_cast<const Pair*>(mask[half] + key) : Pair{};
+        EACH(k, 2) masks.values[half][l * 2 + k] = widen(pair.at[k]);
       }
     } else if constexpr (MASK) {
       UNROLL for (int half = 0; half < (MASK_BY_KEY ? 1 : 2); half++) EACH(l, N * 2) {
@@ -112,14 +119,10 @@ struct Softmax {
     }
   }
 
-  // Applies the mask, and hides the keys that lie past the last or that the causal mask excludes.
-  // `all_visible` is how many keys every row of the warp may see, were it not for the mask.
   template <int N>
-  void hide(const Args& a, float (&scores)[N][4], const Masks<N>& masks, Index first_key,
-            Index all_visible) const {
-    UNROLL for (int i = 0; i < N; i++) EACH(l, 4) {
-      if (kScalesFirst) scores[i][l] *= SCALE;
-      if constexpr (MASK && !kVotesOnMask) {
+  static void apply(const Masks<N>& masks, float (*scores)[4]) {
+    if constexpr (MASK && !kVotesOnMask) {
+      UNROLL for (int i = 0; i < N; i++) EACH(l, 4) {
         const auto x = masks.values[MASK_BY_KEY ? 0 : l / 2][i * 2 + l % 2];
         scores[i][l] = masked(scores[i][l], x);
       }
@@ -135,12 +138,36 @@ struct Softmax {
         }
       }
     }
-    if (first_key + N * 8 <= all_visible) return;
+  }
+
+  // Turns products into scores: applies the cap and the mask, and hides what is not `visible`.
+  template <int N>
+  void hide(const Args& a, float (&scores)[N][4], const Masks<N>& masks, Index first_key) const {
+    EACH(l, N * 4) {
+      float& x = scores[l / 4][l % 4];
+      if constexpr (CAP != 0)
+        x = kIsHalf<T> ? quick_tanh(x * (SCALE / CAP)) : fn::tanh(x * (SCALE / CAP));
+      if (kScalesFirst) x *= kFactor;
+    }
+    if constexpr (!SPANS) {
+      apply(masks, scores);
+    } else if (needs_mask) {
+      constexpr int kAtOnce = kVotesOnMask ? N : N % 4 ? 2 : 4;
+      EACH(l, N / kAtOnce) {
+        Masks<kAtOnce> some;
+        load(a, some, first_key + l * kAtOnce * 8);
+        apply(some, scores + l * kAtOnce);
+      }
+    }
+    if (first_key + N * 8 <= clear.end && (!SPANS || clear.begin <= first_key)) return;
+    const int column = threadIdx.x % 4 * 2;
     UNROLL for (int half = 0; half < 2; half++) {
-      const Index end = CAUSAL ? smaller(keys(a), query[half] + 1) : keys(a);
-      const int room = smaller<Index>(end - first_key, N * 8) - int(threadIdx.x % 4 * 2);
+      const int begin = larger<Index>(visible[half].begin - first_key, 0) - column;
+      const int end = smaller<Index>(visible[half].end - first_key, N * 8) - column;
       EACH(l, N * 2) {
-        if (l / 2 * 8 + l % 2 >= room) scores[l / 2][half * 2 + l % 2] = minus_infinity();
+        const int key = l / 2 * 8 + l % 2;
+        if (key >= end || (SPANS && key < begin))
+          scores[l / 2][half * 2 + l % 2] = minus_infinity();
       }
     }
   }
@@ -156,11 +183,10 @@ struct Softmax {
       peak[half] = top;
       if (top == minus_infinity()) top = 0;
       float sum = total[half] * shrink[half];
-      // An added mask can be so large that a fused multiply-add would not cancel it.
       const float offset = -top * kToBase2;
       EACH(l, N * 2) {
         float& x = scores[l / 2][half * 2 + l % 2];
-        x = quick_exp2(kScalesFirst ? (x - top) * kToBase2 : fmaf(x, kToBase2, offset));
+        x = quick_exp2(kSubtractsFirst ? (x - top) * kToBase2 : fmaf(x, kToBase2, offset));
         sum += x;
       }
       total[half] = sum;
@@ -170,13 +196,24 @@ struct Softmax {
   void gather_totals() {
     EACH(l, 4) total[l % 2] += __shfl_xor_sync(~0u, total[l % 2], 1 << l / 2);
   }
-  static float normalizer(const Args& a, float total) {
-    return total == 0 && (!SPELLED || keys(a) == 0) ? 0 : 1 / total;
+  // The factor that turns a row's sums into its result.
+  static float normalizer(const Rows& rows, int row, float peak, float total) {
+    if constexpr (SINKS) {
+      const float sink = *sink_at(rows.a, rows.batch, rows.head(row), rows.query(row));
+      const float own = peak * kFactorLeft, top = fmaxf(own, sink);
+      const float kept = quick::exp(own - top), all = total * kept + quick::exp(sink - top);
+      return !SPELLED && top == minus_infinity() && total == 0 && sink == sink ? 0 : kept / all;
+    }
+    return total == 0 && (!SPELLED || keys(rows.a) == 0) ? 0 : 1 / total;
+  }
+  float normalizer(const Rows& rows, int first_row, int half) const {
+    return normalizer(rows, own_row(first_row, half), peak[half], total[half]);
   }
 };
 
 // Two fragments of weights, as the left operand of the product with the values.
-inline void pack_weights(u32 (&to)[4], const float (&first)[4], const float (&second)[4]) {
+template <class T>
+void pack_weights(u32 (&to)[4], const float (&first)[4], const float (&second)[4]) {
   EACH(l, 2) {
     to[l] = pack(first[2 * l], first[2 * l + 1], T{});
     to[l + 2] = pack(second[2 * l], second[2 * l + 1], T{});
@@ -187,21 +224,22 @@ inline void pack_weights(u32 (&to)[4], const float (&first)[4], const float (&se
 template <int Pitch, int N>
 void store_rows(const Rows& rows, int first_row, const Softmax& softmax, const float (&sums)[N][4],
                 char* staged) {
+  constexpr int kPieces = HEAD * sizeof(T) / 16;  // In a row.
   const int lane = threadIdx.x % 32;
   __syncwarp();
   UNROLL for (int half = 0; half < 2; half++) {
-    const float scale = Softmax::normalizer(rows.a, softmax.total[half]);
-    u32* to = reinterpret_cast<u32*>(staged + (lane / 4 + half * 8) * Pitch) + lane % 4;
-    EACH(l, HEAD / 8)
-      to[l * 4] = pack(sums[l][half * 2] * scale, sums[l][half * 2 + 1] * scale, T{});
+    const float scale = softmax.normalizer(rows, first_row, half);
+    T* to = reinterpret_cast<T*>(staged + (lane / 4 + half * 8) * Pitch) + lane % 4 * 2;
+    EACH(l, HEAD / 8) {
+      const float pair[2] = {sums[l][half * 2] * scale, sums[l][half * 2 + 1] * scale};
+      store<2 * sizeof(T)>(to + l * 8, pair);
+    }
   }
   __syncwarp();
-  EACH(l, ceil_div(HEAD * 2, 32)) {
-    const int piece = l * 32 + lane, i = piece / (HEAD / 8), column = piece % (HEAD / 8) * 8;
-    const int row = first_row + i;
-    if (i < 16 && rows.has(row))
-      *reinterpret_cast<uint4*>(result_at(rows.a, rows.batch, rows.head(row), rows.query(row)) +
-                                column) =
-          *reinterpret_cast<const uint4*>(staged + i * Pitch + column * 2);
+  EACH(l, ceil_div(16 * kPieces, 32)) {
+    const int i = (l * 32 + lane) / kPieces, piece = (l * 32 + lane) % kPieces, row = first_row + i;
+    if (i >= 16 || !rows.has(row)) continue;
+    T* const to = result_at(rows.a, rows.batch, rows.head(row), rows.query(row));
+    reinterpret_cast<uint4*>(to)[piece] = reinterpret_cast<const uint4*>(staged + i * Pitch)[piece];
   }
 }

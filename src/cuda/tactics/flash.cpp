@@ -45,11 +45,14 @@ constexpr Variant kVariants[] = {
     {.key_warps = 8, .keys = 32, .split = 4},
 };
 
+bool is_float32(const Task& task) { return task.step.dtype == DType::f32; }
+
 class FlashTactic : public Tactic {
  public:
   FlashTactic(const Task& task, Variant v, const Sizes& sizes) : v_(v), problem_(task.step) {
     const Attention& p = problem_;
-    const smem::Flash layout{p.head, v.rows(), v.key_warps, v.keys, v.split};
+    const smem::Flash layout{p.head, byte_size(task.step.dtype), v.rows(), v.key_warps, v.keys,
+                             v.split};
     const int depth = layout.depth();
     trims_ = p.is_worth_trimming(sizes) && sizes(p.keys) > int64_t{v.key_parts()} * v.keys;
     family = "flash";
@@ -60,8 +63,10 @@ class FlashTactic : public Tactic {
     name = fmt::format("{}; release {}", code, int{v.release});
     shared_bytes = layout.bytes(2);
     bytes_of_one_step_ = layout.bytes(trims_ ? 2 : 1);  // Trimming works in the second stage.
-    registers = 40 + v.slabs * (depth + v.keys) / 2 +
-                (depth * v.slabs <= 128 ? depth * v.slabs / 4 : 0) +
+    // Float32 holds no queries, but has two sums for each result of a product.
+    const int queries = depth * v.slabs <= 128 ? depth * v.slabs / 4 : 0;
+    const int partial_sums = std::max(v.keys / 2, std::min(depth, 64));
+    registers = 40 + v.slabs * (depth + v.keys) / 2 + (is_float32(task) ? partial_sums : queries) +
                 p.mask_registers(v.keys, v.slabs);
     resident_ = std::clamp(std::min((64 << 10) / (registers + 16) / v.threads(),
                                     task.architecture.shared_bytes / shared_bytes),
@@ -106,8 +111,10 @@ class FlashTactic : public Tactic {
         static_cast<double>(ceil_div(sizes(blocks_), task.architecture.multiprocessors));
 
     // In cycles. The first three are for one key.
-    const double multiplying = depth / 16.0, loading = depth / 32.0;
-    const double fetching = depth * r.flash_fetch / v_.row_warps;
+    const int width = byte_size(task.step.dtype) / 2;
+    const double products = is_float32(task) && !task.step.tf32 ? r.flash_float32 : 1;
+    const double multiplying = depth / 16.0 * width * products, loading = depth / 32.0 * width;
+    const double fetching = depth * width * r.flash_fetch / v_.row_warps;
     const double issue =
         v_.keys * (v_.slabs * (multiplying + r.flash_softmax) + loading + fetching) + r.flash_step;
     const double busy = waves * (steps * issue + r.flash_block) * v_.threads() / 128;
@@ -133,8 +140,9 @@ class FlashTactic : public Tactic {
 Tactics flash_tactics(const Task& task, const Sizes& sizes) {
   if (task.step.op != Op::attention) return {};
   const Attention problem(task.step);
-  Tactics tactics = wgmma_flash_tactics(task, sizes);
+  Tactics tactics = joined(wgmma_flash_tactics(task, sizes), persistent_flash_tactics(task, sizes));
   for (Variant v : kVariants) {
+    if (v.slabs > 1 && is_float32(task)) continue;
     if (v.split > 1 && (!task.architecture.has_wgmma || sizes(problem.keys) <= 128)) continue;
     for (Release release : {kAtEntry, kAfterWait}) {
       v.release = release;

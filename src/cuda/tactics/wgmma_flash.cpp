@@ -20,10 +20,7 @@ constexpr Variant kVariants[] = {
 };
 
 bool fits(const Step& step, const Sizes& sizes) {
-  return std::ranges::all_of(std::array{Role::key, Role::value}, [&](Role role) {
-    const TensorView view = image_view(step.operand(role), sizes);
-    return view.is_valid() && !view.repeats();
-  });
+  return Attention::can_map(step, {Role::key, Role::value}, sizes);
 }
 
 class WgmmaFlashTactic : public Tactic {
@@ -94,7 +91,7 @@ class WgmmaFlashTactic : public Tactic {
 
     // In cycles. The first three are for one key.
     const double multiplying = p.head / 16.0;
-    const double masking = p.has_mask && !p.mask_by_key ? r.wgmma_flash_mask : 0;
+    const double masking = p.reads_mask_by_row() ? r.wgmma_flash_mask : 0;
     const double key = std::max(multiplying, r.wgmma_flash_softmax) + r.wgmma_flash_key + masking;
     const double issue = v_.keys * key + r.wgmma_flash_step;
     const double busy = waves * v_.groups * (steps * issue + r.wgmma_flash_block);

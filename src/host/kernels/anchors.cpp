@@ -246,10 +246,11 @@ T masked(T score, int64_t element, DType dtype, bool spelled) {
 
 // Turns a row of scores into weights. Unless `spelled`, a row that sees nothing becomes zeros.
 template <class T>
-void softmax(std::span<T> scores, bool spelled) {
-  T highest = -INFINITY, sum = 0;
+void softmax(std::span<T> scores, T sink, bool spelled) {
+  T highest = sink;
   for (T s : scores) highest = s > highest || std::isnan(s) ? s : highest;
   if (highest == -INFINITY && !spelled) return std::ranges::fill(scores, 0), void();
+  T sum = std::exp(sink - highest);
   for (T& s : scores) sum += s = std::exp(s - highest);
   for (T& s : scores) s /= sum;
 }
@@ -257,7 +258,8 @@ void softmax(std::span<T> scores, bool spelled) {
 template <class T>
 void attend(const Job& job) {
   const Tensor q(job, Role::query), k(job, Role::key), v(job, Role::value), mask(job, Role::mask),
-      out(job, Role::result);
+      spans(job, Role::spans), sinks(job, Role::sinks), out(job, Role::result);
+  const auto cap = static_cast<T>(job.step.cap);
   const int64_t heads = q.shape[1], queries = q.shape[2], keys = k.shape[2], width = v.shape[3];
   const int64_t blocks = ceil_div(queries, kTile);
   parallel_for(q.shape[0] * heads * blocks, job.threads, [&](int64_t t) {
@@ -271,7 +273,11 @@ void attend(const Job& job) {
     for (int64_t r = 0; r < count; r++) {
       const std::span<T> row(scores.data() + r * keys, keys);
       for (T& s : row) s *= static_cast<T>(job.step.value.real());
-      if (mask.data) {
+      if (cap != 0)
+        for (T& s : row) s = cap * std::tanh(s / cap);
+      const Ints span =
+          spans.data ? spans.rows<int64_t>(start(spans), first + r, 1) : Ints{0, keys, 1};
+      if (mask.data && span[2]) {
         with_register_type(mask.dtype, [&]<class M>(M) {
           const std::vector<M> m = mask.rows<M>(start(mask), first + r, 1);
           for (int64_t j = 0; j < keys; j++)
@@ -282,8 +288,11 @@ void attend(const Job& job) {
             }
         });
       }
-      for (int64_t j = first + r + 1; job.step.causal && j < keys; j++) row[j] = -INFINITY;
-      softmax(row, job.step.spelled);
+      const int64_t end = job.step.causal ? std::min(span[1], first + r + 1) : span[1];
+      for (int64_t j = 0; j < keys; j++)
+        if (j < span[0] || j >= end) row[j] = -INFINITY;
+      softmax<T>(row, sinks.data ? sinks.rows<T>(start(sinks), first + r, 1)[0] : -INFINITY,
+                 job.step.spelled);
     }
     const std::vector<T> values = v.rows<T>(start(v), 0, keys);
     std::vector<T> across(values.size());

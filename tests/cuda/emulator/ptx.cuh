@@ -80,6 +80,7 @@ inline void prefetch_to_l2(const void* address) { *static_cast<const volatile ch
 inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 inline float quick_exp2(float x) { return flushed(exp2f(x)); }
 inline float quick_reciprocal(float x) { return flushed(1 / flushed(x)); }
+inline float quick_tanh(float x) { return tanhf(x); }
 inline float quick_divide(float a, float b) { return a / b; }
 inline float min_or_nan(float a, float b) { return a != a || a < b ? a : b; }
 inline float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }

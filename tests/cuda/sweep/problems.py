@@ -30,11 +30,21 @@ def attention_mask(p, dtype, scores):
     return p.view(mask, scores, ", ".join(f"i{k}" for k in axes))
 
 
+def any_spans(shape):
+    """Mostly a window that moves with the query. Some are empty, or reach far outside the keys."""
+    begin = torch.arange(shape[1]) * 2 + torch.randint(-20, 100, [shape[0], 1])
+    end = begin + torch.randint(-5, 200, [shape[0], 1])
+    bounds, odd = torch.stack([begin, end], 2), among([-(2**31), 0, 2**31 - 1])([*shape[:2], 2])
+    bounds = torch.where(torch.rand(odd.shape) < 0.005, odd, bounds)
+    return torch.cat([bounds, torch.ones_like(bounds[..., :1])], 2)
+
+
 def attention(p, seed, number):
     # Any 32 problems in a row have every head size.
     heads_in_turn = random.Random(seed).sample(HEAD_SIZES, len(HEAD_SIZES))
     head = heads_in_turn[number % len(HEAD_SIZES)] - p.one_of(0, 0, 0, 0, 0, 1, 4)
-    dtype, batch = p.one_of("f16", "bf16"), p.varying(p.one_of(1, 3))
+    dtype = p.one_of("f16", "bf16", "f32" if head <= 128 else "f16")
+    batch = MANY if head <= 32 and p.chance(0.2) else p.varying(p.one_of(1, 3))
     key_heads, group = p.one_of((1, 1), (2, 1), (3, 1), (1, 2), (2, 3), (1, 8))
     heads = key_heads * group
     queries = p.varying(p.one_of(8, 200 // group), may_be_empty=True)
@@ -47,10 +57,18 @@ def attention(p, seed, number):
 
     values = operand(key_heads, keys, p.size(head) if p.chance(0.1) else head)
     operands = [operand(heads, queries), operand(key_heads, keys), values]
+    scale = p.one_of(1, 1, 2, -1) / math.sqrt(head)
+    attributes = f"value={scale} {'causal' * p.chance(0.4)} {'cap=2.0' * p.chance(0.2)}"
     if p.chance(0.6):
         operands.append(attention_mask(p, dtype, [batch, heads, queries, keys]))
-    scale = p.one_of(1, 1, 2, -1) / math.sqrt(head)
-    attributes = f"value={scale} {'causal' * p.chance(0.4)}"
+    if p.chance(0.3):
+        spans = p.input("i32", [batch, queries, 3], any_spans)
+        operands.append(p.view(spans, [batch, heads, queries, 3], "i0, i2, i3"))
+        attributes += " spans"
+    if p.chance(0.2):
+        sinks = p.input("f32", [heads], among([0.0, 3.0, 200.0, -math.inf]))
+        operands.append(p.view(sinks, [batch, heads, queries, 1], "i1"))
+        attributes += " sinks"
     y = p.node("attention", operands, dtype, [batch, heads, queries, values.shape[3]], attributes)
     p.is_exact = False
     p.output(p.permute(y, [0, 2, 1, 3]) if p.chance(0.5) else y)
