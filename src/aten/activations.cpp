@@ -21,6 +21,13 @@ Val elu(Val x, double alpha, double scale, double input_scale) {
 }
 
 Val leaky(Val x, Operand slope) { return where(x > 0, x, x * slope); }
+// A comparison would make all that feeds it round as eager does; see passes/mark_exact.cpp. With
+// the usual slopes a maximum gives the same, also for NaN, infinities and zeros.
+Val leaky_relu(const Call& c, Val x) {
+  const std::optional<Scalar> slope = c[1].known();
+  const bool is_usual = slope && slope->real() >= 0x1p-20 && slope->real() <= 1;
+  return is_usual ? maximum(x, x * c.wide(c[1])) : leaky(x, c.wide(c[1]));
+}
 Val log_sigmoid(Val x) { return minimum(x, 0) - map(Fn::log1p, exp(-abs(x))); }
 
 bool drops(const Call& c) { return (!c["train"] || c["train"].flag()) && !c["p"].equals(0); }
@@ -45,7 +52,7 @@ void add_activations(Rules& rules) {
   rules.add("hardsigmoid", activation([](auto&, Val x) { return clamp(x + 3, 0, 6) * (1.0 / 6); }));
   rules.add("hardswish",
             activation([](auto&, Val x) { return x * clamp(x + 3, 0, 6) * (1.0 / 6); }));
-  rules.add("leaky_relu", activation([](const Call& c, Val x) { return leaky(x, c.wide(c[1])); }));
+  rules.add("leaky_relu", activation(leaky_relu));
   rules.add("prelu", activation([](const Call& c, Val x) {
               const Val slope = c.wide(c[1]).flat();
               return leaky(x, x.rank() < 2 ? slope.reshape({}) : slope.placed(1, x.rank()));

@@ -151,6 +151,7 @@ def test_nan_stays_in_its_group(channels, groups, device):
 
 TRANSPOSED = {
     "uneven_phases": lambda: nn.ConvTranspose2d(8, 8, 3, 2, 1),
+    "uncropped": lambda: nn.ConvTranspose2d(8, 8, 4, 2, 1),
     "few_channels": lambda: nn.ConvTranspose2d(3, 8, 3, 2),
     "empty_phases": lambda: nn.ConvTranspose2d(8, 4, 1, 2),
     "dilated": lambda: nn.ConvTranspose2d(8, 4, 2, 2, dilation=2),
@@ -165,6 +166,16 @@ def test_nan_reaches_only_its_own_taps(name, dtype, device):
     conv = TRANSPOSED[name]()
     x = spoiled(2, conv.in_channels, *[5] * len(conv.stride))
     agrees_with_the_cpu(Built(conv, x, device=device, dtype=dtype))
+
+
+@pytest.mark.parametrize("slope", [0.01, 0, 1e-60, -0.5, 3])
+def test_leaky_relu_keeps_every_special_value(slope, device):
+    x = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, -1e-45, 2.0, -2.0])
+    built = Built(nn.LeakyReLU(slope), x, device=device)
+    actual, expected = built.compiled(*built.args).cpu(), F.leaky_relu(x, slope)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(actual.signbit()[3:], expected.signbit()[3:])
+    assert bool(built.nodes("max")) == (slope == 0.01)
 
 
 def test_sums_of_negative_zeros_are_positive(device):
