@@ -76,24 +76,65 @@ bool has_constant_window(const Call& c) {
   return std::ranges::all_of(std::array{"stride", "padding", "dilation", "groups"}, is_constant);
 }
 
-// With stride s, the outputs fall into s phases along each axis, and each phase is a plain
-// convolution with every s-th tap. The phases are computed as channels, then interleaved.
+// One spatial axis of a transposed convolution. With stride s, its outputs fall into s phases, and
+// each phase is a plain convolution with every s-th tap. Output j is phase (j + skipped) % s of
+// that convolution's result number (j + skipped) / s.
+struct Phases {
+  Expr taps, padding;  // Of the plain convolution.
+  int64_t skipped;
+
+  // `span` is how far the filter reaches, with its dilation.
+  static Phases of(Expr span, int64_t stride, int64_t padding, int64_t skipped) {
+    const Expr before = (span - 1 - (padding - skipped)) / stride;
+    return {before + ceil_div(padding - skipped, stride) + 1, before, skipped};
+  }
+};
+
+// To skip as many outputs as the padding takes the fewest taps. To skip none may take one more, but
+// then no pass over the result has to crop it, and what follows runs in the epilogue.
+std::vector<Phases> choose_phases(const Window& window, const Shape& spans, const Shape& spatial,
+                                  Expr inputs) {
+  constexpr int64_t kProductsWorthAPass = 192;  // For each result.
+  std::vector<Phases> cropped, whole;
+  for (size_t k = 0; k < spans.size(); k++) {
+    const int64_t stride = window.stride[k], padding = window.padding[k];
+    cropped.push_back(Phases::of(spans[k], stride, padding, padding));
+    whole.push_back(Phases::of(spans[k], stride, padding, 0));
+  }
+  auto products = [&](const std::vector<Phases>& axes) {
+    return (numel(mapped(axes, std::mem_fn(&Phases::taps))) * inputs).hint();
+  };
+  bool needs_no_crop = true;
+  for (size_t k = 0; k < spans.size(); k++) {
+    if (!provably_le(0, whole[k].padding)) return cropped;
+    needs_no_crop &= spatial[k] % window.stride[k] == 0;
+  }
+  const int64_t allowance = needs_no_crop ? kProductsWorthAPass : 0;
+  return products(whole) <= products(cropped) + allowance ? whole : cropped;
+}
+
+// The phases are computed as channels, then interleaved.
 Val transposed(const Call& c, Val x, Val w, Val bias, const Window& window) {
   const int64_t n = w.rank() - 2, groups = window.groups;
   const Ints extra = c["output_padding"].integers(n);
   const Shape phases(window.stride.begin(), window.stride.end());
   const Expr inputs = w.size(0) / groups, outputs = w.size(1);
-  Shape taps, steps, spatial;
+  Shape spans, spatial;
+  for (int64_t k = 0; k < n; ++k) {
+    spans.push_back((w.size(k + 2) - 1) * window.dilation[k] + 1);
+    spatial.push_back((x.size(k + 2) - 1) * phases[k] + spans[k] - 2 * window.padding[k] +
+                      extra[k]);
+    c.builder().require_le(1, spatial[k], "a transposed convolution's result is not empty");
+  }
+  const std::vector<Phases> axes = choose_phases(window, spans, spatial, inputs);
+  Shape taps, steps;
   Window plain{Ints(n, 1), {}, Ints(n, 1), groups};
   for (int64_t k = 0; k < n; ++k) {
-    const Expr span = (w.size(k + 2) - 1) * window.dilation[k] + 1;
-    spatial.push_back((x.size(k + 2) - 1) * phases[k] + span - 2 * window.padding[k] + extra[k]);
-    c.builder().require_le(1, spatial[k], "a transposed convolution's result is not empty");
     // Without phases there is no need to spell out the dilation.
     if (phases[k] == 1) plain.dilation[k] = window.dilation[k];
-    taps.push_back(phases[k] == 1 ? w.size(k + 2) : ceil_div(span, phases[k]));
-    plain.padding.push_back(Arg((taps[k] - 1) * plain.dilation[k]).integer());
-    steps.push_back(ceil_div(spatial[k] + window.padding[k], phases[k]));
+    taps.push_back(phases[k] == 1 ? w.size(k + 2) : axes[k].taps);
+    plain.padding.push_back(Arg(axes[k].padding).integer());
+    steps.push_back(ceil_div(spatial[k] + axes[k].skipped, phases[k]));
   }
 
   const Shape channels = joined(joined({groups}, phases), {outputs});
@@ -101,9 +142,11 @@ Val transposed(const Call& c, Val x, Val w, Val bias, const Window& window) {
   const Index i = axes_of(spread);
   Index tap{i[0] * inputs + i.back(), i[n + 1]};
   for (int64_t k = 0; k < n; ++k) {
-    const Expr place = (taps[k] - 1 - i[n + 2 + k]) * phases[k] + i[1 + k];
-    const int64_t gap = window.dilation[k] / plain.dilation[k];
-    tap.push_back(place / gap + place % gap * w.size(k + 2));
+    // Where the tap lies in the dilated filter. A place between two weights is sent past the end.
+    const Expr place = (axes[k].padding - i[n + 2 + k] * plain.dilation[k]) * phases[k] + i[1 + k] +
+                       window.padding[k] - axes[k].skipped;
+    const int64_t gap = window.dilation[k];
+    tap.push_back(place / gap + place % gap * (w.size(k + 2) + phases[k]));
   }
   // A phase that has fewer taps than the others has gaps in their place.
   Builder& b = c.builder();
@@ -124,8 +167,8 @@ Val transposed(const Call& c, Val x, Val w, Val bias, const Window& window) {
   const Index group_and_output = unflatten(j.back(), {groups, outputs});
   Index source{j[0]}, channel{group_and_output[0]};
   for (int64_t k = 0; k < n; ++k) {
-    source.push_back((j[1 + k] + window.padding[k]) / phases[k]);
-    channel.push_back((j[1 + k] + window.padding[k]) % phases[k]);
+    source.push_back((j[1 + k] + axes[k].skipped) / phases[k]);
+    channel.push_back((j[1 + k] + axes[k].skipped) % phases[k]);
   }
   return y.view(shape, joined(source, {flatten(joined(channel, {group_and_output[1]}), channels)}));
 }
