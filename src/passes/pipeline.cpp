@@ -42,6 +42,7 @@ constexpr Pass kPipeline[] = {
     {"drop-unread", drop_unread},
     {"lower-precision", lower_precision},
     {"decompose-attention", decompose_attention},
+    {"fold-upsampling", fold_upsampling},
     {"scale-filters", scale_filters},
     {"reshape-contractions", reshape_contractions},
     {"interleave-gates", interleave_gates},

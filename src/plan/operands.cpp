@@ -150,6 +150,10 @@ class Copier {
     } else {
       align_depth(x);
     }
+    // TMA reads a filter as one run, which a slice of its taps is not.
+    if (Value w = x.operand(Role::w);
+        w->op == Op::view && numel(w->shape) != numel(w->in[0]->shape))
+      x.set_operand(Role::w, dense(w));
     return r_->reshape(anchor(x, {}), shape);
   }
 
