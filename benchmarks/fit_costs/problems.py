@@ -83,9 +83,11 @@ class Problem:
         return self.node("matmul", operands, x.dtype, [*x.shape[:2], columns])
 
     def conv(self, x: Value, channels: int, taps: int, stride=1, groups=1) -> Value:
-        w = self.weight(x.dtype, [channels, taps, taps, x.shape[3] // groups])
-        shape = [x.shape[0], *(math.ceil(n / stride) for n in x.shape[1:3]), channels]
-        window = f"stride={[stride] * 2} padding={[taps // 2] * 2} dilation=[1, 1] groups={groups}"
+        rank = len(x.shape) - 2
+        w = self.weight(x.dtype, [channels, *[taps] * rank, x.shape[-1] // groups])
+        shape = [x.shape[0], *(math.ceil(n / stride) for n in x.shape[1:-1]), channels]
+        window = f"stride={[stride] * rank} padding={[taps // 2] * rank} dilation={[1] * rank}"
+        window += f" groups={groups}"
         window += " tf32" * (x.dtype == "f32")
         y = self.node("conv", [x, w, self.weight("f32", [channels])], x.dtype, shape, window)
         return self.map("abs", y)
@@ -114,6 +116,15 @@ def bottleneck(dtype: str, batch: int, size: int, channels: int, inner: int, gro
     for _ in range(LAYERS):
         y = p.conv(p.conv(x, inner, 1), inner, 3, groups=groups)
         x = p.map("add", x, p.conv(y, channels, 1))
+    return p.returning(x)
+
+
+def residual(shape: list[int], taps: int) -> Problem:
+    """As in a vocoder, or a U-Net of volumes."""
+    p = Problem(f"residual {'x'.join(map(str, shape))} taps {taps}")
+    x = p.input("f16", shape)
+    for _ in range(LAYERS):
+        x = p.map("add", x, p.conv(p.conv(x, shape[-1], taps), shape[-1], taps))
     return p.returning(x)
 
 
@@ -152,6 +163,10 @@ def standard() -> list[Problem]:
         bottleneck("f32", 1, 64, 256, 256),
         bottleneck("f16", 8, 56, 24, 144, groups=144),
         bottleneck("f16", 8, 14, 112, 672, groups=672),
+        residual([2, 100000, 32], 7),
+        residual([2, 6000, 256], 7),
+        residual([1, 96, 96, 96, 32], 3),
+        residual([1, 32, 32, 32, 128], 3),
         stem(16, 224, 64, 7, 2),
         stem(1, 512, 64, 3, 1),
         attention(1, 12, 12, 128, 128, 64),

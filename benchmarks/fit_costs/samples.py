@@ -60,4 +60,4 @@ def _read(path: Path) -> Measurements:
 
 def kernel_of(tactic: str) -> str:
     """The words that lead a tactic's name and say which kernel it is: "wgmma halo", "thin"."""
-    return re.match(r"\w+( (halo|decoding|sparse|wgmma))?", tactic)[0]
+    return re.match(r"\w+( (halo|march|decoding|sparse|wgmma))?", tactic)[0]

@@ -39,6 +39,9 @@ struct Control {
   // It needs nothing of the kernel before it, which starts it only once all earlier ones have
   // ended. So it waits at its own end instead, for the sake of those after it.
   bool overtakes = false;
+  // It takes its tiles from the last to the first. What the kernel before it touched last is still
+  // in L2, so a kernel that can do so runs against the direction of that one.
+  bool backwards = false;
 };
 
 struct Launch {
@@ -64,6 +67,7 @@ struct Launch {
     int64_t offset = 0, bytes = 0;
   } streamed;                // Constants that it reads once, and that take most of its time.
   bool looks_ahead = false;  // Whether the kernel heeds `control.ahead`.
+  bool can_reverse = false;  // Whether it heeds `control.backwards`.
 
   // Points the launch at its step's slots, which are followed by the scratch memory.
   void place(const Addresses& slots);

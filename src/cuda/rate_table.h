@@ -110,6 +110,12 @@ KILN_RATE(wgmma_decode_groups, 20, "cycles")    // More with group scales.
 KILN_RATE(wgmma_decode_handover, 48, "cycles")  // More to pass the registers to wgmma.
 KILN_RATE(wgmma_decode_idle, 60, "cycles")      // Of the tensor cores, under a single warpgroup.
 
+// tactics/halo.cpp and march.cpp. These are from an H200.
+KILN_RATE(halo_swapped_stream, 18, "cycles")  // For each result and further tensor of an epilogue.
+KILN_RATE(march_launch, 3, "us")
+KILN_RATE(march_handover, 250, "cycles")  // That the tensor cores idle, for 64 rows of a plane.
+KILN_RATE(march_step, 350, "cycles")      // More until the same warpgroup multiplies again.
+
 // tactics/flash.cpp. A step's are for one warp.
 KILN_RATE(flash_launch, 1.2, "us")
 KILN_RATE(flash_softmax, 3.5, "cycles")  // For each key and slab of 16 rows.

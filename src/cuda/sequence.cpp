@@ -32,6 +32,8 @@ void Sequence::add(const Step& step, const Pattern& pattern, Control control) {
     launch.control.fault = control.fault;
     launch.control.fault_code = control.fault_code;
     launch.control.worst_case = control.worst_case;
+    if (launch.can_reverse)
+      launch.control.backwards = launches_.empty() || !launches_.back().launch.control.backwards;
     launches_.push_back({std::move(launch), steps_.size(), overlaps_});
   }
   ensure(launches_.size() > first, "a step launches nothing");

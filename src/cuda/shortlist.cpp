@@ -55,8 +55,14 @@ Tactics propose_tactics(const Task& task, const Sizes& sizes) {
 
 Tactics best_tactics(Tactics all, int kernels) {
   std::ranges::stable_sort(all, {}, &Tactic::estimate);
-  if (kernels < kKernelsWithLibraries) drop_needless_libraries(all);
-  const double limit = kHopeless * all[0]->estimate;
+  if (kernels < kKernelsWithLibraries) {
+    drop_needless_libraries(all);
+    if (all[0]->is_easy_to_rank) kernels = std::min(kernels, 2);
+  }
+  // A library's estimate is a guess, so it never makes the best of its rivals hopeless.
+  const auto rival = std::ranges::find(all, true, &Tactic::rivals_libraries);
+  const bool is_guess = all[0]->is_vendor && rival != all.end();
+  const double limit = kHopeless * (is_guess ? *rival : all[0])->estimate;
   if (kernels < kAllKernels) std::erase_if(all, [&](const auto& t) { return t->estimate > limit; });
   rank_for_variety(all);
 

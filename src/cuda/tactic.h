@@ -44,6 +44,8 @@ class Tactic {
   bool is_vendor = false;      // It needs a library, which may be missing or may decline the work.
   // It is seldom slower than a library, so a short search need not open one.
   bool rivals_libraries = false;
+  // If its estimate is the best, timing gains little, so a short search tries only two kernels.
+  bool is_easy_to_rank = false;
   // It runs beside the kernels of the steps around it, so its time depends on their tactics.
   bool depends_on_neighbours = false;
   // For a matmul of few rows, it may beat a tactic that `depends_on_neighbours`, or is one.

@@ -165,16 +165,18 @@ Value join_groups(Builder& b, Value c) {
   return b.add_node(std::move(node));
 }
 
-// A window that reaches too far for an input tile to be reused is read tap by tap, in rows of 128
-// bytes, which must not run into the next group. So each group gets channels of zeros, in the image
-// and in the filters. With that many taps the copy of the image costs next to nothing.
+// Hopper's kernels read a group's channels in whole rows, which must not run into the next group:
+// 32 bytes along a line, and 128 where a window reaches too far for an input tile to be reused. So
+// each group gets channels of zeros, in the image and in the filters. With a long window the copy
+// of the image costs next to nothing.
 Value fill_groups(Builder& b, Value c) {
-  constexpr int64_t kRowBytes = 128, kLongWindow = 34;
+  constexpr int64_t kLongWindow = 34;
   Value x = c->operand(Role::x), w = c->operand(Role::w);
   if (c->window.groups == 1 || !(is_half(w->dtype) || c->tf32) || c->rank() > 4 || c->sparse ||
       !symbols_of(*w).empty() || numel(c->shape).hint() < kManyResults)
     return c;
-  const int64_t channels = w->shape.back().hint(), unit = kRowBytes / byte_size(w->dtype);
+  const int64_t row_bytes = c->rank() == 3 ? 32 : 128;
+  const int64_t channels = w->shape.back().hint(), unit = row_bytes / byte_size(w->dtype);
   const int64_t filled = ceil_div(channels, unit) * unit;
   auto is_long = [](Expr taps) { return taps.hint() >= kLongWindow; };
   if (filled == channels || filled > 2 * channels ||

@@ -101,7 +101,7 @@ def test_the_standard_problems_reach_the_kernels_that_compete():
             kernels |= {kernel_of(names[0]) for names in drawn}
     assert kernels >= {
         *("loops", "tiled", "thin", "stem", "flash", "flash wgmma"),
-        *("wgmma", "wgmma halo", "wgmma decoding", "cublaslt", "cudnn"),
+        *("wgmma", "wgmma halo", "wgmma march", "wgmma decoding", "cublaslt", "cudnn"),
     }
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from ir_cases import DEVICE, EMULATED, IS_HOPPER, Case, among, on_gpu, variants
-from problems import attend, conv, eight_bit, every_value, matmul, sparse, weight_only
+from problems import attend, conv, eight_bit, every_value, matmul, sparse, spoiled, weight_only
 
 from comparing import relative_error
 from torch_kiln import _core
@@ -18,6 +18,26 @@ CASES = {
     "multicast, ragged": (lambda: matmul("bf16", 1, 131, 104, 488, 0), "128x96 pair twins depth 2"),
     "im2col": (lambda: conv("f32", [2, 9, 7, 40], [24, 3, 3, 40], stride=2, padding=1), "wgmma"),
     "halo": (lambda: conv("f16", [1, 19, 21, 64], [40, 3, 3, 64], padding=1), "halo"),
+    "line": (
+        lambda: conv("f16", [2, 300, 32], [24, 7, 32], dilation=3, padding=9),
+        "256x32 pair 64B",
+    ),
+    "line, wide window": (lambda: conv("bf16", [1, 70, 96], [32, 40, 48], padding=20), "depth 4"),
+    "line, far taps": (lambda: conv("f16", [1, 410, 72], [8, 4, 72], dilation=130), "depth 2"),
+    "line, strided": (lambda: conv("f16", [2, 400, 16], [16, 7, 16], stride=3), "128x32 pair 32B"),
+    "volume": (lambda: conv("f16", [2, 3, 9, 10, 72], [16, 3, 3, 3, 72], padding=1), "depth 3"),
+    "volume, few filters": (
+        lambda: conv("f16", [2, 5, 18, 9, 48], [24, 3, 3, 2, 48], 1, True, padding=1),
+        "march 128x16 pair",
+    ),
+    "volume, many marches": (
+        lambda: conv("bf16", [70, 3, 2, 9, 8], [8, 2, 1, 2, 8], padding=1),
+        "march 128x32 32B",
+    ),
+    "volume, strided": (
+        lambda: conv("f32", [2, 5, 9, 19, 16], [16, 3, 2, 3, 16], stride=2, padding=1),
+        "64x16 split 3 64B",
+    ),
     "int8": (lambda: eight_bit("i8", [1, 67, 272], [1, 72, 272], "f16"), "wgmma"),
     "fp8": (lambda: eight_bit("e4m3", [1, 41, 512], [1, 72, 512], "f32", "wide"), "wgmma"),
     "sparse": (lambda: sparse("bf16", [1, 21, 512], [1, 80, 512]), "sparse"),
@@ -55,6 +75,24 @@ if IS_HOPPER:
         g = Case(m=(0, 2, 100))
         g.output(g.decoding(g.input("bf16", [1, "m", 256]), 24, "u8", 64))
         g.check(*({"m": m} for m in (2, 0, 1, 8, 9, 27)), family="wgmma decoding 8x64")
+
+    @pytest.mark.parametrize("family", ["wgmma halo", "wgmma march"])
+    def test_volumes_of_any_size_do_not_reach_each_other(family):
+        g = Case(n=(1, 2, 3), d=(1, 12, 20), h=(1, 9, 20))
+        x = g.input("f16", ["n", "d", "h", 5, 16], spoiled)
+        for _ in range(2):  # The second may run backwards. Its weights are no constants.
+            w = (g.input if g.weights else g.weight)(
+                "f16", [16, 3, 3, 3, 16], among([1] + [0] * 99)
+            )
+            x = g.conv(x, w, padding=1)
+        sizes = [(2, 12, 9), (3, 1, 1), (1, 5, 17)]
+        g.output(x).check(*(dict(zip("ndh", each)) for each in sizes), family=family)
+
+    def test_lines_of_any_length():
+        g = Case(n=(1, 2, 3), m=(1, 300, 1000))
+        x = g.input("bf16", ["n", "m", 48], spoiled)
+        g.output(g.conv(x, g.weight("bf16", [40, 5, 48]), padding=4, dilation=2))
+        g.check({"n": 2, "m": 300}, {"n": 3, "m": 1}, {"n": 1, "m": 513}, family="wgmma halo")
 
     def test_a_chain_that_pulls_later_weights_into_l2():
         g = Case()

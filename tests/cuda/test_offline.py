@@ -53,6 +53,13 @@ PROBLEMS = {
     "tiled experts": (lambda: grouped("f16", 40, 1031, 200, 72, "routed"), "tiled", "tiled"),
     "experts of a token": (lambda: grouped("bf16", 40, 8, 200, 512, "routed"), "loops", "loops"),
     "conv": (lambda: conv("f16", [3, 13, 11, 64], [136, 3, 3, 64], padding=1), "wgmma", "tiled"),
+    "line": (lambda: conv("f16", [3, 90001, 32], [32, 7, 32], dilation=3), "wgmma halo", "tiled"),
+    "volume": (
+        lambda: conv("f16", [2, 9, 40, 40, 64], [128, 3, 3, 3, 64], stride=2, padding=1),
+        "wgmma halo",
+        "tiled",
+    ),
+    "march": (lambda: conv("f16", [1, 40, 40, 40, 32], [32, 3, 3, 3, 32]), "wgmma march", "tiled"),
     "attention": (lambda: flash("f16", 131, 64, "padding", True), "flash", "flash"),
     "gaps": (lambda: with_gaps("f16", [128, 3, 3, 64]), "wgmma", "tiled"),
     "fills": (lambda: masked("i32", "spelled", 70), "flash", "flash"),
@@ -126,15 +133,10 @@ def test_a_load_that_shuffles_its_lanes_takes_one_vector(index, is_vector):
     assert ("_vector.load" in kernel["source"]) == is_vector
 
 
-def test_the_groups_of_a_long_window_reach_wgmma():
-    text = """
-        %x = input() f16[8, 500, 768] name="x"
-        %w = weight() f16[768, 128, 48] name="w"
-        %y = conv(%x, %w) f16[8, 501, 768] stride=[1] padding=[64] dilation=[1] groups=16
-        output %y
-    """
-    kernels = _core.compile_for(_core.parse(text), "sm_90a", library_dirs())
-    assert kernels[-1]["name"].startswith("wgmma")
+@pytest.mark.parametrize("channels", [40, 48])
+def test_the_groups_of_a_long_window_reach_wgmma(channels):
+    case = conv("f16", [8, 500, 16 * channels], [768, 128, channels], padding=64)
+    assert compiled(case, "sm_90a")[-1].startswith("wgmma halo")
 
 
 def test_bfloat16_attention_is_emulated_where_it_is_lacking():
@@ -147,6 +149,27 @@ def test_the_default_search_tries_no_library_against_wgmma():
     assert all(
         name.startswith(("wgmma", "loops")) for name in compiled(case, "sm_90a", candidates=5)
     )
+
+
+def test_the_parts_of_a_convolution_of_an_upsampled_image_reach_wgmma():
+    g = Case()
+    x = g.view(g.input("f16", [1, 128, 128, 512]), [1, 256, 256, 512], "i0, i1/2, i2/2, i3")
+    g.output(g.conv(x, g.weight("f16", [512, 3, 3, 512]), padding=1))
+    assert sum(name.startswith("wgmma") for name in compiled(g, "sm_90a")) == 4
+
+
+def test_a_short_search_compiles_two_kernels_for_a_volume():
+    case = conv("f16", [1, 16, 16, 16, 128], [128, 3, 3, 3, 128], padding=1)
+    assert sum(name.startswith("wgmma") for name in compiled(case, "sm_90a", candidates=5)) == 2
+
+
+def test_a_low_estimate_for_a_library_does_not_keep_wgmma_from_being_timed():
+    g = Case()
+    x = g.cast(g.map("abs", g.input("f16", [1, 64, 64, 64, 8])), "f16")
+    g.output(g.reduce("max", g.conv(x, g.weight("f16", [16, 7, 7, 7, 8]), padding=3), [1]))
+    estimates = _core.Estimator(g.graph(), "sm_90a", 132).estimates(1, {})
+    assert 2 * estimates["cudnn #1"] < min(v for k, v in estimates.items() if "wgmma" in k)
+    assert any(name.startswith("wgmma") for name in compiled(g, "sm_90a", candidates=10))
 
 
 VENDOR = Path(__file__).parents[2] / "src/cuda/vendor"

@@ -144,7 +144,7 @@ def test_a_gate_whose_half_is_needed_elsewhere(device):
 
 
 @pytest.mark.parametrize(
-    ("channels", "taps", "filled"), [(48, 40, 64), (48, 19, 48), (64, 40, 64), (80, 128, 128)]
+    ("channels", "taps", "filled"), [(56, 40, 64), (56, 19, 56), (48, 40, 48), (72, 128, 80)]
 )
 def test_the_groups_of_a_long_window_are_filled_to_whole_rows(channels, taps, filled, device):
     model = nn.Conv1d(3 * channels, 144, taps, padding=taps // 2, groups=3)

@@ -132,13 +132,12 @@ Expr weights_read(const Step& step) {
   return numel(shape);
 }
 
-bool has_plain_filter(const Operand& w) {
-  if (w.shape.size() != 4 || !numel({w.shape.begin() + 1, w.shape.end()}).constant()) return false;
-  const Expr channels = w.shape[3];
-  auto follows = [&](int axis, Expr stride) {
-    return w.shape[axis] == 1 || w.strides[axis] == stride;
-  };
-  return follows(2, channels) && follows(1, w.shape[2] * channels);
+bool has_adjacent_taps(const Operand& w) {
+  if (!numel({w.shape.begin() + 1, w.shape.end()}).constant()) return false;
+  const Shape dense = dense_strides(w.shape);
+  for (size_t axis = 1; axis + 1 < dense.size(); axis++)
+    if (w.shape[axis] != 1 && w.strides[axis] != dense[axis]) return false;
+  return true;
 }
 
 void write_window(Source& out) {
@@ -146,13 +145,16 @@ void write_window(Source& out) {
   const bool convolves = step.op == Op::conv;
   const Window w = convolves ? step.window : Window{{1, 1}, {0, 0}, {1, 1}};
   const Shape filter = convolves ? step.operand(Role::w).shape : Shape(4, 1);
-  out.line("constexpr int CHANNELS = {};", filter[3]);
-  out.line("constexpr int2 TAPS{{{}, {}}};", filter[2], filter[1]);
-  for (const auto& [name, pair] :
+  const Shape result = convolves ? step.shape : Shape(4, 1);
+  const size_t x = w.stride.size() - 1, y = x - 1;  // Among the spatial axes.
+  out.line("constexpr int CHANNELS = {};", filter.back());
+  out.line("constexpr int2 TAPS{{{}, {}}};", filter[x + 1], filter[y + 1]);
+  for (const auto& [name, each] :
        {std::pair{"STRIDE", w.stride}, {"PADDING", w.padding}, {"DILATION", w.dilation}})
-    out.line("constexpr int2 {}{{{}, {}}};", name, pair[1], pair[0]);
-  for (int k = 0; const char* name : {"images", "height", "width"})
-    out.size_function(name, convolves ? step.shape[k++] : 1);
+    out.line("constexpr int2 {}{{{}, {}}};", name, each[x], each[y]);
+  out.size_function("images", numel({result.begin(), result.end() - 3}));
+  out.size_function("height", result[y + 1]);
+  out.size_function("width", result[x + 1]);
 }
 
 int LoopDraft::add(Instruction x) {

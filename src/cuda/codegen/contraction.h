@@ -29,10 +29,15 @@ bool suits_decoding(const Step& step);
 // Defines what that file asks for.
 void write_decoding(Source& out);
 
-// Whether a convolution's weights have two static spatial axes, whose taps follow each other.
-bool has_plain_filter(const Operand& w);
+// Whether a convolution's filters have static sizes, and taps that follow each other.
+bool has_adjacent_taps(const Operand& w);
+// The same, for filters with two spatial axes.
+inline bool has_plain_filter(const Operand& w) {
+  return w.shape.size() == 4 && has_adjacent_taps(w);
+}
 // For such a convolution, defines CHANNELS of a group; TAPS, STRIDE, PADDING and DILATION as int2;
-// and images(), height() and width() of the result. A matmul gets those of a 1x1 window.
+// and images(), height() and width() of the result. A matmul gets those of a 1x1 window. In 3-D
+// they are those of a plane, which counts as an image.
 void write_window(Source& out);
 
 // Helps to write loops that carry out a step, or a part of one.

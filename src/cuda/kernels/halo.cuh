@@ -1,65 +1,60 @@
-// Convolution with a stride of 1 on Hopper. A tile is 8 pixels wide. It is brought in once, with
-// the halo that its windows reach, and each filter tap reads it from another starting pixel.
+// Convolution on Hopper that brings a tile's pixels in once, with the halo that its windows reach.
+// Each filter tap then reads them from another starting pixel.
 //
-// maps[0] is the image, and maps[1] the weights as [group][tap][row][depth]. Beside what
-// wgmma_tile.cuh needs, the generator defines the window, and:
-//   SLICES         128-byte slices of the channels that a block goes through for each tile
-//   X_STAGES       how many slices of a tile there is room for
-//   DEPTH          taps in a stage of the weights, which have stages of their own
-//   KEEPS_WEIGHTS  those stages hold all the weights that the block ever needs
+// A tile is a run of one line, or else 8 pixels wide. A window that one patch cannot cover takes
+// several passes over each slice of the channels: one for each of its planes in 3-D, or for each
+// piece of a very long line.
+//
+// Beside what patch.cuh needs, the generator defines:
+//   PATCHES        that a block goes through for each tile
+//   KEEPS_WEIGHTS  the stages of the weights hold all that the block ever needs
 #pragma once
 
-#include "wgmma_tile.cuh"
+#include "patch.cuh"
 
-constexpr int kLines = TILE_M / 8;
-constexpr int2 kHalo{(TAPS.x - 1) * DILATION.x, (TAPS.y - 1) * DILATION.y};
-constexpr kiln::smem::Halo kLayout{TILE_M, TILE_N, DEPTH, X_STAGES, kHalo.y, kHalo.x};
-constexpr int kHaloWidth = kLayout.width(), kHaloBytes = kLayout.box_bytes();
-constexpr int kXBytes = kLayout.x_bytes(), kWBytes = kLayout.weight_bytes();
-constexpr int kSliceSteps = TAPS.x * TAPS.y / DEPTH, kSteps = SLICES * kSliceSteps;
-constexpr int kLastBytes = ceil_div((CHANNELS - 1) % kSlice + 1, kSlice / 4) * 32;
+constexpr int kPatchSteps = PASS_TAPS * TAPS.y / DEPTH, kSteps = PATCHES * kPatchSteps;
+// How much of the last slice is multiplied.
+constexpr int kLastBytes = ceil_div((CHANNELS - 1) % kSliceChannels + 1, kSlice / 4) * 32;
 constexpr int kOtherStages = X_STAGES;
-
-// The barriers of the stages of x follow those of the weights.
-struct Shared : Workspace {
-  int stages;
-  explicit Shared(int stages) : Workspace(kLayout.bytes(stages)), stages(stages) {}
-  u32 x(int stage) const { return base + stage * kXBytes; }
-  u32 w(int stage) const { return x(X_STAGES) + stage * kWBytes; }
-  u32 x_full(int stage) const { return full(stages + stage); }
-  u32 x_empty(int stage) const { return empty(stages + stage); }
-};
 
 // Where a tile lies. Successive tiles differ in their columns first. So a block keeps its columns,
 // and can keep their weights, if the tiles across divide the number of blocks.
 struct Place {
   const Args* a;
-  int batch, column, image, y, x;
+  int batch, column, image, y, x;  // In 3-D, each plane of the result counts as an image.
   static u32 across(const Args& a) { return ceil_div(columns(a), TILE_N); }
-  static u32 in_line(const Args& a) { return ceil_div(width(a), 8); }
-  static u32 in_image(const Args& a) { return in_line(a) * ceil_div(height(a), kLines); }
+  static u32 in_line(const Args& a) { return ceil_div(width(a), PIXELS); }
+  static u32 in_image(const Args& a) { return in_line(a) * ceil_div(height(a), LINES); }
   static u32 count(const Args& a) { return images(a) * in_image(a) * batches(a) * across(a); }
 
   Place(const Args& a, u32 tile) : a(&a) {
     column = tile % across(a) * TILE_N;
     batch = tile / across(a) % batches(a);
     tile /= across(a) * batches(a);
+    if (a.control.backwards) tile = images(a) * in_image(a) - 1 - tile;
     image = tile / in_image(a);
-    y = tile % in_image(a) / in_line(a) * kLines;
-    x = tile % in_line(a) * 8;
+    y = tile % in_image(a) / in_line(a) * LINES;
+    x = tile % in_line(a) * PIXELS;
   }
   Index row_of(int i) const {
-    const int line = y + (i >> 3), pixel = x + (i & 7);
+    const int line = LINES > 1 ? y + (i >> 3) : y, pixel = x + (LINES > 1 ? i & 7 : i);
     const bool inside = line < height(*a) && pixel < width(*a);
     return inside ? (Index(image) * height(*a) + line) * width(*a) + pixel : rows(*a);
   }
+
+  // The blocks that split a tile take consecutive runs of its patches.
+  static u32 among_all(int patch) { return blockIdx.x % SPLIT * PATCHES + patch; }
   int4 weights(int step) const {
-    const int slice = blockIdx.x % SPLIT * SLICES + step / kSliceSteps;
-    return {slice * kSlice, column, step % kSliceSteps * DEPTH, batch};
+    const u32 patch = among_all(step / kPatchSteps);
+    const int tap = (patch % PASSES * kPatchSteps + step % kPatchSteps) * DEPTH;
+    return {int(patch / PASSES * kSliceChannels), column, tap, batch};
   }
-  int4 halo(int slice) const {
-    return {int(batch * CHANNELS + (blockIdx.x % SPLIT * SLICES + slice) * kSlice), x - PADDING.x,
-            y - PADDING.y, image};
+  int4 corner(int patch) const {
+    const int slice = among_all(patch) / PASSES, pass = among_all(patch) % PASSES;
+    const int first_tap = pass * PASS_TAPS % TAPS.x;
+    return {batch * CHANNELS + slice * kSliceChannels,
+            x * STRIDE.x - PADDING.x + first_tap * DILATION.x, y * STRIDE.y - PADDING.y,
+            source_plane(*a, image, pass)};
   }
 };
 
@@ -67,7 +62,7 @@ inline void produce(const Args& a, Shared shared) {
   u32 tile = blockIdx.x / SPLIT;
   Ring w_ring{0, 1}, x_ring{0, 1};
   auto load_weights = [&](const Place& place, int step) {
-    barrier_expect(shared.full(w_ring.stage), kWBytes);
+    barrier_expect(shared.full(w_ring.stage), DEPTH * TILE_N * ROW_BYTES);
     load_box(shared.w(w_ring.stage), shared.full(w_ring.stage), a.maps[1], place.weights(step));
     w_ring.advance(shared.stages);
   };
@@ -76,7 +71,7 @@ inline void produce(const Args& a, Shared shared) {
   if (CONSTANT_WEIGHTS) {
 #pragma unroll 1
     for (; loaded < smaller(shared.stages, kSteps); loaded++) load_weights(first, loaded);
-    const int ahead = first.image + first.y + first.x == 0 ? 48 / DEPTH : 0;
+    const int ahead = tile < Place::across(a) * batches(a) ? 48 / DEPTH : 0;
 #pragma unroll 1
     for (int step = loaded; step < smaller(kSteps, loaded + ahead); step++)
       prefetch_box(a.maps[1], first.weights(step));
@@ -86,18 +81,26 @@ inline void produce(const Args& a, Shared shared) {
   for (; tile < Place::count(a); tile += gridDim.x / SPLIT) {
     const Place place(a, tile);
 #pragma unroll 1
-    for (int slice = 0; slice < SLICES; slice++, x_ring.advance(X_STAGES)) {
+    for (int patch = 0; patch < PATCHES; patch++, x_ring.advance(X_STAGES)) {
       barrier_wait(shared.x_empty(x_ring.stage), x_ring.phase);
-      barrier_expect(shared.x_full(x_ring.stage), kHaloBytes);
-      load_box(shared.x(x_ring.stage), shared.x_full(x_ring.stage), a.maps[0], place.halo(slice));
+      load_patch(a, shared.x(x_ring.stage), shared.x_full(x_ring.stage), place.corner(patch));
 #pragma unroll 1
-      for (; loaded < (slice + 1) * kSliceSteps; loaded++) {
+      for (; loaded < (patch + 1) * kPatchSteps; loaded++) {
         barrier_wait(shared.empty(w_ring.stage), w_ring.phase);
         load_weights(place, loaded);
       }
     }
     if (!KEEPS_WEIGHTS) loaded = 0;
   }
+}
+
+// Adds one tap's products over `Bytes` of the channels.
+template <int Bytes>
+void multiply_tap(Tile& tile, u64 x, u64 w) {
+  constexpr int kEightRows = SWAP ? 8 * kRowUnits : kRunUnits;
+  const u64 left = (SWAP ? w : x) + tile.first_mma_row(0) / 8 * kEightRows, right = SWAP ? x : w;
+  UNROLL for (int k = 0; k < Bytes / 16; k += 2) EACH(l, kSlabs)
+      wgmma(tile.sums[l], left + l * 8 * kEightRows + k, right + k);
 }
 
 // Takes a warp through the stages of one tile. It frees a stage once it has queued the next one's
@@ -114,20 +117,16 @@ struct Reader {
   }
 
   template <int Bytes>
-  void multiply_slice(Tile& tile) {
-    const u64 x = describe(shared.x(x_ring.stage), kHaloWidth);
+  void multiply_patch(Tile& tile) {
+    const u64 x = describe_rows(shared.x(x_ring.stage), kRunPitch);
     barrier_wait(shared.x_full(x_ring.stage), x_ring.phase);
 #pragma unroll 1
-    for (u32 step = 0; step < kSliceSteps; step++, w_ring.advance(shared.stages)) {
-      const u64 w = describe(shared.w(w_ring.stage));
+    for (u32 step = 0; step < kPatchSteps; step++, w_ring.advance(shared.stages)) {
+      const u64 w = describe_rows(shared.w(w_ring.stage));
       barrier_wait(shared.full(w_ring.stage), w_ring.phase);
       mma_begin();
-      EACH(l, DEPTH) {
-        const u32 line = DEPTH == 1 ? step / TAPS.x : step * (DEPTH / TAPS.x) + l / TAPS.x;
-        const u32 pixel = (DEPTH == 1 ? step : l) % TAPS.x;
-        tile.multiply<Bytes, kHaloWidth>(
-            x + (line * DILATION.y * kHaloWidth + pixel * DILATION.x) * 8, w + l * TILE_N * 8);
-      }
+      EACH(l, DEPTH)
+        multiply_tap<Bytes>(tile, x + start_of_tap(step, l), w + l * TILE_N * kRowUnits);
       mma_commit();
       mma_wait<1>();
       free_stages(tile.lane);
@@ -140,11 +139,13 @@ struct Reader {
 
 inline void multiply(const Args& a, Shared shared, Tile& tile, u32 nth, int team) {
   Reader reader{shared, Ring::after(KEEPS_WEIGHTS ? 0 : nth * kSteps, shared.stages),
-                Ring::after(nth * SLICES, X_STAGES)};
+                Ring::after(nth * PATCHES, X_STAGES)};
+  constexpr int kPartPatches = kLastBytes < ROW_BYTES ? PASSES : 0;
 #pragma unroll 1
-  for (int slice = 0; slice < SLICES - (kLastBytes < 128); slice++)
-    reader.multiply_slice<128>(tile);
-  if constexpr (kLastBytes < 128) reader.multiply_slice<kLastBytes>(tile);
+  for (int patch = 0; patch < PATCHES - kPartPatches; patch++)
+    reader.multiply_patch<ROW_BYTES>(tile);
+#pragma unroll 1
+  for (int patch = 0; patch < kPartPatches; patch++) reader.multiply_patch<kLastBytes>(tile);
   if (TEAMS > 1 && tile.lane == 0) barrier_arrive(shared.turn(team ^ 1));
   mma_wait<0>();
   tile.pin_all();

@@ -181,17 +181,42 @@ struct Pipeline {
   }
 };
 
-// halo.cuh: stages with a slice of the tile's pixels and their halo; then stages of weights.
-struct Halo {
-  int rows, columns, depth, x_stages;
-  int halo_y, halo_x;  // How many pixels more than the tile's own its windows reach.
+// patch.cuh: a slice of the channels of a tile's pixels and their halo, with a row for each pixel.
+// wgmma reads 8 consecutive rows. So with a stride, the pixels of a line are dealt into phases.
+struct Patch {
+  static constexpr int kLongestBox = 256;  // TMA's limit along each axis.
+  int lines, pixels;                       // Of the tile.
+  int halo_y, halo_x;                      // How far a window reaches past its first pixel.
+  int stride_y, stride_x;
+  int row_bytes;
 
-  constexpr int height() const { return rows / 8 + halo_y; }
-  constexpr int width() const { return 8 + halo_x; }
-  constexpr int box_bytes() const { return height() * width() * kSliceBytes; }
-  constexpr int x_bytes() const { return padded(box_bytes(), 1024); }
-  constexpr int weight_bytes() const { return depth * columns * kSliceBytes; }
-  constexpr int bytes(int stages) const { return x_stages * x_bytes() + stages * weight_bytes(); }
+  constexpr int height() const { return (lines - 1) * stride_y + halo_y + 1; }
+  constexpr int phases() const { return halo_x < stride_x ? halo_x + 1 : stride_x; }
+  constexpr int phase_width() const { return pixels + halo_x / stride_x; }
+  // A phase of one long line comes in several boxes, which lie end to end.
+  constexpr int boxes() const { return (phase_width() - 1) / (kLongestBox / stride_x / 8 * 8) + 1; }
+  constexpr int box_width() const {
+    return boxes() == 1 ? phase_width() : padded(phase_width(), 8 * boxes()) / boxes();
+  }
+  constexpr bool is_possible() const {
+    return height() == 1 || (height() <= kLongestBox && boxes() == 1);
+  }
+
+  constexpr int box_bytes() const { return height() * box_width() * row_bytes; }
+  constexpr int fetched_bytes() const { return phases() * boxes() * box_bytes(); }
+  constexpr int phase_bytes() const { return padded(boxes() * box_bytes(), 1024); }
+  constexpr int bytes() const { return phases() * phase_bytes(); }
+};
+
+// patch.cuh: stages with a patch each; then stages of weights.
+struct Halo {
+  Patch patch;
+  int columns, depth, x_stages;
+
+  constexpr int weight_bytes() const { return padded(depth * columns * patch.row_bytes, 1024); }
+  constexpr int bytes(int stages) const {
+    return x_stages * patch.bytes() + stages * weight_bytes();
+  }
 };
 
 }  // namespace kiln::smem

@@ -37,15 +37,20 @@ bool TensorView::repeats() const {
   return std::ranges::any_of(axes, [](Axis axis) { return axis.stride == 0 && axis.size > 1; });
 }
 
-Launch::Map TensorView::tiled(const Sizes& sizes, std::array<int, 3> box) const {
+Launch::Map TensorView::tiled(const Sizes& sizes, std::array<int, 3> box, int row_bytes,
+                              int step) const {
   const Encoding e(*this);
-  cuuint32_t extents[4] = {e.width};
+  cuuint32_t extents[4] = {e.width * row_bytes / kSliceBytes};
+  box[0] *= step;
   std::ranges::copy(box, extents + 1);
-  const cuuint32_t steps[] = {1, 1, 1, 1};
+  const cuuint32_t steps[] = {1, static_cast<cuuint32_t>(step), 1, 1};
+  const CUtensorMapSwizzle swizzle = row_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
+                                     : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                       : CU_TENSOR_MAP_SWIZZLE_128B;
   Launch::Map m{{}, operand.slot, sizes(operand.offset) * byte_size(operand.dtype)};
   KILN_CU(cuTensorMapEncodeTiled, &m.map, e.type, 4, e.placeholder, e.sizes, e.strides + 1, extents,
-          steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+          steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return m;
 }
 

@@ -56,7 +56,7 @@ class Model {
     // Parts of cache lines that all blocks read again and again are slow to come.
     const bool is_slow = load_.is_ragged && !flow_.keeps_weights && waves_ > 1;
     return (is_slow ? r_.wgmma_ragged_weights : 1) * (1 - early_) * weight_stages_ / steps_ /
-           waves_ * v_.depth * kSliceBytes * v_.columns * density_ / v_.spread;
+           waves_ * v_.depth * flow_.row_bytes * v_.columns * density_ / v_.spread;
   }
 
   double stage_cycles() const {

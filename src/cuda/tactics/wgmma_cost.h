@@ -22,6 +22,7 @@ struct Flow {
   double x_bytes = 0;            // In a step.
   double filled = 1;             // The part of the slices that is multiplied.
   bool keeps_weights = false, has_halo = false;
+  int row_bytes = kSliceBytes;  // Of a slice of the weights.
 };
 
 // In microseconds, within a chain of our own kernels.

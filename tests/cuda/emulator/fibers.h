@@ -43,8 +43,10 @@ void forget_copies();
 // Ends the process, as shared_at does, unless the bytes are aligned and a live block's.
 void check_shared(const void* address, Size bytes);
 
-// Rows of 128 bytes have their runs of 16 in an order that depends on the address.
-inline Word swizzled(Word address) { return address ^ (address >> 7 & 7) << 4; }
+// Rows of 32, 64 or 128 bytes have their runs of 16 in an order that depends on the address.
+inline Word swizzled(Word address, Word row_bytes) {
+  return address ^ (address >> 7) % (row_bytes / 16) << 4;
+}
 
 // The elements of a register, lowest first. Gives their number.
 int unpack(Word word, Element element, float* to);

@@ -9,7 +9,7 @@
 namespace emulator {
 namespace {
 
-constexpr int kRank = 4, kRowBytes = 128;
+constexpr int kRank = 4;
 
 struct Barrier {
   int16_t count, pending;
@@ -31,20 +31,22 @@ struct Barrier {
   }
 };
 
-// Kiln's maps have four axes, and rows of 128 swizzled bytes.
+// Kiln's maps have four axes, and swizzled rows.
 struct Map {
   const char* address;
   CUtensorMapDataType type;
   uint64_t sizes[kRank], strides[kRank];
   uint16_t box[kRank];  // For im2col, the steps from pixel to pixel.
   int pixels = 0, lower[2] = {}, upper[2] = {};
+  int row_bytes = 0;
+  int step = 1;  // Of a box, along its second axis.
 
   bool contains(const int* at, int axis) const {
     return static_cast<uint64_t>(at[axis]) < sizes[axis];
   }
 
   void append_row(const int* at, std::vector<char>& to) const {
-    to.resize(to.size() + kRowBytes);
+    to.resize(to.size() + row_bytes);
     if (at[0] * strides[0] % 16) trap("a box starts at a misaligned address");
     int64_t offset = 0;
     for (int axis = 1; axis < kRank; axis++) {
@@ -53,19 +55,20 @@ struct Map {
     }
     const auto size = static_cast<int64_t>(strides[0]), start = at[0] * size;
     const int64_t first = std::max<int64_t>(start, 0);
-    const int64_t end = std::min(start + kRowBytes, static_cast<int64_t>(sizes[0]) * size);
-    char* row = &to[to.size() - kRowBytes];
+    const int64_t end = std::min(start + row_bytes, static_cast<int64_t>(sizes[0]) * size);
+    char* row = &to[to.size() - row_bytes];
     if (first < end) std::memcpy(row + first - start, address + offset + first, end - first);
     if (type != CU_TENSOR_MAP_DATA_TYPE_TFLOAT32) return;
-    for (Word *x = reinterpret_cast<Word*>(row), *last = x + kRowBytes / 4; x < last; x++)
+    for (Word *x = reinterpret_cast<Word*>(row), *last = x + row_bytes / 4; x < last; x++)
       if ((*x >> 23 & 0xff) != 0xff) *x = (*x + 0x1000) & 0xffffe000;
   }
 
   std::vector<char> read_box(const int* at) const {
     std::vector<char> rows;
-    for (int i = 0; i < box[1] * box[2] * box[3]; i++) {
-      const int row[] = {at[0], at[1] + i % box[1], at[2] + i / box[1] % box[2],
-                         at[3] + i / box[1] / box[2]};
+    const int width = (box[1] + step - 1) / step;
+    for (int i = 0; i < width * box[2] * box[3]; i++) {
+      const int row[] = {at[0], at[1] + i % width * step, at[2] + i / width % box[2],
+                         at[3] + i / width / box[2]};
       append_row(row, rows);
     }
     return rows;
@@ -90,7 +93,9 @@ struct Map {
 };
 static_assert(sizeof(Map) <= sizeof(CUtensorMap));
 
-void copy_later(Word to, Word barrier, std::vector<char> bytes, Word (*place)(Word)) {
+// Rows of 16 bytes are not swizzled.
+void copy_later(Word to, Word barrier, std::vector<char> bytes, Word row_bytes) {
+  auto place = [=](Word address) { return swizzled(address, row_bytes); };
   Barrier::at(barrier);
   for (Word k = 0; k < bytes.size(); k += 16)
     std::memset(shared_at(place(to + k), 16), kPoison, 16);
@@ -108,7 +113,11 @@ CUresult encode(CUtensorMap* to, Map map, cuuint32_t rank, const cuuint64_t* siz
   const bool is_half =
       map.type == CU_TENSOR_MAP_DATA_TYPE_FLOAT16 || map.type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
   const uint64_t element = map.type == CU_TENSOR_MAP_DATA_TYPE_UINT8 ? 1 : is_half ? 2 : 4;
-  if (rank != kRank || swizzle != CU_TENSOR_MAP_SWIZZLE_128B || width * element != kRowBytes)
+  map.row_bytes = swizzle == CU_TENSOR_MAP_SWIZZLE_32B    ? 32
+                  : swizzle == CU_TENSOR_MAP_SWIZZLE_64B  ? 64
+                  : swizzle == CU_TENSOR_MAP_SWIZZLE_128B ? 128
+                                                          : 0;
+  if (rank != kRank || static_cast<int>(width * element) != map.row_bytes)
     return CUDA_ERROR_NOT_SUPPORTED;
   for (int k = 0; k < kRank; k++) {
     map.sizes[k] = sizes[k];
@@ -142,24 +151,28 @@ void barrier_wait(Word barrier, Word parity) {
 
 void send(Word to, Word barrier, const void* four_words) {
   const char* first = static_cast<const char*>(four_words);
-  copy_later(to, barrier, {first, first + 16}, [](Word address) { return address; });
+  copy_later(to, barrier, {first, first + 16}, 16);
 }
 
 void load_box(Word to, Word barrier, const void* map, const int* at, int dx, int dy) {
   Map m;
   std::memcpy(&m, map, sizeof m);
-  shared_at(to, kRowBytes);
-  copy_later(to, barrier, m.pixels ? m.read_pixels(at, dx, dy) : m.read_box(at), swizzled);
+  shared_at(to, 128);
+  copy_later(to, barrier, m.pixels ? m.read_pixels(at, dx, dy) : m.read_box(at), m.row_bytes);
 }
 
 }  // namespace emulator
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap* to, CUtensorMapDataType type, cuuint32_t rank,
                                 void* address, const cuuint64_t* sizes, const cuuint64_t* strides,
-                                const cuuint32_t* box, const cuuint32_t*, CUtensorMapInterleave,
-                                CUtensorMapSwizzle swizzle, CUtensorMapL2promotion,
-                                CUtensorMapFloatOOBfill) {
-  const emulator::Map map{static_cast<const char*>(address), type};
+                                const cuuint32_t* box, const cuuint32_t* steps,
+                                CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+  if (steps[1] - 1 >= 8) return CUDA_ERROR_INVALID_VALUE;
+  if (steps[2] != 1 || steps[3] != 1) return CUDA_ERROR_NOT_SUPPORTED;
+  const emulator::Map map{.address = static_cast<const char*>(address),
+                          .type = type,
+                          .step = static_cast<int>(steps[1])};
   return encode(to, map, rank, sizes, strides, box, box[0], swizzle);
 }
 

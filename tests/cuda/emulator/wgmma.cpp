@@ -18,21 +18,23 @@ struct Descriptor {
   explicit Descriptor(unsigned long long bits)
       : start((bits & 0x3fff) << 4),
         leading((bits >> 16 & 0x3fff) << 4),
-        stride((bits >> 32 & 0x3fff) << 4) {
-    if (bits >> 62 != 1) trap("only descriptors of 128 swizzled bytes are emulated");
+        stride((bits >> 32 & 0x3fff) << 4),
+        row_bytes(256 >> (bits >> 62)) {
+    if (bits >> 62 == 0) trap("only descriptors of swizzled rows are emulated");
   }
 
   // Unpacks `bytes` of a row from `offset` on.
   void read(int row, int offset, int bytes, Element element, float* to) const {
     const Word rank = shared_address(shared_memory()) & ~Word{0xffffff};
-    const Word first = rank + start + row / 8 * stride + row % 8 * 128 + offset;
+    const Word first = rank + start + row / 8 * stride + row % 8 * row_bytes + offset;
     for (int k = 0; k < bytes; k += 16) {
-      const auto* words = reinterpret_cast<const Word*>(shared_at(swizzled(first + k), 16));
+      const auto* words =
+          reinterpret_cast<const Word*>(shared_at(swizzled(first + k, row_bytes), 16));
       for (int i = 0; i < 4; i++) to += unpack(words[i], element, to);
     }
   }
 
-  Word start, leading, stride;
+  Word start, leading, stride, row_bytes;
 };
 
 // Gives the depth.

@@ -150,6 +150,24 @@ def convolution(p, *_):
     p.finish(convolve(p, dtype, channels, filters, groups, rank, attributes=attributes))
 
 
+def line_or_volume(p, *_):
+    """Convolutions in one and three dimensions, with rows that TMA can read."""
+    dtype, attributes = p.one_of(("f16", ""), ("bf16", ""), ("f32", "tf32"))
+    channels, groups = p.one_of((p.size(40, 8), 1), (p.size(136, 8), 1), (p.size(48, 16), 2))
+    filters = p.size(p.one_of(40, 70))
+    if p.chance(0.5):
+        return p.finish(convolve(p, dtype, channels, filters, groups, 3, attributes=attributes))
+    taps, dilation = p.one_of((p.size(12), p.size(9)), (p.size(70), 1), (p.size(4), p.size(300)))
+    reach = dilation * (taps - 1)
+    padding, stride = p.one_of(0, reach // 2, reach), p.one_of(1, 1, 1, 2, p.size(9))
+    length = p.varying(300, least=max(reach + 1 - 2 * padding, 1))
+    x = p.strided(
+        dtype, [MANY if taps < 5 and p.chance(0.1) else p.varying(2), length, channels * groups]
+    )
+    w = p.weight(dtype, [filters * groups, taps, channels])
+    p.finish(p.conv(x, w, stride, padding, dilation, None, p.one_of(0, 1, 2), attributes))
+
+
 def quantized_weights(p, *_):
     dtype, stored = (
         p.one_of("f16", "bf16", "f16", "bf16", "f32"),
@@ -261,6 +279,7 @@ KINDS = {
     "matmul": (matmul, 18),
     "grouped_matmul": (grouped_matmul, 6),
     "convolution": (convolution, 18),
+    "line_or_volume": (line_or_volume, 9),
     "quantized_weights": (quantized_weights, 12),
     "eight_bit": (eight_bit, 6),
     "sparse": (sparse, 3),
