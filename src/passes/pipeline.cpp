@@ -43,6 +43,7 @@ constexpr Pass kPipeline[] = {
     {"lower-precision", lower_precision},
     {"decompose-attention", decompose_attention},
     {"find-spans", find_spans},
+    {"fold-upsampling", fold_upsampling},
     {"scale-filters", scale_filters},
     {"reshape-contractions", reshape_contractions},
     {"interleave-gates", interleave_gates},
