@@ -1,5 +1,6 @@
 // Matrix products.
 #include "aten/families.h"
+#include "ir/value_bounds.h"
 
 namespace kiln::aten {
 namespace {
@@ -39,9 +40,17 @@ Val addmm(const Call& c) {
   return accumulate(c, matmul(c, a, b));
 }
 
+// Whether x is a running sum of counts, which cannot decrease.
+bool sums_counts(Value x) {
+  ValueBounds bounds;
+  while (bounds.is_harmless_cast(x)) x = x->in[0];
+  return x->op == Op::scan && x->fn == Fn::add && bounds.of(x) && bounds.of(x->in[0])->min >= 0;
+}
+
 // The same offsets. One that is below the one before it, or below 0, is read from past their end,
 // so that the call reports it as it does any index out of range.
 Val checked_offsets(Val offsets) {
+  if (sums_counts(offsets.node())) return offsets;
   const Expr previous = axes_of(offsets.shape())[0] - 1;
   const Val starts = offsets.padded_view(offsets.shape(), {previous}, 0);
   const Val own = offsets.positions(0);

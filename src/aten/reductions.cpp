@@ -114,7 +114,21 @@ Val count_bins(const Call& c) {
       .cast(c.dtype());
 }
 
-Val equal_bins(const Call& c) {
+// A histogram's operand as i64, if it holds integers, and its n bins reach from 0 to n - 1. Each
+// number is then its own bin. With more bins, eager's float32 arithmetic could round to another.
+Val ids_with_a_bin_each(const Call& c) {
+  constexpr int64_t kMostBins = 2048;
+  Value x = c[0].val().node();
+  if (x->op == Op::cast && x->dtype == DType::f32) x = x->in[0];
+  const int64_t count = c["bins"].size().constant().value_or(0);
+  if (!is_integer(x->dtype) || count < 2 || count > kMostBins || c["min"].real() != 0 ||
+      c["max"].real() != static_cast<double>(count - 1))
+    return {};
+  return Val(c.builder(), x).cast(DType::i64).flat();
+}
+
+// The bin of each element of a histogram's operand, or the number of bins if it is in none.
+Val bin_of_each(const Call& c) {
   // Eager takes integers only on a GPU, where it finds their bins in int64.
   const DType type = is_float(c.dtype()) ? compute_type(c.dtype()) : DType::i64;
   auto is_whole = [](const Arg& bound) { return bound.real() == std::trunc(bound.real()); };
@@ -122,6 +136,8 @@ Val equal_bins(const Call& c) {
     fail<Unsupported>("a histogram of integers needs whole bounds");
   const Val x = c.as(c[0], type).flat();
   const Expr count = c["bins"].size();
+  if (const Val ids = ids_with_a_bin_each(c))
+    return where((ids >= 0) & (ids < ids.like_size(count)), ids, ids.like_size(count));
   Val low = c.as(c["min"], type), high = c.as(c["max"], type);
   if (c["min"].real() == c["max"].real()) {
     const Val least = x.reduce(Fn::min, {0}), most = x.reduce(Fn::max, {0});
@@ -129,10 +145,15 @@ Val equal_bins(const Call& c) {
     high = where(least < most, most, most + 1);
   }
   const Val bin = minimum((x - low) * x.like_size(count) / (high - low), x.like_size(count - 1));
-  const Val bins = where((x >= low) & (x <= high), bin, x.like_size(count)).cast(DType::i64);
+  return where((x >= low) & (x <= high), bin, x.like_size(count)).cast(DType::i64);
+}
+
+Val equal_bins(const Call& c) {
+  const Val bins = bin_of_each(c);
+  const Expr count = c["bins"].size();
   // Up to this many comparisons, each bin counts for itself. That saves a scatter's second kernel.
   constexpr int64_t kMostCompared = 1 << 20;
-  if (provably_le(count * x.size(0), kMostCompared)) {
+  if (provably_le(count * bins.size(0), kMostCompared)) {
     const Val hits = eq(iota(c.builder(), count).unsqueeze(1), bins.unsqueeze(0));
     return hits.cast(DType::i32).sum({1}).flat().cast(c.dtype());
   }

@@ -7,26 +7,11 @@
 namespace kiln::aten {
 namespace {
 
-// Up to this length all pairs are compared, which fuses with the ops around it.
+// Up to this length a search compares all pairs, which fuses with the ops around it.
 constexpr int64_t kLongestCompared = 32;
 constexpr int64_t kLongestSearched = (int64_t{1} << 32) - 1;
 
 Val as_key(Val x) { return x.dtype() == DType::b8 ? x.cast(DType::u8) : x.widen(); }
-
-// Each element counts those that come before it, and each place looks for the one with its count.
-Val argsort_by_pairs(Val x, int64_t axis, bool descends, Expr count) {
-  auto less = [&](Val a, Val b) {
-    if (descends) std::swap(a, b);
-    return is_float(a.dtype()) ? ~(b <= a) & eq(a, a) : a < b;
-  };
-  const Val own = as_key(x).unsqueeze(axis + 1), other = as_key(x).unsqueeze(axis);
-  const Val precedes =
-      where(other.positions(axis + 1) < own.positions(axis), ~less(own, other), less(other, own));
-  const Val places = iota(x.builder(), count).placed(axis + 1, own.rank());
-  return eq(precedes.cast(DType::i64).sum({axis + 1}), places)
-      .reduce(Fn::argmax, {axis})
-      .squeeze({axis});
-}
 
 // The operand and its axis. A 0-d tensor has one axis, and with no `dim` all elements are one row.
 std::pair<Val, int64_t> rows_of(const Call& c) {
@@ -151,8 +136,6 @@ Args unique(const Call& c) {
 
 Val argsort(Val x, int64_t axis, bool descends, Expr count) {
   if (count == 1 && descends) return as_key(x).reduce(Fn::argmax, {axis});
-  if (provably_le(x.size(axis), kLongestCompared))
-    return argsort_by_pairs(x, axis, descends, count);
   return {x.builder(), x.builder().sort(x.node(), axis, descends, count)};
 }
 

@@ -17,6 +17,12 @@ inline Element whole(Value x) { return {x, axes_of(x->shape)}; }
 // Operand k of a map or cast, at the same element.
 inline Element operand(const Element& e, size_t k) { return {e.source->in[k], e.index}; }
 
+// The element that `e` shows, if it is of a view. A view's operand is never a view.
+inline Element below_view(const Element& e) {
+  if (e.source->op != Op::view) return e;
+  return {e.source->in[0], at(e.source->index, e.source->shape, e.index)};
+}
+
 // A cast between a 16-bit float and float32. Without `explicit_too`, not one that must round.
 bool only_changes_storage(Value x, bool explicit_too = false);
 // The element that `e` comes from, below any views and changes of storage.

@@ -7,6 +7,10 @@
 namespace kiln::passes {
 
 Graph simplify(const Graph&, const PassOptions&);
+Graph bound_integers(const Graph&, const PassOptions&);
+Graph count_at_once(const Graph&, const PassOptions&);
+Graph undo_permutations(const Graph&, const PassOptions&);
+Graph expand_short_sorts(const Graph&, const PassOptions&);
 Graph recognize_attention(const Graph&, const PassOptions&);
 Graph tighten_attention(const Graph&, const PassOptions&);
 Graph drop_unread(const Graph&, const PassOptions&);

@@ -31,6 +31,12 @@ constexpr Pass kPipeline[] = {
     {"optimize-bodies", optimize_bodies},
     {"simplify", simplify},
 
+    // Shorten the chains of small steps that route rows by their data.
+    {"bound-integers", bound_integers},
+    {"count-at-once", count_at_once},
+    {"undo-permutations", undo_permutations},
+    {"expand-short-sorts", expand_short_sorts},
+
     // Attention first, while its matmuls are as the model wrote them.
     {"recognize-attention", recognize_attention},
     {"tighten-attention", tighten_attention},
