@@ -109,6 +109,8 @@ KILN_RATE(wgmma_decode_other, 72, "cycles")
 KILN_RATE(wgmma_decode_groups, 20, "cycles")    // More with group scales.
 KILN_RATE(wgmma_decode_handover, 48, "cycles")  // More to pass the registers to wgmma.
 KILN_RATE(wgmma_decode_idle, 60, "cycles")      // Of the tensor cores, under a single warpgroup.
+KILN_RATE(wgmma_list_groups, 0.7, "us")         // To find the tiles of a grouped matmul.
+KILN_RATE(wgmma_split_floats, 235, "cycles")    // Into parts, for 64 rows of a slice.
 
 // tactics/flash.cpp. A step's are for one warp.
 KILN_RATE(flash_launch, 1.2, "us")
@@ -141,11 +143,17 @@ KILN_RATE(scan_round, 0.6, "us")
 KILN_RATE(scan_strided_round, 2, "us")
 
 // tactics/sort.cpp
-KILN_RATE(sort_launch, 2, "us")
-KILN_RATE(sort_stage, 0.05, "us")       // Of the bitonic network.
-KILN_RATE(sort_stage_item, 3e-7, "us")  // More for each item.
+KILN_RATE(sort_launch, 1.1, "us")
+KILN_RATE(sort_stage, 0.15, "us")       // Of the bitonic network.
+KILN_RATE(sort_stage_byte, 9e-6, "us")  // More for each byte that a block holds.
+KILN_RATE(sort_stage_item, 9e-7, "us")  // More for each item.
 KILN_RATE(sort_merge, 4, "us")
 KILN_RATE(sort_merge_item, 2e-5, "us")
+KILN_RATE(sort_pair, 2.2e-7, "us")         // For a sort by ranks, which compares all pairs.
+KILN_RATE(sort_block, 8e-4, "us")          // More for each of its blocks.
+KILN_RATE(sort_run, 0.05, "us")            // And for each 32 comparisons of one thread.
+KILN_RATE(sort_round, 0.35, "us")          // For each result that a warp selects.
+KILN_RATE(sort_round_item, 1.55e-6, "us")  // More for each item of all lines.
 KILN_RATE(nms_launch, 4, "us")
 KILN_RATE(nms_walk, 32, "boxes/us")
 

@@ -18,7 +18,8 @@ void Coding::validate() const {
   };
   require(shape.size() >= 2 && shape.size() <= kMostAxes && std::ranges::min(shape) > 0);
   require(source == DType::f32 || is_half(source));
-  require(shape.size() == 2 ? means.empty() : !is_transposed && is_quantized(dtype));
+  require(!is_stack || (shape.size() == 3 && smoothed.empty()));
+  require(shape.size() == 2 || is_stack ? means.empty() : !is_transposed && is_quantized(dtype));
   require(is_quantized(dtype) || (dtype == DType::u8 && group > 0 && group <= kLongestAxis &&
                                   group % 2 == 0 && channels() % group == 0));
   const int64_t groups = std::ssize(means) / channels();
@@ -34,8 +35,8 @@ Graph Coding::encoder() const {
   const Expr outputs = Expr::symbol("outputs", {1, kLongestAxis}, 1024);
   const Expr inputs = unit * Expr::symbol("runs", {1, kLongestAxis / unit}, ceil_div(1024, unit));
   Shape sizes(shape.begin(), shape.end());
-  sizes[is_transposed ? 1 : 0] = outputs;
-  sizes[is_transposed ? 0 : 1] = inputs;
+  sizes[is_stack + is_transposed] = outputs;
+  sizes[is_stack + !is_transposed] = inputs;
 
   const Val given = input("weight", source, sizes);
   Val smoothing, averages;
@@ -45,15 +46,17 @@ Graph Coding::encoder() const {
   }
   if (!means.empty())
     averages = input("means", DType::f32, {Expr::symbol("groups", {1, kLongestAxis}, 1), inputs});
-  const Val rows = is_transposed ? transposed(given) : given;
+  Val rows = is_transposed ? transposed(given) : given;
+  if (is_stack) rows = rows.reshape({shape[0] * outputs, inputs});
   for (const Val& part : aten::encode_weight(rows, dtype, group, smoothing, averages))
     b.graph().outputs.push_back({part.node()});
   return b.finish();
 }
 
 std::string Coding::encoder_key() const {
-  return fmt::format("{} {} {} {} {} {} {}", source, dtype, group, is_transposed, smoothed.empty(),
-                     means.empty(), std::span(shape).subspan(2));
+  const auto fixed = is_stack ? std::span(shape).first(1) : std::span(shape).subspan(2);
+  return fmt::format("{} {} {} {} {} {} {} {}", source, dtype, group, is_transposed,
+                     smoothed.empty(), means.empty(), is_stack, fixed);
 }
 
 std::vector<std::string> Coding::factors() const {

@@ -19,10 +19,13 @@ struct Coding {
   std::string smoothed;
   std::vector<std::string> tied;  // Other names of the weight.
   std::vector<float> means;       // Of each channel of a convolution's input.
+  // The weight is a stack of matrices, such as experts. Once quantized it is one matrix, with the
+  // outputs of all.
+  bool is_stack = false;
 
   // Throws InputError if the fields do not fit each other.
   void validate() const;
-  int64_t channels() const { return shape[is_transposed ? 0 : 1]; }
+  int64_t channels() const { return shape[is_stack + !is_transposed]; }
 
   // It takes the weight, then `factors()` as float32 vectors, and then any `means` as
   // [groups, channels]. It gives `parts()`. The counts of outputs and channels are symbols, so that

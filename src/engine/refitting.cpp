@@ -45,7 +45,8 @@ Coding coding_in(const Json& json) {
                 .group = count_in(json.at("group"), kMaxSize),
                 .smoothed = json.at("smoothed"),
                 .tied = json.at("tied"),
-                .means = json.at("means")};
+                .means = json.at("means"),
+                .is_stack = json.value("is_stack", false)};
   coding.validate();
   return coding;
 }

@@ -63,7 +63,7 @@ enum class Op : uint8_t {
   // size N.
   // Row m is multiplied by w[g], for the first g with m < offsets[g], and gives zeros if there is
   // none. So any i32 offsets are valid.
-  // x and w are both f16, bf16 or f32, and the result is that or f32.
+  // x is f16, bf16 or f32, and the result is that or f32. w has the dtype of x, or is quantized.
   grouped_matmul,
   // (x[N, spatial..., C], w[O, window..., C / groups], bias[O]?, scale[O]?) -> [N, spatial..., O].
   // The dtypes are as for a matmul. `window` has the strides and the padding, which is zeros.

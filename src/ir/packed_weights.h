@@ -6,6 +6,9 @@
 // offset, for each run of `size` values. A weight is value * scale + offset, rounded once to that
 // dtype.
 //
+// The weights of a grouped matmul may be quantized likewise. They always have `group_scales`, which
+// come before the offsets. Those are [G * N, K / size, 1 or 2], and `size` is a multiple of 32.
+//
 // Sparse weights. A `sparse` matmul or conv of 16-bit floats may hold its N x K weights a second
 // time. `sparse_values` is [N, K / 2], two of each four. `sparse_positions` says which two, in 2
 // bits each, in the order in which tensor cores take them: see `sparse_position`.

@@ -15,7 +15,7 @@ std::span<const Roles> forms_of(Op op) {
       {x, w, bias, scale, group_scales},
       {x, w, bias, scale, sparse_values, sparse_positions},
   };
-  static const Roles kGrouped[] = {{x, w, offsets}};
+  static const Roles kGrouped[] = {{x, w, offsets}, {x, w, group_scales, offsets}};
   static const Roles kAttention[] = {{query, key, value}, {query, key, value, mask}};
   if (op == Op::matmul || op == Op::conv) return kContraction;
   if (op == Op::grouped_matmul) return kGrouped;

@@ -218,7 +218,7 @@ class NodeChecker {
       expect(!by_column || (by_column->dtype == sum && by_column->shape == Shape{n_.shape.back()}),
              "the bias or scale is ill-typed");
     if (w->dtype != type) check_quantized_weights(x, w);
-    if (n_.operand(Role::group_scales)) check_group_scales(x, w);
+    if (n_.operand(Role::group_scales)) check_group_scales(x, w, n_.shape[2]);
     if (n_.operand(Role::sparse_values)) check_sparse_form(x, w);
   }
 
@@ -230,11 +230,11 @@ class NodeChecker {
            "quantized weights are one matrix of a fixed size");
   }
 
-  void check_group_scales(Value x, Value w) const {
+  void check_group_scales(Value x, Value w, Expr columns) const {
     Value scales = n_.operand(Role::group_scales);
     const Shape& shape = scales->shape;
     expect(w->dtype != x->dtype, "only quantized weights have group scales");
-    expect(scales->dtype == x->dtype && shape.size() == 3 && shape[0] == n_.shape[2] &&
+    expect(scales->dtype == x->dtype && shape.size() == 3 && shape[0] == columns &&
                shape[1].constant().value_or(0) > 0 && x->shape[2] % shape[1] == 0 &&
                (shape[2] == 1 || shape[2] == 2),
            "the groups are ill-typed");
@@ -262,16 +262,23 @@ class NodeChecker {
   void check_grouped_matmul() const {
     Value x = n_.operand(Role::x), w = n_.operand(Role::w), offsets = n_.operand(Role::offsets);
     expect(x->rank() == 3 && w->rank() >= 3, "the ranks are wrong");
-    expect((is_half(x->dtype) || x->dtype == DType::f32) && w->dtype == x->dtype &&
+    Value scales = n_.operand(Role::group_scales);
+    expect((is_half(x->dtype) || x->dtype == DType::f32) &&
+               (scales ? is_quantized(w->dtype) || w->dtype == DType::u8 : w->dtype == x->dtype) &&
                (n_.dtype == x->dtype || n_.dtype == DType::f32) && offsets->dtype == DType::i32,
            "the dtypes are wrong");
     const Expr columns = numel({w->shape.begin() + 1, w->shape.end() - 1});
-    expect(x->shape[0] == 1 && x->shape[2] == w->shape.back() &&
+    expect(x->shape[0] == 1 &&
+               x->shape[2] == w->shape.back() * weights_per_element(x->dtype, w->dtype) &&
                offsets->shape == Shape{w->shape[0]} && n_.shape == Shape{1, x->shape[1], columns},
            "the shapes differ");
     expect(provably_le(1, w->shape[0]) && provably_le(1, w->shape.back()),
            "there may be no group, or nothing to sum");
     expect(!n_.gaps && !n_.sparse && n_.window == Window(), "an attribute is of another op");
+    if (!scales) return;
+    check_group_scales(x, w, w->shape[0] * columns);
+    expect(numel(w->shape).constant().value_or(0) > 0 && x->shape[2] / scales->shape[1] % 32 == 0,
+           "quantized weights have a fixed size, and groups of 32 or more");
   }
 
   void check_conv() const {

@@ -30,6 +30,23 @@ class Fuser {
     return w_is_fixed && c->op == Op::matmul && c->shape[0] == 1 ? fuse_weights(c, *w) : nullptr;
   }
 
+  // The same for a grouped matmul whose weights are known at load. All its matrices count as one.
+  Value fused_grouped(Value c) {
+    const Shape& stack = c->operand(Role::w)->shape;
+    auto w = as_quantized(c->operand(Role::w));
+    if (!w || !is_quantized(w->values->dtype) || stack.size() != 3 || stack[2] % 32 != 0)
+      return nullptr;
+    for (Value* v : {&w->values, &w->zero, &w->scale, &w->offset})
+      if (*v) *v = b_.reshape(*v, {1, stack[0] * stack[1], stack[2]});
+    Value group_scales = group_scales_of(*w, c->operand(Role::x)->dtype);
+    if (!group_scales) return nullptr;
+    Value nibbles = packed_nibbles(w->values), values = nibbles ? nibbles : w->values;
+    Node node = *c;
+    node.set_operand(Role::w, b_.reshape(values, {stack[0], stack[1], values->shape[2]}));
+    node.set_operand(Role::group_scales, group_scales);
+    return b_.add_node(std::move(node));
+  }
+
  private:
   Value apply(Fn fn, Value a, Value b) { return simplified(b_, b_.map(fn, {a, b})); }
   Value times(Value a, Value b) { return a && b ? apply(Fn::mul, a, b) : a ? a : b; }
@@ -206,6 +223,9 @@ class Fuser {
 
   // The operand `group_scales`, or null if the factors do not stay the same over long runs.
   Value group_scales_of(const Quantized& w, DType dtype) {
+    // A small float32 scale would lose its digits in float16.
+    if (dtype == DType::f16 && w.scale && look_through(whole(w.scale)).source->dtype != dtype)
+      return nullptr;
     const Shape& shape = w.values->shape;
     const int64_t depth = shape[2].hint();
     Value scale = w.scale ? w.scale : b_.constant(1, DType::f32, shape);
@@ -233,9 +253,6 @@ class Fuser {
     if (!w.zero && !w.offset && varies_only_along(w.scale, {1})) {
       scale = by_column(c, w.scale, 1);
     } else {
-      // A small float32 scale would lose its digits in float16.
-      if (dtype == DType::f16 && w.scale && look_through(whole(w.scale)).source->dtype != dtype)
-        return nullptr;
       group_scales = group_scales_of(w, dtype);
       if (!group_scales) return nullptr;
     }
@@ -256,6 +273,11 @@ class Fuser {
 Graph fuse_dequantize(const Graph& graph, const PassOptions& options) {
   const std::vector<bool> from_weights = depends_only_on_weights(graph);
   return rewrite(graph, [&](Rewriter& r, Value old) -> Value {
+    if (old->op == Op::grouped_matmul && !has_packing(old) &&
+        from_weights[old->operand(Role::w)->id]) {
+      Value grouped = r.keep(old);
+      return grouped->op == old->op ? Fuser(r, options).fused_grouped(grouped) : nullptr;
+    }
     Value kept = is_contraction(old) ? r.keep(old) : nullptr;
     return kept && is_contraction(kept) && !has_packing(kept)
                ? Fuser(r, options).fused(kept, from_weights[old->operand(Role::w)->id])

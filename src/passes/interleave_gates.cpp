@@ -1,6 +1,7 @@
 // f(x w1^T, x w2^T), as in SwiGLU and GEGLU, whether from two matmuls or from the halves of one.
 // With the two sets of columns interleaved, both operands of f lie in one thread's registers, so f
 // runs in the matmul's epilogue and only its result is written.
+#include "ir/depth_major.h"
 #include "passes/passes.h"
 #include "passes/siblings.h"
 
@@ -59,6 +60,12 @@ Value with_halves_interleaved(Rewriter& r, Value grouped) {
   const Shape shape{w->shape[0], half / kGateRun, 2, kGateRun, w->shape[2]};
   const Index i = axes_of(shape);
   node.set_operand(Role::w, r.view(w, shape, {i[0], i[2] * half + i[1] * kGateRun + i[3], i[4]}));
+  if (Value scales = node.operand(Role::group_scales)) {
+    Index j = axes_of(scales->shape);
+    const Index at = unflatten(j[0], {shape.begin(), shape.end() - 1});
+    j[0] = (at[0] * 2 + at[2]) * half + at[1] * kGateRun + at[3];
+    node.set_operand(Role::group_scales, r.view(scales, scales->shape, j));
+  }
   return r.add_node(std::move(node));
 }
 
@@ -70,7 +77,7 @@ Graph interleave_gates(const Graph& graph, const PassOptions& options) {
   for (const auto& node : graph.nodes) {
     Value x = node.get();
     if (x->op == Op::grouped_matmul && x->operand(Role::w)->rank() == 3 &&
-        is_chunked_gate(users_of, x))
+        !reads_depth_major(*x, options.live_weights) && is_chunked_gate(users_of, x))
       gates[x] = {x};
   }
   // A plain matmul's weights are copied, which live ones would be in each call.

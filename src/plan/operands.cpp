@@ -1,4 +1,5 @@
 // Brings the operands of anchors into the forms that kernels take, and marks them as stored.
+#include "ir/depth_major.h"
 #include "ir/packed_weights.h"
 #include "ir/rewrite.h"
 #include "plan/planner.h"
@@ -39,7 +40,8 @@ Shape as_lines(const Shape& shape, int64_t axis) {
 
 class Copier {
  public:
-  explicit Copier(const Graph& graph) : from_weights_(depends_only_on_weights(graph)) {}
+  Copier(const Graph& graph, bool live_weights)
+      : from_weights_(depends_only_on_weights(graph)), live_weights_(live_weights) {}
 
   Value operator()(Rewriter& r, Value old) {
     r_ = &r;
@@ -52,7 +54,7 @@ class Copier {
         align_depth(node);
         return anchor(node, {1, 1});
       case Op::grouped_matmul:
-        return anchor(node, {});
+        return reads_depth_major(node, live_weights_) ? depth_major(node) : anchor(node, {});
       case Op::conv:
         return conv(node);
       case Op::attention:
@@ -90,6 +92,13 @@ class Copier {
     Value& copy = copies_[{compact, order}];
     if (!copy) copy = r_->add_node(copy_of(compact, order));
     return r_->broadcast(copy, x->shape);
+  }
+
+  Value depth_major(Node x) {
+    Value w = stored(r_->permute(x.operand(Role::w), {0, 2, 1}), 0);
+    x.set_operand(Role::w, r_->permute(w, {0, 2, 1}));
+    for (Role role : {Role::x, Role::offsets}) x.set_operand(role, stored(x.operand(role), 0));
+    return r_->add_node(std::move(x));
   }
 
   Value dense(Value x) {
@@ -237,14 +246,15 @@ class Copier {
 
   Rewriter* r_ = nullptr;
   std::vector<bool> from_weights_;
+  bool live_weights_;
   std::map<std::pair<Value, Ints>, Value> copies_;
   std::unordered_map<Value, Value> dense_;
 };
 
 }  // namespace
 
-Graph insert_copies(const Graph& graph) {
-  Copier copier(graph);
+Graph insert_copies(const Graph& graph, bool live_weights) {
+  Copier copier(graph, live_weights);
   Graph result = rewrite(graph, std::ref(copier));
   auto append = [&](Value x, const Ints& order, const char* name) -> Value {
     Node& node = *result.nodes.emplace_back(std::make_unique<Node>(copy_of(x, order, name)));

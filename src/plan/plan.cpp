@@ -43,7 +43,7 @@ Plan emit_steps(const std::vector<Cluster>& clusters, const Grouping& grouping,
 }  // namespace
 
 Plan make_plan(const Graph& graph, const PlanOptions& options) {
-  const Graph copied = insert_copies(graph);
+  const Graph copied = insert_copies(graph, options.live_weights);
   const Grouping grouping = form_groups(copied, options.fuse);
   const Layouts layouts(copied, grouping);
   const std::vector<Cluster> clusters = form_clusters(copied, grouping, layouts, options.fuse);

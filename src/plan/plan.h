@@ -107,7 +107,8 @@ struct Step : Attributes {
   }
   // Whether it is a matmul with quantized weights, which it converts to the dtype of x.
   bool dequantizes() const {
-    return op == Op::matmul && operand(Role::x).dtype != operand(Role::w).dtype;
+    return (op == Op::matmul || op == Op::grouped_matmul) &&
+           operand(Role::x).dtype != operand(Role::w).dtype;
   }
   bool has_groups() const { return bool(operand(Role::group_scales)); }
   bool is_sparse() const { return bool(operand(Role::sparse_values)); }

@@ -36,7 +36,7 @@ inline bool forms_pairs(const Node& concat) {
 
 // Puts a `copy` under each operand of an anchor, each output and each update, which forces that
 // value into memory. A copy that has a `name` is never merged with another or left out.
-Graph insert_copies(const Graph& graph);
+Graph insert_copies(const Graph& graph, bool live_weights);
 
 // A group's use of a value that is in memory.
 struct Read {

@@ -123,6 +123,18 @@ class Case:
         shape = [*x.shape[:2], w.shape[1]]
         return self.node("grouped_matmul", operands, dtype or x.dtype, shape, attributes)
 
+    def grouped_decoding(self, x, groups, columns, fill, stored, group, terms=1):
+        """A grouped matmul with quantized weights, as in `decoding`."""
+        depth = x.shape[2]
+        w = self.quantized_weights(stored, groups, columns, depth)
+        scales = self.weight(x.dtype, [groups * columns, depth // group, terms])
+        operands = [x, w, scales, self.input("i32", [groups], fill)]
+        return self.node("grouped_matmul", operands, "f32", [*x.shape[:2], columns])
+
+    def quantized_weights(self, stored, matrices, columns, depth):
+        fill = {"u8": below(256), "i8": among([-128, 127, *range(-9, 9)])}.get(stored, whole)
+        return self.weight(stored, [matrices, columns, depth // (1 + (stored == "u8"))], fill)
+
     def gate(self, y):
         """The first half of the columns times the size of the second."""
         shape = [*y.shape[:2], y.shape[2] // 2]
@@ -132,8 +144,7 @@ class Case:
     def decoding(self, x, columns, stored, group=0, terms=1):
         """x times quantized weights, with a scale, and perhaps an offset, for each group."""
         depth = x.shape[2]
-        fill = {"u8": below(256), "i8": among([-128, 127, *range(-9, 9)])}.get(stored, whole)
-        w = self.weight(stored, [1, columns, depth // 2 if stored == "u8" else depth], fill)
+        w = self.quantized_weights(stored, 1, columns, depth)
         more = [self.weight(x.dtype, [columns, depth // group, terms])] if group else []
         operands = [x, w, *self.affine("f32", columns, 2), *more]
         return self.node("matmul", operands, "f32", [*x.shape[:2], columns])

@@ -50,6 +50,26 @@ def grouped(dtype, groups, m, n, k, tail=None):
     return g.output(g.gate(y) if tail == "gate" else y)
 
 
+def depth_major(dtype, groups, m, n, k):
+    """The weights are an input that has its columns innermost, and so are not packed."""
+    g = Case()
+    x, w = g.input(dtype, [1, m, k]), g.permute(g.input(dtype, [groups, k, n]), [0, 2, 1])
+    return g.output(g.grouped_matmul(x, w, ascending(m)))
+
+
+def quantized_experts(dtype, groups, m, n, k, stored, group, terms=1, tail=None):
+    g = Case()
+    y = g.grouped_decoding(g.input(dtype, [1, m, k]), groups, n, ascending(m), stored, group, terms)
+    return g.output(g.gate(y) if tail == "gate" else y)
+
+
+def float32(build, *arguments, **window):
+    """The problem in float32, without leave to round to TF32."""
+    g = build("f32", *arguments, **window)
+    g.lines = [line.replace("tf32", "") for line in g.lines]
+    return g
+
+
 def conv(dtype, x, w, affine=1, residual=False, **window):
     g = Case()
     attributes = "tf32" * (dtype == "f32")
@@ -108,6 +128,12 @@ def reduction(shape, axes, fn="add"):
 def scan(shape):
     g = Case()
     return g.output(g.node("scan", [g.input("i32", shape)], "i32", shape, "fn=add axes=[1]"))
+
+
+def top_k(dtype, shape, kept):
+    g = Case()
+    result = [shape[0], kept, shape[2]]
+    return g.output(g.node("sort", [g.input(dtype, shape)], "i64", result, "fn=max axes=[1]"))
 
 
 def attention(g, dtype, heads, queries, keys, size, mask=None, causal=False):

@@ -3,7 +3,19 @@
 import pytest
 import torch
 from ir_cases import DEVICE, EMULATED, IS_HOPPER, Case, among, on_gpu, variants
-from problems import attend, conv, eight_bit, every_value, matmul, sparse, weight_only
+from problems import (
+    attend,
+    conv,
+    depth_major,
+    eight_bit,
+    every_value,
+    float32,
+    grouped,
+    matmul,
+    quantized_experts,
+    sparse,
+    weight_only,
+)
 
 from comparing import relative_error
 from torch_kiln import _core
@@ -21,6 +33,18 @@ CASES = {
     "int8": (lambda: eight_bit("i8", [1, 67, 272], [1, 72, 272], "f16"), "wgmma"),
     "fp8": (lambda: eight_bit("e4m3", [1, 41, 512], [1, 72, 512], "f32", "wide"), "wgmma"),
     "sparse": (lambda: sparse("bf16", [1, 21, 512], [1, 80, 512]), "sparse"),
+    "float32": (lambda: float32(matmul, 1, 259, 40, 200, 1, "residual"), "float32 256x32"),
+    "float32, many tiles": (lambda: float32(matmul, 135, 9, 12, 72, 1), "float32 128x16"),
+    "experts": (lambda: grouped("bf16", 37, 70, 80, 136, "gate"), "wgmma grouped"),
+    "experts, depth-major": (lambda: depth_major("f16", 3, 70, 136, 200), "64x128 depth 2"),
+    "experts, int4": (
+        lambda: quantized_experts("bf16", 5, 21, 80, 512, "u8", 64, 1, "gate"),
+        "decoding grouped 8x64",
+    ),
+    "experts, int8": (
+        lambda: quantized_experts("f16", 3, 70, 72, 160, "i8", 32, 2),
+        "decoding grouped 32x64",
+    ),
     "attention": (lambda: attend("f16", (2, 1), 131, 197, 64, "padding", True), "wgmma"),
     "attention, few keys": (
         lambda: attend("f16", (8, 8), 32, 32, 128, None, True),

@@ -7,7 +7,21 @@ import os
 import pytest
 import torch
 from ir_cases import EMULATES_HOPPER, Case, among, on_gpu, variants
-from problems import attend, conv, eight_bit, grouped, matmul, reduction, scan, sparse, weight_only
+from problems import (
+    attend,
+    conv,
+    depth_major,
+    eight_bit,
+    float32,
+    grouped,
+    matmul,
+    quantized_experts,
+    reduction,
+    scan,
+    sparse,
+    top_k,
+    weight_only,
+)
 
 from torch_kiln import _core
 
@@ -33,6 +47,15 @@ SMALL = [
     (matmul, "f64", 2, 131, 67, 53, 1),
     (grouped, "bf16", 5, 301, 272, 200, "gate"),
     (grouped, "f16", 67, 8, 131, 520, "routed"),
+    (depth_major, "bf16", 5, 301, 200, 328),
+    (quantized_experts, "bf16", 5, 301, 144, 768, "u8", 64, 1, "gate"),
+    (quantized_experts, "f16", 19, 8, 131, 288, "i8", 32, 2),
+    (float32, matmul, 1, 131, 172, 772, 2, "residual"),
+    (float32, matmul, 3, 41, 48, 136, 1),
+    (float32, grouped, 5, 301, 272, 200, "gate"),
+    (float32, conv, [2, 13, 11, 16], [50, 3, 3, 16], 1, True, {"stride": 2, "padding": (2, 1)}),
+    (top_k, "f16", [3, 131, 2], 9),
+    (top_k, "i64", [1, 1031, 1], 1031),
     (conv, "f16", [3, 13, 11, 256], [136, 3, 3, 256], 2, True, {"padding": 1}),
     (conv, "bf16", [2, 17, 19, 72], [24, 2, 3, 72], 1, False, {"stride": (2, 3), "dilation": 2}),
     (conv, "f32", [1, 23, 9, 128], [50, 3, 3, 128], 1, True, {"stride": 2, "padding": (2, 1)}),
@@ -77,6 +100,7 @@ LARGE = [
     (matmul, "f16", 1, 9001, 1032, 328, 2, "residual"),
     (matmul, "bf16", 1, 700, 8200, 192, 0, "gate"),
     (matmul, "f32", 1, 20011, 264, 40, 1),
+    (float32, matmul, 1, 9001, 520, 104, 1, "residual"),
     (grouped, "bf16", 37, 1501, 1040, 128, "gate"),
     (conv, "f16", [5, 101, 83, 64], [64, 3, 3, 64], 2, True, {"padding": 1}),
     (conv, "bf16", [2, 131, 157, 40], [12, 3, 3, 40], 1, False, {"padding": 1}),
@@ -98,6 +122,10 @@ def make(problem):
     return build(*arguments, **window)
 
 
+def described(arguments):
+    return tuple(getattr(x, "__name__", x) for x in arguments)
+
+
 @functools.cache
 def shares():
     """Deals each variant to the least busy of the problems that have it, the rarest first."""
@@ -114,7 +142,7 @@ def shares():
 
 
 @pytest.mark.parametrize(
-    "problem", PROBLEMS, ids=lambda p: f"{'large ' * (p in LARGE)}{p[0].__name__}{p[1:]}"
+    "problem", PROBLEMS, ids=lambda p: f"{'large ' * (p in LARGE)}{p[0].__name__}{described(p[1:])}"
 )
 def test_every_variant(problem):
     case = make(problem)

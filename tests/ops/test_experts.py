@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import torch_kiln
-from comparing import Function, assert_same, segments
+from comparing import Function, assert_same, relative_error, segments
 from passes.building import Built
 from torch_kiln import Input, _core
 from torch_kiln._graph.nodes import describe_tensor
@@ -183,6 +183,50 @@ def test_the_experts_of_transformers_in_16_bits(kind, dtype, device):
     assert_has_no_wait_and_fused_gates(b, 1)
 
 
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_routing_takes_few_steps(tokens, device):
+    b = Built(Layer("qwen3_moe"), torch.randn(tokens, 32), torch.rand(tokens, 40), device=device)
+    waves = b.agrees().waves()
+    assert "scan" not in b.steps
+    assert waves.index("grouped_matmul") == (2 if tokens == 1 else 3)
+
+
+def dequantized(w, scheme):
+    """What a stack of matrices with their outputs first becomes."""
+    dtype = {"int8": torch.int8, "fp8_": torch.float8_e4m3fn, "int4": torch.uint8}[scheme[:4]]
+    codes, scale = torch.ops.kiln.quantize_weight(w.flatten(0, 1), dtype, 32 * (scheme[3] == "4"))
+    return torch.ops.kiln.dequantize(codes, scale.to(w.dtype), w.dtype, 0).view(w.shape)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("scheme", ["int8_weights", "fp8_weights", "int4_weights"])
+def test_quantized_experts(scheme, is_transposed, tmp_path, device):
+    given = lambda w: w.mT.contiguous() if is_transposed else w
+    first, second = torch.randn(2, 4, 48, 96, dtype=BF16, device=device)
+    model = Function(
+        lambda x, ends, w: gated(x, ends, w.mT if is_transposed else w), w=given(first)
+    )
+    args = torch.randn(ROWS, 96), offsets(3, 3, 11, ROWS)
+    b = Built(model, *args, device=device, dtype=BF16, quantize=scheme)
+    assert re.search(r"^grouped_matmul .*\n.*\n  @\d+ (i8|u8|e4m3)\[4, 3, 2, 8, ", b.listing, re.M)
+    assert_same(b.compiled(*b.args), gated(*b.args, dequantized(first, scheme)))
+
+    torch_kiln.save(b.compiled, tmp_path / "experts.kiln")
+    loaded = torch_kiln.load(tmp_path / "experts.kiln", device=device)
+    torch_kiln.refit(loaded, {"w": given(second)})
+    assert_same(loaded(*b.args), gated(*b.args, dequantized(second, scheme)))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+def test_live_experts_of_transformers_are_quantized(dtype, device, engine_calls):
+    layer = Layer("mixtral").to(device, dtype)
+    args = [x.to(device, dtype) for x in (torch.randn(5, 32), torch.rand(5, 40).argsort(1) / 64)]
+    fast = torch.compile(layer, backend="kiln", options={"quantize": "int8_weights"})
+    assert relative_error(fast(*args), layer(*args)) < 0.03
+    assert re.search(r"@\d+ i8\[8, 6, 2, 8, 32\]", engine_calls[0].engine.listing())
+
+
 def test_float32_experts_can_be_computed_in_16_bits(device):
     args = torch.randn(33, 32), torch.rand(33, 40)
     b = Built(Layer("mixtral"), *args, device=device, enabled_precisions={torch.float16})
@@ -198,3 +242,15 @@ def test_live_weights_are_not_copied(device, engine_calls):
     (call,) = engine_calls
     listing = call.engine.listing()
     assert "prepare" not in listing and "x2x8x" in listing
+
+
+@torch.no_grad()
+def test_live_weights_in_the_other_order_are_not_copied(device, engine_calls):
+    model = Function(lambda x, ends, w: gated(x, ends, w.mT), w=torch.randn(4, 16, 48))
+    model = model.to(device, BF16)
+    args = torch.randn(ROWS, 16).to(device, BF16), offsets(3, 3, 11, ROWS).to(device)
+    fast = torch.compile(model, backend="kiln", fullgraph=True)
+    for _ in range(2):
+        assert_same(fast(*args), model(*args))
+        model.w.normal_()
+    assert "prepare" not in engine_calls[0].engine.listing()

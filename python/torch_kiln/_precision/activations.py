@@ -66,7 +66,7 @@ def find_activations(graph: fx.Graph, layers: Sequence[Layer]) -> list[Activatio
 
     # A classifier's input stays float: each feature peaks only for images of its own class.
     has_images = any(packet_of(node) in CONVOLUTIONS for node in graph.nodes)
-    for layer in layers:
+    for layer in [each for each in layers if not each.is_stack]:
         if layer.convolves or not (has_images and layer.x.meta["val"].dim() == 2):
             read(layer.x, layer.node, layer.axis).layers.append(layer)
     images = {layer.x for layer in layers if layer.convolves and is_final(layer.x)}

@@ -26,6 +26,8 @@ _PRODUCTS = {
     **dict.fromkeys([aten.mm, aten.matmul], (0, 1, True)),
     aten.addmm: (1, 2, True),
 }
+# These multiply groups of rows by a stack of matrices, as in a mixture of experts.
+_GROUPED = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -47,13 +49,18 @@ class Layer:
         return _PRODUCTS[packet_of(self.node)][0]
 
     @property
+    def is_stack(self) -> bool:
+        """Whether the weight has a matrix for each group of rows. Its x is never quantized."""
+        return _is_grouped(self.node)
+
+    @property
     def convolves(self) -> bool:
-        return bool(self.weight.meta["val"].dim() > 2)
+        return self.weight.meta["val"].dim() > 2 and not self.is_stack
 
     @property
     def channels(self) -> int:
         """The number of input channels that each output sums over."""
-        return int(self.weight.meta["val"].shape[0 if self.is_transposed else 1])
+        return int(self.weight.meta["val"].shape[self.is_stack + (not self.is_transposed)])
 
     @property
     def axis(self) -> int:
@@ -89,6 +96,10 @@ def packet_of(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", node.target)
 
 
+def _is_grouped(node: fx.Node) -> bool:
+    return str(packet_of(node)) in _GROUPED and _arguments(node).get("offs") is not None
+
+
 def _arguments(node: fx.Node) -> dict[str, Any]:
     return {argument.name: value for argument, value in bound_arguments(node)}
 
@@ -112,20 +123,23 @@ def find_layers(capture: Capture) -> list[Layer]:
     layers = []
     for node in calls_of(capture.gm.graph):
         x, w, is_transposed = _PRODUCTS.get(packet_of(node), (0, None, False))
+        rank = 2
+        if _is_grouped(node):
+            w, is_transposed, rank = 1, True, 3
         if w is None or len(node.args) <= w or _arguments(node).get("transposed"):
             continue
         path: list[Any] = [node.args[w]]
-        while (flips := _flips(path[0], int(is_transposed))) is not None:
+        while (flips := _flips(path[0], int(is_transposed), rank)) is not None:
             path.insert(0, path[0].args[0])
             is_transposed ^= flips
-        is_batched = packet_of(node) not in CONVOLUTIONS and path[-1].meta["val"].dim() != 2
+        is_batched = packet_of(node) not in CONVOLUTIONS and path[-1].meta["val"].dim() != rank
         if is_weight(path[0]) and not is_batched:
             layers.append(Layer(node, node.args[x], tuple(path), is_transposed))  # type: ignore[arg-type]
     return layers
 
 
-def _flips(node: fx.Node, output_axis: int) -> bool | None:
-    """Whether the op transposes a matrix, or None if a weight is not followed through it."""
+def _flips(node: fx.Node, output_axis: int, rank: int) -> bool | None:
+    """Whether the op swaps the last two of `rank` axes. None if no weight is followed through."""
     op = packet_of(node)
     if op in (aten.to, aten._to_copy, aten.detach, aten.contiguous, operator.getitem):
         return False
@@ -134,7 +148,8 @@ def _flips(node: fx.Node, output_axis: int) -> bool | None:
     if op not in (aten.t, aten.numpy_T, aten.mT, aten.transpose, aten.permute):
         return None
     value, source = node.meta["val"], node.all_input_nodes[0].meta["val"]
-    return True if value.dim() == 2 and value.stride() == source.stride()[::-1] else None
+    swapped = *source.stride()[:-2], *source.stride()[-2:][::-1]
+    return True if value.dim() == rank and value.stride() == swapped else None
 
 
 def names_of(layer: Layer, capture: Capture) -> list[str]:

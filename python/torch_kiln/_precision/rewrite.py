@@ -25,6 +25,10 @@ aten = torch.ops.aten
 _HEADROOM = 2
 
 
+def _transposed(editor: Editor, matrices: fx.Node) -> fx.Node:
+    return editor.call(aten.transpose.int, matrices, -2, -1)
+
+
 @dataclasses.dataclass
 class Rewriter:
     capture: Capture
@@ -125,6 +129,7 @@ class Rewriter:
             activation if found and found.smoothing else "",
             tuple(tied),
             tuple(found.means or ()) if found and is_own and layer.convolves else (),
+            layer.is_stack,
         )
 
     def _tied(self, weight: fx.Node) -> list[fx.Node]:
@@ -138,7 +143,9 @@ class Rewriter:
         if layer.weight.name in self.capture.borrowed:  # The engine encodes it when it changes.
             with editor.at_start(layer.node):
                 rows = editor[layer.weight]
-                rows = editor.call(aten.t.default, rows) if encoding.is_transposed else rows
+                rows = _transposed(editor, rows) if encoding.is_transposed else rows
+                if encoding.is_stack:
+                    rows = editor.call(aten.reshape.default, rows, [-1, layer.channels])
                 dtype = getattr(torch, encoding.dtype)
                 parts = editor.call(quantize_weight, rows, dtype, encoding.group)
                 return [editor.call(operator.getitem, parts, k) for k in range(2)]
@@ -158,8 +165,13 @@ class Rewriter:
         shift: fx.Node | None = None,
     ) -> None:
         with editor.before(layer.node):
-            value = editor.call(ops.dequantize, quantized, scale, layer.weight.meta["val"].dtype, 0)
-            value = editor.call(aten.t.default, value) if layer.is_transposed else value
+            example = layer.weight.meta["val"]
+            if layer.is_stack:  # A grouped matmul takes scales in the dtype of its rows.
+                scale = editor.call(aten.to.dtype, scale, example.dtype)
+            value = editor.call(ops.dequantize, quantized, scale, example.dtype, 0)
+            if layer.is_stack:
+                value = editor.call(aten.reshape.default, value, [len(example), -1, layer.channels])
+            value = _transposed(editor, value) if layer.is_transposed else value
             for step in layer.path[1:]:
                 rest: Any = fx.map_arg((step.args[1:], step.kwargs), editor.__getitem__)
                 value = editor.call(step.target, value, *rest[0], **rest[1])

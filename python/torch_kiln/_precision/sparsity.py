@@ -23,7 +23,7 @@ def mark_sparse(capture: Capture) -> Iterable[tuple[str, int]]:
     found: dict[tuple[str, int], None] = {}
     for layer in find_layers(capture):
         weight, axis = capture.owned[layer.weight.name], int(not layer.is_transposed)
-        if has_pattern(weight, axis):
+        if not layer.is_stack and has_pattern(weight, axis):
             layer.node.meta[SPARSE] = True
             found[capture.names.get(layer.weight.name, layer.weight.name), axis] = None
     return found

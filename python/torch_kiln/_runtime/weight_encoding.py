@@ -37,6 +37,7 @@ class WeightEncoding:
     smoothed: str = ""
     tied: tuple[str, ...] = ()
     means: tuple[float, ...] = ()
+    is_stack: bool = False
 
     def names(self) -> list[str]:
         """The names of the tensors that `encode` returns."""

@@ -157,6 +157,12 @@ Body::Body(Source& out, const VectorLoop& loop, Body* parent, int domain, std::s
     if (axis.width > 1) variables_[axis.lane.atom()] = "Index(l)";
 }
 
+void Body::hold_faults() {
+  if (!contains(mapped(loop_.code, std::mem_fn(&Instruction::kind)), Instruction::position)) return;
+  out_.line("HeldFault fault{{a.control}};");
+  holds_faults_ = true;
+}
+
 void Body::enter(const VectorLoop::Axis& axis, const std::string& number) {
   std::string rest = number;
   for (size_t k = axis.digits.size(); k-- > 0;) {
@@ -238,8 +244,10 @@ std::string Body::expression(int i) {
       return x.guard == kNone ? loaded : fmt::format("{} ? {} : 0", value(x.guard), loaded);
     }
     case Instruction::position:
-      return fmt::format("check_position(a.control, {}, {}, {}, {})", std::min(x.site, kLastSite),
-                         x.guard == kNone ? "true" : value(x.guard), in[0], index(x.extent));
+      return fmt::format("check_position({}, {}, {}, {}, {})",
+                         (parent_ ? parent_ : this)->holds_faults_ ? "fault" : "a.control",
+                         std::min(x.site, kLastSite), x.guard == kNone ? "true" : value(x.guard),
+                         in[0], index(x.extent));
     case Instruction::map:
       return fmt::format("{}::{}({})", vectors_.precision(i), kiln::name_of(x.fn),
                          fmt::join(in, ", "));

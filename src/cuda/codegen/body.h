@@ -52,6 +52,8 @@ class Body {
   Body(Source& out, const VectorLoop& loop, Body* parent = nullptr, int domain = kNone,
        std::string suffix = {});
 
+  // Reports the faults of this body and those within it only at the end of the current scope.
+  void hold_faults();
   // Defines an axis's digits, given the name of the vector's number.
   void enter(const VectorLoop::Axis& axis, const std::string& number);
   // An expression for the instruction's value in lane `l`.
@@ -83,6 +85,7 @@ class Body {
   Body* parent_;
   int domain_;
   std::string suffix_;
+  bool holds_faults_ = false;
   std::vector<bool> written_;
   std::unordered_map<const Atom*, std::string> variables_;
 };

@@ -198,7 +198,7 @@ int LoopDraft::weight(const Step& step, Expr batch, Expr column, Expr k, int dom
         DType::i8);
   };
   const int count = weights_per_element(x.dtype, w.dtype);
-  int value = load(w, dot({batch, column, k / count}, w.strides), domain);
+  int value = load(w, grouped_weight_address(step, batch, column, k / count), domain);
   if (count == 2) {
     const int byte = converted(value, DType::i8),
               raised = apply(Fn::shl, byte, number(4 - k % 2 * 4));
@@ -208,6 +208,7 @@ int LoopDraft::weight(const Step& step, Expr batch, Expr column, Expr k, int dom
   if (!step.has_groups()) return value;
   const Operand& groups = step.operand(Role::group_scales);
   const Expr group = k / (x.shape[2] / groups.shape[1]);
+  if (step.op == Op::grouped_matmul) column = batch * step.shape[2] + column;
   for (int64_t term = 0; term < groups.shape[2].hint(); term++) {
     const int other = load(groups, dot({column, group, term}, groups.strides), domain);
     value = apply(term ? Fn::add : Fn::mul, value, other);

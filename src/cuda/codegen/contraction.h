@@ -12,7 +12,7 @@ struct Contraction {
   DType operand;
 };
 
-// Of a grouped matmul: the address of a weight, without the operand's offset.
+// Of a matmul, whose batch or group this is: the address of a weight, without the operand's offset.
 Expr grouped_weight_address(const Step& step, Expr group, Expr column, Expr k);
 // How many of its groups can have rows at once.
 Expr groups_in_use(const Step& step);

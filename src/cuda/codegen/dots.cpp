@@ -1,6 +1,6 @@
 #include "cuda/codegen/dots.h"
 
-#include "cuda/codegen/contraction.h"
+#include "cuda/codegen/row_groups.h"
 
 namespace kiln::cuda {
 namespace {
@@ -102,9 +102,8 @@ Loop loop_for_groups(const Step& step) {
       x = loaded(loop, step.operand(Role::x), {0, row});
       group = find_group(loop, step.operand(Role::offsets), row);
     }
-    const Expr address =
-        grouped_weight_address(step, group.number, column, loop.inner[x.domain].variable);
-    const int weight = loop.load(step.operand(Role::w), address, x.domain);
+    const int weight =
+        loop.weight(step, group.number, column, loop.inner[x.domain].variable, x.domain);
     const int sum = sum_of_products(loop, {x.value, weight}, DType::f32, x.domain);
     const int zero = loop.add({.kind = Instruction::constant, .value = 0.0});
     return loop.add({Instruction::map, DType::f32, Fn::select, {group.exists, sum, zero}});
@@ -140,7 +139,8 @@ std::vector<DotProducts> dot_products(const Task& task, const Sizes& sizes) {
   const Step& step = task.step;
   if (step.op == Op::grouped_matmul) {
     const int64_t groups = sizes(step.operand(Role::offsets).shape[0]);
-    if (is_too_large(step, 4 * groups, sizes)) return {};
+    // Threads that walk along the depth would each read a sector for one weight.
+    if (is_depth_major(step) || is_too_large(step, 4 * groups, sizes)) return {};
     return {{loop_for_groups(step), estimate(task, nullptr, sizes)}};
   }
   // Sums of i8 are exact, which those of floats would not be.

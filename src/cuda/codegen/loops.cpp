@@ -41,6 +41,7 @@ class LoopWriter {
     }
     out_.line("const Index items = {}, outer = smaller(item, items - 1);",
               out_.index(vectors_.axes[0].count));
+    if (!held_.empty()) row_.hold_faults();
     row_.enter(vectors_.axes[0], "outer");
     for (int domain = 0; domain < held_.size(); domain++) hold(domain);
     if (mapping_.loads_early) load_constants();

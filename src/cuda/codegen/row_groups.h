@@ -7,6 +7,12 @@ namespace kiln::cuda {
 
 inline bool is_grouped(const Step& step) { return step.op == Op::grouped_matmul; }
 
+// Whether a grouped matmul's weights have their columns innermost: see ir/depth_major.h.
+inline bool is_depth_major(const Step& step) {
+  const Operand& w = step.operand(Role::w);
+  return is_grouped(step) && w.strides.back() != 1 && w.shape.back() != 1;
+}
+
 // The most tiles of this height that any offsets need for the rows.
 Expr most_row_tiles(const Step& step, int height);
 // How many they need for uneven groups, such as those that the tuner times. For cost models.
@@ -14,17 +20,5 @@ int64_t likely_row_tiles(const Step& step, int height, const Sizes& sizes);
 
 // Defines GROUPED and the size `groups`, and what else kernels/row_groups.cuh asks for but `rows`.
 void write_row_groups(Source& out, int height);
-
-// The kernel of kernels/row_table.cuh, which fills the tactic's scratch memory.
-struct RowTable {
-  const Task& task;
-  int height;
-
-  // Defines `void* row_table(const Args&)`.
-  void write_address(Source& out) const;
-  Kernel generate(bool wide) const;
-  int64_t bytes(const Sizes& sizes) const;
-  Launch launch(const Kernel& kernel, const Sizes& sizes) const;
-};
 
 }  // namespace kiln::cuda

@@ -214,3 +214,18 @@ inline bool check_position(const Control& control, u32 site, bool wanted, i64 po
   if (wanted && !inside) *control.fault = control.fault_code + site;
   return wanted && inside;
 }
+
+// Holds a thread's fault back until it leaves the scope. No load can move above the store that
+// reports one, so a sum of gathered terms would wait for each term in turn.
+struct HeldFault {
+  const Control& control;
+  u32 site = ~0u;
+  ~HeldFault() {
+    if (site != ~0u) *control.fault = control.fault_code + site;
+  }
+};
+inline bool check_position(HeldFault& held, u32 site, bool wanted, i64 position, i64 extent) {
+  const bool inside = u64(position) < u64(extent);
+  if (wanted && !inside) held.site = site;
+  return wanted && inside;
+}

@@ -83,15 +83,16 @@ void apply_terms(const Operand* terms, u32* pairs) {
 
 // Has `Threads` threads start to copy `Count` terms of each of `Columns` columns into shared
 // memory. Zeros follow a column's last term. `first` and `Count` are multiples of 8.
+// The terms of `earlier` columns, which are those of other matrices, come before column 0's.
 template <int Columns, int Count, int Pitch, int Threads>
-void fetch_terms(const Args& a, Operand* to, Index first_column, int first) {
+void fetch_terms(const Args& a, Operand* to, Index first_column, int first, Index earlier = 0) {
   constexpr int kAtOnce = GROUPS_ALIGNED ? 8 : 1;
 #pragma unroll 4
   for (int i = threadIdx.x % Threads * kAtOnce; i < Columns * Count; i += Threads * kAtOnce) {
     const Index column = smaller<Index>(first_column + i / Count, columns(a) - 1);
     const bool exists = first + i % Count < kTerms;
     const int term = exists ? first + i % Count : 0;
-    const Operand* from = groups_at(a, column, term / TERMS, term % TERMS);
+    const Operand* from = groups_at(a, earlier + column, term / TERMS, term % TERMS);
     Operand* own = to + i / Count * Pitch + i % Count;
     GROUPS_ALIGNED ? copy_async<16>(own, from, exists) : void(*own = exists ? *from : Operand{});
   }

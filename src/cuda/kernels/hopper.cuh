@@ -92,6 +92,15 @@ inline void load_box(u32 to, u32 barrier, const TensorMap& map, int4 at) {
       "r"(barrier), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
       : "memory");
 }
+// The same for a box that nothing reads again, and that L2 may thus drop first.
+inline void load_box_once(u32 to, u32 barrier, const TensorMap& map, int4 at) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%2, {%3,%4,%5,%6}], [%1], policy;}" ::"r"(to),
+      "r"(barrier), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+      : "memory");
+}
 // Loads a box into both blocks of a cluster of two. Each counts its bytes on its own barrier.
 inline void multicast_box(u32 to, u32 barrier, const TensorMap& map, int4 at) {
   asm volatile(

@@ -37,6 +37,14 @@ struct Sort {
   constexpr int bytes() const { return items * item_bytes(); }
 };
 
+// ranks.cuh: the keys of a line, and a count for each thread.
+struct Ranks {
+  int keys, threads, key_bytes;
+
+  constexpr int counts_start() const { return keys * key_bytes; }
+  constexpr int bytes() const { return counts_start() + threads * 4; }
+};
+
 // tiled.cuh: stages with a slice of each operand. In the end the sums take their place.
 struct Tiled {
   int rows, columns, slice_bytes, stages, sum_bytes;
@@ -158,13 +166,16 @@ struct Tile {
   constexpr int bytes() const { return barriers_start() + kBarriers * kBarrierBytes; }
 };
 
-// wgmma_pipeline.cuh: the weights, if the block keeps them; stages with slices of x, and else of
-// the weights too; and the scales and offsets of quantized weights.
+// wgmma_pipeline.cuh: the weights, if the block keeps them, or else a grouped matmul's list of
+// groups; stages with slices of x, and of the weights unless those are kept; and the scales and
+// offsets of quantized weights.
 struct Pipeline {
   int rows, columns, depth, spread;
   bool sparse;
   int kept_steps;
-  int terms;  // Scales and offsets of a column.
+  int terms;       // Scales and offsets of a column.
+  int spare_rows;  // At the end of each stage, for the last parts of split floats.
+  int listed;      // The most groups that a grouped matmul has.
 
   constexpr int x_bytes() const { return depth * rows * kSliceBytes; }
   constexpr int value_bytes() const {
@@ -172,12 +183,16 @@ struct Pipeline {
   }
   // The values of sparse weights are followed by their positions.
   constexpr int weight_bytes() const { return value_bytes() + (sparse ? depth * columns * 8 : 0); }
-  constexpr int stage_bytes() const { return x_bytes() + (kept_steps ? 0 : weight_bytes()); }
+  constexpr int fetched_bytes() const { return x_bytes() + (kept_steps ? 0 : weight_bytes()); }
+  constexpr int stage_bytes() const { return fetched_bytes() + spare_rows * kSliceBytes; }
   constexpr int kept_bytes() const { return kept_steps * weight_bytes(); }
   constexpr int terms_in_column() const { return terms | 8; }  // Spreads columns over the banks.
   constexpr int terms_bytes() const { return terms ? columns * terms_in_column() * 2 : 0; }
+  constexpr int stages_start() const {
+    return listed ? padded((listed + 2) * 8, 1024) : kept_bytes();
+  }
   constexpr int bytes(int stages) const {
-    return kept_bytes() + stages * stage_bytes() + terms_bytes();
+    return stages_start() + stages * stage_bytes() + terms_bytes();
   }
 };
 

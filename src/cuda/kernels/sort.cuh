@@ -7,31 +7,12 @@
 #pragma once
 
 #include "smem.h"
+#include "sort_keys.cuh"
 
 constexpr kiln::smem::Sort kLayout{HELD, sizeof(T)};
 constexpr int kSharedBytes = kLayout.bytes();
 
-using Key = Choose<sizeof(T) == 8, u64, u32>::Type;
-
-// The position breaks ties, so no two items are equal and the order is stable.
-struct alignas(2 * sizeof(Key)) Item {
-  Key at, key;
-  bool operator<(const Item& other) const {
-    return key < other.key || (key == other.key && at < other.at);
-  }
-};
 static_assert(sizeof(Item) == kLayout.item_bytes());
-
-// Maps a number to an unsigned key of the same order, with every NaN last.
-template <class Number>
-Key key_of(Number x) {
-  constexpr Key kSign = Key(1) << (8 * sizeof(Key) - 1);
-  if constexpr (kIsReal<Number>) {
-    return x != x ? ~Key(0) : x < 0 ? ~bit_cast<Key>(x) : bit_cast<Key>(x) | kSign;
-  } else {
-    return Key(x) ^ kSign;
-  }
-}
 
 inline Item* runs_of(const Args& a, int pass, Index line) {
   return reinterpret_cast<Item*>(scratch(a)) + (pass % 2 * i64(lines(a)) + line) * along(a);
@@ -61,8 +42,7 @@ inline void sort_tiles(const Args& a) {
   each_item([&](Item& item, Index line, Index first, int i, bool exists) {
     item = {~Key(0), ~Key(0)};
     if (!exists) return;
-    const Key key = key_of(widen(*x_at(a, line / after(a), first + i, line % after(a))));
-    item = {Key(first + i), DESCENDING ? ~key : key};
+    item = {Key(first + i), key_at(a, line / after(a), first + i, line % after(a))};
   });
   __syncthreads();
   // A bitonic network. Up to a stride of 32, a warp touches only items of its own.

@@ -8,12 +8,17 @@
 //   x_at, w_at          the address of such a run, or null where it is padding
 //   GROUPED             for a grouped matmul, with what row_groups.cuh needs. The batch that w_at
 //                       takes is then the group.
+//   DEPTH_MAJOR         if its weights have their columns innermost
+//   DECODES             if its weights are quantized, with what tiled_decoding.cuh needs
 #pragma once
 
 #include "epilogue.cuh"
 #include "smem.h"
 #ifdef GROUPED
 #include "row_groups.cuh"
+#endif
+#ifdef DECODES
+#include "tiled_decoding.cuh"
 #endif
 
 constexpr int kSliceDepth = SLICE / sizeof(Operand);
@@ -39,6 +44,27 @@ void fetch(const Args& a, char* to, Index first_row, Index all_rows, Index first
       using Run = typename Choose<kBytes == 1, u8, u16>::Type;
       *reinterpret_cast<Run*>(target) = valid ? *reinterpret_cast<const Run*>(from) : 0;
     }
+  }
+}
+
+// For weights whose neighbours in memory are other columns. Neighbouring threads take those, and
+// each collects 16 bytes of its own column's depth.
+template <class Locate>
+void fetch_across(const Args& a, char* to, Index first_column, Index first_k, Locate locate) {
+  constexpr int kRun = 16 / sizeof(Operand), kAll = TILE_N * SLICE / 16;
+  struct alignas(16) Run {
+    Operand at[kRun];
+  };
+#pragma unroll 4
+  for (int i = threadIdx.x; i < kAll; i += THREADS) {
+    const int column = i % TILE_N, run = i / TILE_N;
+    Run own{};
+    EACH(l, kRun) {
+      const Index k = first_k + run * kRun + l;
+      if (first_column + column < columns(a) && k < depth(a))
+        own.at[l] = *locate(first_column + column, k);
+    }
+    *reinterpret_cast<Run*>(to + column * kPitch + run * 16) = own;
   }
 }
 
@@ -137,8 +163,15 @@ KERNEL(1) {
     if (step < steps) {
       fetch<TILE_M, X_VECTOR>(a, stage, row, end_of_rows(), step * kSliceDepth,
                               [&](Index i, Index k) { return x_at(a, batch, i, k); });
+#ifdef DECODES
+      fetch_decoded<kPitch>(a, stage + TILE_M * kPitch, matrix, column, step * kSliceDepth);
+#elif defined DEPTH_MAJOR
+      fetch_across(a, stage + TILE_M * kPitch, column, step * kSliceDepth,
+                   [&](Index i, Index k) { return w_at(a, matrix, i, k); });
+#else
       fetch<TILE_N, W_VECTOR>(a, stage + TILE_M * kPitch, column, columns(a), step * kSliceDepth,
                               [&](Index i, Index k) { return w_at(a, matrix, i, k); });
+#endif
     }
     commit_copies();
   };

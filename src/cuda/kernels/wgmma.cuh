@@ -4,6 +4,7 @@
 //   SLICE_BYTES  how much of a slice can be other than zero
 //   PROMOTES     each stage's sums are added in float32, since wgmma keeps few bits of e4m3's
 //   sparse_wgmma(), if SPARSE
+//   transposing_wgmma(), if DEPTH_MAJOR
 #pragma once
 
 #include "wgmma_pipeline.cuh"
@@ -51,6 +52,13 @@ void add_sparse(T& tile, Shared shared, u32 x, u32 w) {
   tile.pin_all();
 }
 
+// One instruction's products, `k` times 16 bytes into a slice of depth-major weights.
+template <class T>
+void add_depth_major(T& tile, u64 x, u32 w, int k) {
+  const u64 right = describe(w + k * 8 * 128, 8, 64 * 128);
+  EACH(l, kSlabs) transposing_wgmma(tile.sums[l], x + tile.first_mma_row(l) * 8 + k, right);
+}
+
 // Keeps the tensor cores busy by queueing each stage's instructions before the last stage's end.
 template <class T>
 void multiply_overlapped(const Args& a, Shared shared, T& tile, u32 nth, int team) {
@@ -68,7 +76,12 @@ void multiply_overlapped(const Args& a, Shared shared, T& tile, u32 nth, int tea
     constexpr int kFirst = kIsLarge ? larger(kAll / 2, 1) : kAll;
     EACH(l, kAll) {
       const int slice = l / kEach, k = l % kEach * 2;
-      tile.template multiply<32>(x + slice * TILE_M * 8 + k, w + slice * TILE_N * 8 + k);
+      if constexpr (DEPTH_MAJOR) {
+        add_depth_major(tile, x + slice * TILE_M * 8, shared.w(ring.stage) + slice * TILE_N * 128,
+                        k);
+      } else {
+        tile.template multiply<32>(x + slice * TILE_M * 8 + k, w + slice * TILE_N * 8 + k);
+      }
       if (l + 1 == kFirst || l + 1 == kAll) mma_commit();
       if (l + 1 != kFirst) continue;
       mma_wait<1>();

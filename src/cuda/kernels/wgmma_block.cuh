@@ -2,7 +2,12 @@
 // multiply and store. Blocks are persistent: of n blocks, each takes every nth tile.
 //
 // It comes after a kernel's own kLayout, Shared, Place, kOtherStages, produce and multiply.
+// wgmma_roles.cuh has what else a kernel may define.
 #pragma once
+
+#include "wgmma_roles.cuh"
+
+using Block = Roles<Shared>;
 
 constexpr int kSharedBytes = kLayout.bytes(kMaxStages) + kTileLayout.bytes();
 
@@ -11,10 +16,7 @@ inline void consume(const Args& a, Shared shared, int warp) {
   const u32 team = TEAMS > 1 ? warp / 4 : 0, blocks = gridDim.x / SPLIT;
   const u32 count = Place::count(a);
   u32 number = blockIdx.x / SPLIT + team * blocks;
-#ifdef GROUPED
-  if (number >= count) a.control.finish();  // Even the last block may have no tile.
-#endif
-  if (number >= count) return;
+  if (number >= count) return a.control.finish();
   if (kHasPeers) cluster_wait();  // The other blocks' barriers now exist.
   // The producer does the dependency wait for the consumers. In their own code, ptxas would hoist
   // griddepcontrol.wait above the work that is meant to come before it.
@@ -35,9 +37,11 @@ inline void consume(const Args& a, Shared shared, int warp) {
       barrier_wait_long(shared.inputs_ready(), 0);
       a.control.wait();
     }
-    tile.load_ahead(place);
+    if (Block::kLoadsAhead) tile.load_ahead(place);
     if (TEAMS > 1 && nth) barrier_wait(shared.turn(team), (nth - 1) / 2 & 1);
     multiply(a, shared, tile, nth, team);
+    Block::complete(tile, place);
+    if (!Block::kLoadsAhead) tile.load_ahead(place);
     if (is_last) a.control.release_if(kBeforeEpilogue);
     if (!is_last) prepare(shared, tile, next);
     if (SPLIT > 1) tile.add_partials(shared.partials_arrived());
@@ -60,19 +64,19 @@ KERNEL(kBorrowsRegisters ? 1 : 2) {
   if (threadIdx.x == 0) barrier_init(shared.inputs_ready(), 1);
   if (TEAMS > 1 && threadIdx.x < 2) barrier_init(shared.turn(threadIdx.x), 4 * GROUPS);
   if (SPLIT > 1 && threadIdx.x == 0) barrier_init(shared.partials_arrived(), 1);
+  Block::set_up(a, shared);
   barrier_publish();
+  list_tiles<Place>(a);
   __syncthreads();
   if (kHasPeers) cluster_arrive();
   if (SPLIT > 1 && threadIdx.x == 0) barrier_expect(shared.partials_arrived(), kPartialBytes);
-#ifdef GROUPED
-  a.control.wait_for_inputs();  // The kernel before this one lists the tiles.
-#endif
 
   if (warp >= kConsumerWarps) {
-    if (kBorrowsRegisters) give_up_registers<40>();
+    if (kBorrowsRegisters) give_up_registers<Block::kProducerRegisters>();
     if (warp == kConsumerWarps && elect_one()) produce(a, shared);
+    if (warp > kConsumerWarps) Block::help(a, shared, warp - kConsumerWarps - 1);
   } else {
-    if (kBorrowsRegisters) take_registers<232>();
+    if (kBorrowsRegisters) take_registers<(504 - Block::kProducerRegisters) / 2>();
     consume(a, shared, warp);
   }
 }

@@ -45,9 +45,13 @@ struct Weights {
 inline void prepare(const Shared& shared, const Tile& tile, const Place& place) {
   if constexpr (GROUP > 0) {
     const Weights weights{tile, shared};
+    const Args& a = tile.a;
+    // Rows without a matrix take the zeros that follow the last term.
+    const bool has_terms = place.has_matrix(a);
     __syncwarp();
     fetch_terms<16, larger(HELD_TERMS, 1), kTermPitch, 32>(
-        tile.a, weights.held_terms(0), place.column + tile.mma_row(0), weights.first_term);
+        a, weights.held_terms(0), place.column + tile.mma_row(0),
+        has_terms ? weights.first_term : kTerms, has_terms ? place.matrix() * columns(a) : 0);
   }
 }
 

@@ -13,22 +13,25 @@
 //   HELD_TERMS  how many of each column's scales and offsets a block holds, or 0
 //   SPARSE      maps[1] has the kept half of the weights, and maps[2] their positions, as
 //               [16 columns][slice][128 bytes]
+//   SPARE_ROWS  rows of 128 bytes at the end of each stage, which no copy fills
+//   HALVES      if not 0, the weights are mapped as [16 columns][half][8 columns][depth], and this
+//               is how many 16s lie between their matrices
+//   DEPTH_MAJOR the weights are mapped as [matrix][depth][columns]. A slice is then a box for each
+//               64 columns, whose rows are its depth
+//   LISTED      for a grouped matmul, the most groups that it can have. Otherwise 0
+//   SCHEDULE    the file that defines Place: grid_tiles.cuh or listed_tiles.cuh
 //   the window
-//   GROUPED     for a grouped matmul, with `groups`, and the `row_table` that row_table.cuh has
-//               filled. The weights' batch is the group. If HALVES is defined, they are mapped as
-//               [16 columns][half][8 columns][depth], and it is how many 16s lie between groups.
 #pragma once
 
+#include "wgmma_roles.cuh"
 #include "wgmma_tile.cuh"
-#ifdef GROUPED
-#include "row_tile.cuh"
-#endif
 
-constexpr kiln::smem::Pipeline kLayout{TILE_M, TILE_N,     DEPTH,     SPREAD,
-                                       SPARSE, KEPT_STEPS, HELD_TERMS};
+constexpr kiln::smem::Pipeline kLayout{TILE_M,     TILE_N,     DEPTH,      SPREAD, SPARSE,
+                                       KEPT_STEPS, HELD_TERMS, SPARE_ROWS, LISTED};
 constexpr int kXBytes = kLayout.x_bytes(), kValueBytes = kLayout.value_bytes();
 constexpr int kWBytes = kLayout.weight_bytes();
 constexpr int kStageBytes = kLayout.stage_bytes(), kKeptBytes = kLayout.kept_bytes();
+constexpr int kFetchedBytes = kLayout.fetched_bytes(), kStagesStart = kLayout.stages_start();
 
 static_assert(MULTICAST == 1 || (SPLIT == 1 && !KEPT_STEPS && !CONVOLVES));
 
@@ -39,71 +42,19 @@ constexpr int kAhead = (kIsLarge ? 6 : 48) * SPREAD / DEPTH;
 // The most stages of weights to fetch before the dependency wait. The first x queues behind them.
 constexpr int kMostEarly = kIsLarge ? larger((80 << 10) / kWBytes, 1) : kMaxStages;
 constexpr bool kLooksAhead = kIsLarge && CONSTANT_WEIGHTS && !KEPT_STEPS;
+constexpr bool kMayStall = SPARE_ROWS > 0;  // See wgmma_float32.cuh.
 constexpr int kOtherStages = KEPT_STEPS > 0;
 
 // Kept weights come before the stages, and their barrier after those of the stages.
 struct Shared : Workspace {
   explicit Shared(int stages) : Workspace(kLayout.bytes(stages)) {}
-  u32 x(int stage) const { return base + kKeptBytes + stage * kStageBytes; }
+  u32 x(int stage) const { return base + kStagesStart + stage * kStageBytes; }
   u32 w(int stage) const { return x(stage) + kXBytes; }
+  u32 spare(int stage) const { return x(stage) + kFetchedBytes; }
   u32 kept(int step) const { return base + step * kWBytes; }
 };
 
-#ifdef GROUPED
-// Where a tile lies in the result. It may be asked only after the dependency wait.
-struct Place {
-  static_assert(SPLIT * MULTICAST * SPREAD == 1 && !CONSTANT_WEIGHTS && W_BATCHED);
-  static constexpr int batch = 0, kNoRow = 1 << 30;
-  int group, row, end, column;
-  static RowTable* table(const Args& a) { return static_cast<RowTable*>(row_table(a)); }
-  static u32 across(const Args& a) { return ceil_div(columns(a), TILE_N); }
-  static u32 count(const Args& a) { return table(a)->count * across(a); }
-
-  Place(const Args& a, u32 tile) {
-    if (tile >= count(a)) tile = 0;  // Such a place is made, but not used.
-    const RowTile own = table(a)->tiles()[tile / across(a)];
-    const RowTile::Corner corner = own.corner<TILE_M, TILE_N>(across(a), tile % across(a));
-    group = own.group, row = corner.row, end = own.end, column = corner.column;
-  }
-  // The tile may reach into the next group's rows. They are multiplied, but not stored.
-  Index row_of(int i) const { return row + i < end ? row + i : kNoRow; }
-  // For the rows that have no group, both operands are read from outside their maps, as zeros.
-  int row_of_x(const Args& a) const { return group < groups(a) ? row : rows(a); }
-
-  static int pullers(const Args&) { return 1; }
-  int first_turn(int) const { return 0; }
-};
-#else
-// Where a tile lies in the result. The blocks of a cluster that multicasts take neighbouring rows.
-struct Place {
-  int batch, row, column;
-  static u32 down(const Args& a) { return ceil_div(rows(a), TILE_M * MULTICAST); }
-  static u32 across(const Args& a) { return ceil_div(columns(a), TILE_N); }
-  static u32 count(const Args& a) { return batches(a) * down(a) * across(a) * MULTICAST; }
-
-  Place(const Args& a, u32 tile) {
-    const u32 rank = tile % MULTICAST;  // The second block may lie past the last row.
-    tile /= MULTICAST;
-    batch = X_BATCHED || W_BATCHED || batches(a) > 1 ? tile / (down(a) * across(a)) : 0;
-    tile -= batch * down(a) * across(a);
-    row = ((ROWS_FIRST ? tile % down(a) : tile / across(a)) * MULTICAST + rank) * TILE_M;
-    column = (ROWS_FIRST ? tile / down(a) : tile % across(a)) * TILE_N;
-  }
-  Index row_of(int i) const { return row + i; }
-
-  // This many tiles of the same columns run at once, and take turns to pull their weights into L2.
-  static int pullers(const Args& a) {
-    if (!kIsLarge) return 1;
-    return ROWS_FIRST ? down(a)
-                      : smaller(down(a), larger(gridDim.x / SPLIT / MULTICAST / across(a), 1u));
-  }
-  // The first stage that this tile prefetches. A tile that is not among the pullers has no turn.
-  int first_turn(int pullers) const {
-    const int own = row / (TILE_M * MULTICAST);
-    return own < pullers ? own : 1 << 30;
-  }
-};
-#endif
+#include SCHEDULE
 
 // Walks along the depth of a tile's operands.
 struct Cursor {
@@ -147,37 +98,38 @@ struct Cursor {
 
   void prefetch_weights(int step) const {
     if constexpr (SPARSE) return prefetch_box(a.maps[1], kept_values(step));
-    each_box<SPREAD, MULTICAST>(step, place.column + first_fetched(), W_BATCHED ? place.batch : 0,
+    each_box<SPREAD, MULTICAST>(step, place.column + first_fetched(), place.matrix(),
                                 [&](int, int4 at) { prefetch_box(a.maps[1], at); });
   }
-#ifdef GROUPED
-  void load_weights(int step, u32 to, u32 barrier) const {
-#ifdef HALVES
-    const int sixteens = place.group * HALVES + place.column / 16;
-    EACH(l, DEPTH)
-      load_box(to + l * TILE_N * 128, barrier, a.maps[1],
-               {(step * DEPTH + l) * kSlice, 0, 0, sixteens});
-#else
-    each_box<1>(step, place.column, place.group,
-                [&](int i, int4 at) { load_box(to + i * TILE_N * 128, barrier, a.maps[1], at); });
-#endif
-  }
-  void load_x(int step, u32 to, u32 barrier) {
-    each_box<1>(step, place.row_of_x(a), 0,
-                [&](int i, int4 at) { load_box(to + i * TILE_M * 128, barrier, a.maps[0], at); });
-  }
-#else
   void load_weights(int step, u32 to, u32 barrier) const {
     if constexpr (SPARSE) {
       load_box(to, barrier, a.maps[1], kept_values(step));
       return load_box(to + kValueBytes, barrier, a.maps[1 + SPARSE],
                       {0, first_slice + step * DEPTH, place.column / 16, 0});
     }
+    auto load = [&](u32 own, int4 at) {
+      place.is_only_reader() ? load_box_once(own, barrier, a.maps[1], at)
+                             : load_box(own, barrier, a.maps[1], at);
+    };
+    if constexpr (DEPTH_MAJOR) {
+      EACH(l, DEPTH)
+        EACH(box, TILE_N / 64) {
+          load(to + (l * TILE_N + box * 64) * 128,
+               {place.column + box * 64, (step * DEPTH + l) * kSlice, place.matrix(), 0});
+        }
+      return;
+    }
+    if constexpr (HALVES > 0) {
+      const int sixteens = place.matrix() * HALVES + place.column / 16;
+      EACH(l, DEPTH / SPREAD)
+        load(to + l * TILE_N * 128,
+             {(step * (DEPTH / SPREAD) + l) * (SPREAD > 1 ? 128 : kSlice), 0, 0, sixteens});
+      return;
+    }
     const int column = place.column + first_fetched();
-    each_box<SPREAD, MULTICAST>(step, column, W_BATCHED ? place.batch : 0, [&](int i, int4 at) {
+    each_box<SPREAD, MULTICAST>(step, column, place.matrix(), [&](int i, int4 at) {
       const u32 own = to + (i * TILE_N + first_fetched()) * 128;
-      MULTICAST > 1 ? multicast_box(own, barrier, a.maps[1], at)
-                    : load_box(own, barrier, a.maps[1], at);
+      MULTICAST > 1 ? multicast_box(own, barrier, a.maps[1], at) : load(own, at);
     });
   }
   void load_x(int step, u32 to, u32 barrier) {
@@ -189,11 +141,10 @@ struct Cursor {
                     tap / TAPS.x * DILATION.y);
       }
     } else {
-      each_box<1>(step, place.row, X_BATCHED ? place.batch : 0,
+      each_box<1>(step, place.row_of_x(a), X_BATCHED ? place.batch : 0,
                   [&](int i, int4 at) { load_box(to + i * TILE_M * 128, barrier, a.maps[0], at); });
     }
   }
-#endif
 };
 
 // The producer thread, which fetches the operands of all of the block's tiles.
@@ -211,7 +162,7 @@ inline void produce(const Args& a, Shared shared) {
     first.load_weights(step, shared.kept(step), shared.full(stages));
 #pragma unroll 1
   for (int step = 0; step < early; step++) {
-    barrier_expect(shared.full(step), kStageBytes);
+    barrier_expect(shared.full(step), kFetchedBytes);
     first.load_weights(step, shared.w(step), shared.full(step));
   }
   auto pull_first = [&] {
@@ -234,8 +185,9 @@ inline void produce(const Args& a, Shared shared) {
     int turn = step + cursor.place.first_turn(pullers);
 #pragma unroll 1
     for (; step < count; step++, ring.advance(stages)) {
-      barrier_wait(shared.empty(ring.stage), ring.phase);
-      barrier_expect(shared.full(ring.stage), kStageBytes);
+      kMayStall ? barrier_wait_long(shared.empty(ring.stage), ring.phase)
+                : barrier_wait(shared.empty(ring.stage), ring.phase);
+      barrier_expect(shared.full(ring.stage), kFetchedBytes);
       if (!KEPT_STEPS) cursor.load_weights(step, shared.w(ring.stage), shared.full(ring.stage));
       cursor.load_x(step, shared.x(ring.stage), shared.full(ring.stage));
       if (!kLooksAhead || count <= kAhead || step != turn) continue;

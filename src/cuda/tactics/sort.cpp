@@ -1,4 +1,4 @@
-// The tactics of kernels/sort.cuh and kernels/nms.cuh.
+// The tactics of kernels/sort.cuh, ranks.cuh, select.cuh and nms.cuh.
 #include <bit>
 
 #include "cuda/codegen/contraction.h"
@@ -18,6 +18,21 @@ Launch pass_of(const Kernel& kernel, const Sizes& sizes, int pass, int64_t block
   return launch;
 }
 
+// Defines what all kinds of sort know of their operands.
+void write_lines(Source& out) {
+  const Step& step = out.task().step;
+  const Operand& x = step.operand(Role::x);
+  out.line("using T = {};", x.dtype);
+  out.line("constexpr bool DESCENDING = {};", step.fn == Fn::max);
+  out.size_function("along", x.shape[1]);
+  out.size_function("after", step.shape[2]);
+  out.size_function("lines", step.shape[0] * step.shape[2]);
+  out.size_function("kept", step.shape[1]);
+  out.uses(numel(x.shape) * 2);
+  write_accessor(out, "x_at", x, 3);
+  write_accessor(out, "result_at", step.operand(Role::result), 3);
+}
+
 class SortTactic : public Tactic {
  public:
   SortTactic(const Task& task, int tile, const Sizes& sizes)
@@ -32,7 +47,8 @@ class SortTactic : public Tactic {
     const double share = static_cast<double>(sizes(kept_)) / tile;
     const Rates& r = task.architecture.rates;
     const double stages = levels * (levels + 1) / 2;
-    estimate = r.sort_launch + stages * (r.sort_stage + items * r.sort_stage_item);
+    estimate = r.sort_launch + stages * (r.sort_stage + layout_.bytes() * r.sort_stage_byte +
+                                         items * r.sort_stage_item);
     for (int64_t length = tile; length < sizes(along_); length *= 2) {
       const double still_kept = std::min(1.0, share * tile / static_cast<double>(length));
       estimate += r.sort_merge + items * r.sort_merge_item * still_kept;
@@ -40,18 +56,9 @@ class SortTactic : public Tactic {
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
-    const Step& step = task.step;
     Source out(task, wide);
-    out.line("using T = {};", step.operand(Role::x).dtype);
-    out.line("constexpr bool DESCENDING = {};", step.fn == Fn::max);
+    write_lines(out);
     out.line("constexpr int TILE = {}, HELD = {};", tile_, layout_.items);
-    out.size_function("along", along_);
-    out.size_function("after", step.shape[2]);
-    out.size_function("lines", lines_);
-    out.size_function("kept", kept_);
-    out.uses(lines_ * along_ * 2);
-    write_accessor(out, "x_at", step.operand(Role::x), 3);
-    write_accessor(out, "result_at", step.operand(Role::result), 3);
     write_scratch(out);
     const int threads = std::min(layout_.items / 2, 1024);
     return {out.finish("functions.cuh", "sort.cuh", threads, layout_.bytes())};
@@ -80,6 +87,86 @@ class SortTactic : public Tactic {
   int tile_;
   smem::Sort layout_;
   Expr lines_, along_, kept_;
+};
+
+class RankTactic : public Tactic {
+ public:
+  // Its keys fit in the shared memory of any GPU.
+  static constexpr int kLongest = 4096;
+
+  RankTactic(const Task& task, int held, int threads, const Sizes& sizes)
+      : layout_{held, threads, std::max(byte_size(task.step.operand(Role::x).dtype), 4)},
+        along_(task.step.operand(Role::x).shape[1]),
+        blocks_(task.step.shape[0] * task.step.shape[2] * ceil_div(along_, Expr(32))) {
+    family = "sort";
+    name = fmt::format("sort by ranks of {} in {}", held, threads);
+    estimate = microseconds(task.architecture.rates, sizes);
+  }
+
+  std::vector<Kernel> generate(const Task& task, bool wide) const override {
+    Source out(task, wide);
+    write_lines(out);
+    out.line("constexpr int HELD = {};", layout_.keys);
+    return {out.finish("functions.cuh", "ranks.cuh", layout_.threads, layout_.bytes())};
+  }
+
+  bool accepts(const Task&, const Sizes& sizes) const override {
+    return sizes(along_) <= layout_.keys && sizes(blocks_) <= INT32_MAX;
+  }
+
+  std::vector<Launch> launches(const Task&, std::span<const Kernel> kernels,
+                               const Sizes& sizes) const override {
+    return {Launch(kernels[0], sizes, sizes(blocks_), layout_.bytes())};
+  }
+
+ private:
+  double microseconds(const Rates& r, const Sizes& sizes) const {
+    const double each = r.sort_block + 32 * layout_.keys * r.sort_pair;
+    return r.sort_launch + static_cast<double>(sizes(blocks_)) * each +
+           r.sort_run * layout_.keys / layout_.threads;
+  }
+
+  smem::Ranks layout_;
+  Expr along_, blocks_;
+};
+
+class SelectTactic : public Tactic {
+ public:
+  // A lane holds a 32nd of the line, and the warp walks through it for each result.
+  static constexpr int kLongest = 1024, kMostKept = 64;
+
+  SelectTactic(const Task& task, int held, const Sizes& sizes)
+      : held_(held), lines_(task.step.shape[0] * task.step.shape[2]) {
+    family = "sort";
+    name = fmt::format("sort by selection from {}", held);
+    const Rates& r = task.architecture.rates;
+    const double items = static_cast<double>(std::max<int64_t>(sizes(lines_), kLinesAtOnce)) * held;
+    const auto rounds = static_cast<double>(sizes(task.step.shape[1]));
+    estimate = r.sort_launch + rounds * (r.sort_round + items * r.sort_round_item);
+  }
+
+  std::vector<Kernel> generate(const Task& task, bool wide) const override {
+    Source out(task, wide);
+    write_lines(out);
+    out.line("constexpr int HELD = {};", held_);
+    return {out.finish("functions.cuh", "select.cuh", 32 * kWarps)};
+  }
+
+  bool accepts(const Task& task, const Sizes& sizes) const override {
+    return sizes(task.step.operand(Role::x).shape[1]) <= held_ &&
+           sizes(task.step.shape[1]) <= kMostKept;
+  }
+
+  std::vector<Launch> launches(const Task&, std::span<const Kernel> kernels,
+                               const Sizes& sizes) const override {
+    return {Launch(kernels[0], sizes, ceil_div(sizes(lines_), kWarps))};
+  }
+
+ private:
+  static constexpr int kWarps = 4;
+  static constexpr int kLinesAtOnce = 512;  // Fewer leave schedulers idle, and take no less time.
+  int held_;
+  Expr lines_;
 };
 
 class NmsTactic : public Tactic {
@@ -130,6 +217,16 @@ Tactics sort_tactics(const Task& task, const Sizes& sizes) {
   const auto whole = static_cast<int>(std::bit_ceil(length));
   Tactics tactics{std::make_shared<SortTactic>(task, whole, sizes)};
   if (whole > 512) tactics.push_back(std::make_shared<SortTactic>(task, 512, sizes));
+  const int64_t along = sizes(task.step.operand(Role::x).shape[1]);
+  if (along > RankTactic::kLongest) return tactics;
+  const auto held = static_cast<int>(std::bit_ceil<uint64_t>(std::max<int64_t>(along, 32)));
+  for (int threads : std::set{std::min(held, 1024), std::clamp(held / 4, 32, 512)}) {
+    auto ranks = std::make_shared<RankTactic>(task, held, threads, sizes);
+    if (ranks->accepts(task, sizes)) tactics.push_back(std::move(ranks));
+  }
+  auto selection = std::make_shared<SelectTactic>(task, held, sizes);
+  if (held <= SelectTactic::kLongest && selection->accepts(task, sizes))
+    tactics.push_back(std::move(selection));
   return tactics;
 }
 

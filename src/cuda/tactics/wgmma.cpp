@@ -1,145 +1,21 @@
-// The tactics of kernels/wgmma.cuh and kernels/wgmma_decoding.cuh.
-#include "cuda/codegen/row_groups.h"
+// The tactics of kernels/wgmma.cuh, kernels/wgmma_decoding.cuh and kernels/wgmma_float32.cuh.
+#include "cuda/codegen/locators.h"
 #include "cuda/families.h"
-#include "cuda/tactics/wgmma_cost.h"
-#include "ir/packed_weights.h"
+#include "cuda/tactics/wgmma_problem.h"
 
 namespace kiln::cuda {
 namespace {
 
-// A step's operands as the kernel sees them.
-struct Problem : Contraction {
-  explicit Problem(const Step& step)
-      : Contraction(step),
-        step(step),
-        x(step.operand(Role::x)),
-        w(step.operand(Role::w)),
-        convolves(step.op == Op::conv),
-        slice(kSliceBytes / byte_size(operand)),
-        spread(byte_size(operand) * weights_per_element(operand, w.dtype) / byte_size(w.dtype)),
-        channels(step.dequantizes() ? depth : w.shape.back()),
-        taps(convolves ? w.shape[1] * w.shape[2] : 1),
-        ragged(channels % (int64_t{slice} * spread) != 0),
-        slices(taps * ceil_div(channels, Expr(slice))) {}
-
-  // If a grouped matmul's weights are the interleaved halves of a gate, [group][16 columns][half]
-  // [8 columns][depth]: how many steps along the second axis make one along the first. Otherwise 0.
-  int64_t halves() const {
-    if (!is_grouped(step) || w.shape.size() != 5 || w.shape[2] != 2 || w.shape[3] != 8) return 0;
-    const int64_t count = w.shape[1].constant().value_or(0);
-    if (count == 1 || w.shape[0] == 1) return count;
-    const int64_t far = w.strides[0].constant().value_or(0),
-                  near = w.strides[1].constant().value_or(0);
-    return count > 0 && near > 0 && far % near == 0 && far / near >= count ? far / near : 0;
-  }
-
-  bool has_a_form_that_fits() const {
-    if (is_grouped(step)) return w.shape.size() == 3 || halves() > 0;
-    if (!convolves) return true;
-    const Window& window = step.window;
-    if (!has_plain_filter(w) || (window.groups > 1 && ragged)) return false;
-    return std::ranges::all_of(Ints{0, 1}, [&](int64_t axis) {
-      return window.stride[axis] <= 8 &&
-             (w.shape[axis + 1].hint() - 1) * window.dilation[axis] <= 255;
-    });
-  }
-
-  // How much of a slice can be other than zero, in whole instructions.
-  int64_t slice_bytes() const {
-    const int64_t row = channels.constant().value_or(slice) * byte_size(operand);
-    return std::min<int64_t>(round_up(row, 32), kSliceBytes);
-  }
-
-  Expr batch_stride(const Operand& m) const {
-    return !convolves ? m.strides[0] : &m == &w && batches != 1 ? m.strides[0] * columns : 0;
-  }
-
-  TensorView matrix(const Operand& m, Expr count, const Sizes& sizes) const {
-    const TensorView::Axis down{sizes(count), sizes(m.strides[convolves ? 0 : 1])};
-    const TensorView::Axis batch{sizes(is_grouped(step) ? m.shape[0] : batches),
-                                 sizes(batch_stride(m))};
-    const int64_t width = kSliceBytes / byte_size(m.dtype), own = sizes(m.shape.back());
-    if (!ragged) return {m, {{{width, 1}, down, {sizes(taps) * own / width, width}, batch}}};
-    return {m, {{{own, 1}, down, {sizes(taps), own}, batch}}};
-  }
-
-  // A map has only four axes, so for `halves` the groups and the 16s of columns share one.
-  TensorView weights(const Sizes& sizes) const {
-    if (!halves()) return matrix(w, columns, sizes);
-    const Ints shape = sizes(w.shape), strides = sizes(w.strides);
-    const TensorView::Axis sixteens{(shape[0] - 1) * halves() + shape[1],
-                                    strides[shape[1] > 1 ? 1 : 0]};
-    return {w, {{{shape[4], 1}, {8, strides[3]}, {2, strides[2]}, sixteens}}};
-  }
-
-  // How many of a column's scales and offsets cover any block's share of the depth, from a multiple
-  // of 8 on.
-  int held_terms(const WgmmaBlock& v) const {
-    if (!step.has_groups()) return 0;
-    const Shape& groups = step.operand(Role::group_scales).shape;
-    const int64_t size = depth.hint() / groups[1].hint(), terms = groups[2].hint();
-    const int64_t share = ceil_div(slices.hint(), int64_t{v.split} * v.depth) * v.depth * slice;
-    int64_t most = 0;
-    for (int64_t start = 0; start < share * v.split; start += share)
-      most = std::max(most, ceil_div(start + share, size) * terms - start / size * terms / 8 * 8);
-    return static_cast<int>(std::min<int64_t>(round_up(most, 8), 1 << 16));
-  }
-
-  Flow flow(const WgmmaBlock& v, const Sizes& sizes) const {
-    const int64_t all = sizes(rows);
-    const int64_t down =
-        is_grouped(step) ? likely_row_tiles(step, v.rows, sizes) : v.tiles_down(all);
-    return {.tiles = sizes(batches) * down * ceil_div(sizes(columns), v.columns),
-            .steps = ceil_div(sizes(slices), v.split * v.depth),
-            .x_bytes = static_cast<double>(v.depth * std::min<int64_t>(v.rows, all) * kSliceBytes),
-            .filled = static_cast<double>(slice_bytes()) / kSliceBytes};
-  }
-
-  // The two maps of sparse weights.
-  std::array<TensorView, 2> sparse_form(const Sizes& sizes) const {
-    const Operand &values = step.operand(Role::sparse_values),
-                  &positions = step.operand(Role::sparse_positions);
-    const int64_t count = sizes(slices), n = sizes(columns);
-    return {{{values, {{{slice, 1}, {n, sizes(values.strides[0])}, {count / 2, slice}, {}}}},
-             {positions, {{{32, 1}, {count, 32}, {n / 16, 32 * count}, {}}}}}};
-  }
-
-  // Of the box in which windows start, relative to the image's own: x, then y.
-  std::array<int64_t, 4> corners(const Sizes& sizes) const {
-    const Window& window = step.window;
-    auto upper = [&](int k) {
-      return sizes((step.shape[k + 1] - 1) * window.stride[k] - (x.shape[k + 1] - 1)) -
-             window.padding[k];
-    };
-    return {-window.padding[1], -window.padding[0], upper(1), upper(0)};
-  }
-
-  bool fits(const Sizes& sizes) const {
-    if (!weights(sizes).is_valid() || sizes(batches * rows) >= int64_t{1} << 30) return false;
-    // The kernel counts tiles in 32 bits, and a tile has 8 columns or more.
-    if (is_grouped(step) && sizes(rows) * ceil_div(sizes(columns), 8) >= int64_t{1} << 31)
-      return false;
-    if (!convolves) return matrix(x, rows, sizes).is_valid();
-    return image_view(x, sizes).is_valid() &&
-           std::ranges::all_of(corners(sizes), [](int64_t c) { return -128 <= c && c <= 127; });
-  }
-
-  const Step& step;
-  const Operand &x, &w;
-  bool convolves;
-  int slice, spread;
-  Expr channels, taps;
-  bool ragged;
-  Expr slices;
-};
+using Problem = WgmmaProblem;
 
 struct Variant : WgmmaBlock {
   bool rows_first = false;
-  int kept_steps = 0, held_terms = 0;
+  int kept_steps = 0, held_terms = 0, listed = 0;
 
   smem::Pipeline operands() const {
-    return {rows, columns, depth, spread, sparse, kept_steps, held_terms};
+    return {rows, columns, depth, spread, sparse, kept_steps, held_terms, spare_rows(), listed};
   }
+  int spare_rows() const { return splits_floats ? mma_columns() : 0; }
 };
 
 class WgmmaTactic : public Tactic {
@@ -147,9 +23,12 @@ class WgmmaTactic : public Tactic {
   WgmmaTactic(const std::shared_ptr<const Problem>& problem, const Variant& v)
       : p_(problem), v_(v) {
     family = "wgmma";
-    rivals_libraries = suits_few_rows = true;
-    const char* form = v.sparse ? "sparse " : v.spread > 1 ? "decoding " : "";
-    if (is_grouped(problem->step)) form = "grouped ";
+    suits_few_rows = true;
+    // For a long sum with few results, a library spreads float32 over more blocks.
+    rivals_libraries = !v.splits_floats;
+    std::string form = v.sparse ? "sparse " : v.spread > 1 ? "decoding " : "";
+    if (v.splits_floats) form = "float32 ";
+    if (is_grouped(problem->step)) form += "grouped ";
     code = fmt::format("wgmma {}{} depth {}{}{}", form, v.name(), v.depth,
                        v.rows_first ? " down" : "", v.kept_steps ? ", keeps weights" : "");
     name = code + v.settings();
@@ -165,33 +44,22 @@ class WgmmaTactic : public Tactic {
     out.line("constexpr int DEPTH = {}, SLICE_BYTES = {}, KEPT_STEPS = {};", v_.depth,
              p.slice_bytes(), v_.kept_steps);
     out.line("constexpr bool RAGGED = {}, ROWS_FIRST = {}, X_BATCHED = {}, W_BATCHED = {};",
-             p.ragged, v_.rows_first, p.batch_stride(p.x) != 0,
-             p.batch_stride(p.w) != 0 || is_grouped(task.step));
+             p.ragged, v_.rows_first, p.batch_stride(p.x) != 0, p.batch_stride(p.w) != 0);
     out.size_function("steps", ceil_div(p.slices, Expr(v_.split * v_.depth)));
     out.line("constexpr bool PROMOTES = {}, SPARSE = {};", promotes(task.step), v_.sparse);
     if (v_.sparse) write_sparse_wgmma(out, p.operand, v_.mma_columns());
     out.line("constexpr int SPREAD = {}, HELD_TERMS = {};", v_.spread, v_.held_terms);
+    out.line("constexpr int SPARE_ROWS = {}, LISTED = {}, HALVES = {};", v_.spare_rows(), v_.listed,
+             p.halves());
+    out.line("constexpr bool DEPTH_MAJOR = {};", is_depth_major(task.step));
     write_window(out);
-    const int operand_bytes = v_.operands().bytes(kMaxStages);
-    if (is_grouped(task.step)) {
-      const RowTable table{task, v_.rows};
-      write_row_groups(out, v_.rows);
-      table.write_address(out);
-      if (p.halves()) out.line("#define HALVES {}", p.halves());
-      return {v_.finish(out, "wgmma.cuh", operand_bytes, 2), table.generate(wide)};
-    }
-    if (v_.spread == 1) return {v_.finish(out, "wgmma.cuh", operand_bytes, v_.sparse ? 3 : 2)};
-    write_decoding(out);
-    out.line("constexpr bool BY_WARPS = {};", v_.decodes_by_warps());
-    write_wgmma(out, "wgmma_of_registers", p.operand, v_.rows, {.a_in_registers = true});
-    return {v_.finish(out, "wgmma_decoding.cuh", operand_bytes, 2)};
+    const char* file = write_product(out);
+    if (is_grouped(task.step)) write_row_groups(out, v_.rows);
+    out.line(R"(#define SCHEDULE "{}_tiles.cuh")", is_grouped(task.step) ? "listed" : "grid");
+    return {v_.finish(out, file, v_.operands().bytes(kMaxStages), v_.sparse ? 3 : 2)};
   }
 
   bool accepts(const Task&, const Sizes& sizes) const override { return p_->fits(sizes); }
-
-  int64_t scratch_bytes(const Task& task, const Sizes& sizes) const override {
-    return is_grouped(task.step) ? RowTable{task, v_.rows}.bytes(sizes) : 0;
-  }
 
   std::optional<double> estimate_at(const Task& task, const Sizes& sizes) const override {
     Flow flow = p_->flow(v_, sizes);
@@ -225,17 +93,37 @@ class WgmmaTactic : public Tactic {
       const auto [values, positions] = p.sparse_form(sizes);
       launch.maps.push_back(values.tiled(sizes, {v_.columns, v_.depth / 2, 1}));
       launch.maps.push_back(positions.tiled(sizes, {v_.depth, v_.columns / 16, 1}));
+    } else if (is_depth_major(task.step)) {
+      launch.maps.push_back(p.weights(sizes).tiled(sizes, {p.slice, 1, 1}));
     } else if (p.halves()) {
       launch.maps.push_back(p.weights(sizes).tiled(sizes, {8, 2, v_.columns / 16}));
     } else {
       const int own = p.ragged || v_.multicast > 1 ? 1 : v_.depth / v_.spread;
       launch.maps.push_back(p.weights(sizes).tiled(sizes, {v_.columns / v_.multicast, own, 1}));
     }
-    if (!is_grouped(task.step)) return {launch};
-    return {RowTable{task, v_.rows}.launch(kernels[1], sizes), launch};
+    return {launch};
   }
 
  private:
+  // Defines what only this kind of product needs, and gives the kernel's file.
+  const char* write_product(Source& out) const {
+    const Step& step = out.task().step;
+    if (v_.splits_floats) {
+      write_locators(out);
+      out.line("constexpr int RUN = {};",
+               std::min(run_length(step, Role::x), run_length(step, Role::w)));
+      write_wgmma(out, "wgmma_of_parts", DType::bf16, v_.mma_columns(), {.a_in_registers = true});
+      return "wgmma_float32.cuh";
+    }
+    if (is_depth_major(step))
+      write_wgmma(out, "transposing_wgmma", p_->operand, v_.columns, {.transposes_b = true});
+    if (v_.spread == 1) return "wgmma.cuh";
+    write_decoding(out);
+    out.line("constexpr bool BY_WARPS = {};", v_.decodes_by_warps());
+    write_wgmma(out, "wgmma_of_registers", p_->operand, v_.rows, {.a_in_registers = true});
+    return "wgmma_decoding.cuh";
+  }
+
   std::shared_ptr<const Problem> p_;
   Variant v_;
 };
@@ -245,6 +133,27 @@ bool can_decode_in_registers(const Task& task) {
   const Step& step = task.step;
   return suits_decoding(step) &&
          (!step.has_groups() || task.is_constant(step.operand(Role::group_scales).slot));
+}
+
+// Splitting pays, and is as accurate as a plain sum, only for sums of some length. For few rows or
+// columns, eager sums in a tree, which is more accurate than either.
+bool can_split_floats(const Task& task, const Sizes& sizes) {
+  const Step& step = task.step;
+  if (!task.architecture.has_wgmma || !step.operand(Role::w) || !needs_all_of_float32(step) ||
+      step.dequantizes())
+    return false;
+  const Contraction c(step);
+  return step.operand(Role::x).has_aligned_rows() && step.operand(Role::w).has_aligned_rows() &&
+         sizes(c.depth) >= 64 && sizes(c.rows) > 8 && sizes(c.columns) > 8;
+}
+
+// wgmma can transpose only 16-bit operands.
+bool can_read_depth_major(const Task& task) {
+  if (!task.architecture.has_wgmma || !is_depth_major(task.step)) return false;
+  Operand w = task.step.operand(Role::w);
+  std::swap(w.shape[1], w.shape[2]);
+  std::swap(w.strides[1], w.strides[2]);
+  return is_half(w.dtype) && w.has_aligned_rows() && task.step.operand(Role::x).has_aligned_rows();
 }
 
 class Proposer {
@@ -260,6 +169,7 @@ class Proposer {
     const int next_smaller = shape.spread > 1 && shape.rows > 8 ? shape.rows / 2 : shape.rows - 8;
     if (shape.swap && next_smaller >= p_->rows.range().max) return;
     if (p_->halves() && shape.columns % 16 != 0) return;
+    if (is_depth_major(task_.step) && (shape.swap || shape.columns % 64 != 0)) return;
     if (shape.multicast > 1 && rows <= shape.rows) return;
     // A matmul reads zeros past its depth, but a convolution would read past its window.
     if (slices % together != 0 && (p_->convolves || slices < 6L * together)) return;
@@ -267,11 +177,12 @@ class Proposer {
     if (!shape.suits(task_, flow.tiles)) return;
     Variant streaming{shape};
     streaming.rows_first = columns > rows && !is_grouped(task_.step);
+    streaming.listed = static_cast<int>(p_->most_groups());
     streaming.held_terms = p_->held_terms(shape);
     add_settings(streaming, flow, to);
 
     const int64_t processors = task_.architecture.multiprocessors;
-    flow.keeps_weights = load_.constant_weights && shape.spread == 1 &&
+    flow.keeps_weights = load_.constant_weights && shape.spread == 1 && !shape.splits_floats &&
                          p_->batch_stride(p_->w) == 0 && p_->slices.constant() &&
                          shape.split * shape.multicast == 1 && flow.steps <= 32 &&
                          flow.tiles > processors && across <= processors / 8;
@@ -289,8 +200,9 @@ class Proposer {
     const smem::Pipeline operands = v.operands();
     for (int resident : {2, 1}) {
       const int room = v.room(task_.step, resident) - operands.bytes(0);
+      const int most = v.splits_floats ? kMaxStages / 2 : 16;  // Its stages have more barriers.
       const int stages =
-          static_cast<int>(std::min<int64_t>({room / operands.stage_bytes(), 16, needed}));
+          static_cast<int>(std::min<int64_t>({room / operands.stage_bytes(), most, needed}));
       if (stages <= v.stages || stages < std::min<int64_t>(needed, v.depth > 1 ? 2 : 3)) continue;
       v.stages = stages;
       v.resident = few ? 1 : resident;
@@ -309,13 +221,25 @@ class Proposer {
   Load load_;
 };
 
+Tactics float32_tactics(const Task& task, const Sizes& sizes) {
+  const auto problem = std::make_shared<const Problem>(task.step);
+  Tactics tactics;
+  if (!problem->has_a_form_that_fits() || !problem->fits(sizes)) return tactics;
+  const Proposer proposer(task, problem, sizes);
+  for (const WgmmaBlock& shape : float32_shapes()) proposer.propose(shape, tactics);
+  return tactics;
+}
+
 }  // namespace
 
 Tactics wgmma_tactics(const Task& task, const Sizes& sizes) {
-  if (!suits_wgmma(task)) return {};
+  if (can_split_floats(task, sizes)) return float32_tactics(task, sizes);
+  if (!suits_wgmma(task) && !can_read_depth_major(task)) return {};
   const bool decodes = task.step.dequantizes();
-  Tactics tactics =
-      decodes ? after_unpacking(task, sizes, wgmma_tactics) : halo_tactics(task, sizes);
+  Tactics tactics;
+  // Unpacking would read the weights of all groups, though few may have rows.
+  if (!is_grouped(task.step))
+    tactics = decodes ? after_unpacking(task, sizes, wgmma_tactics) : halo_tactics(task, sizes);
   if (decodes && !can_decode_in_registers(task)) return tactics;
   const auto problem = std::make_shared<const Problem>(task.step);
   if (!problem->has_a_form_that_fits() || !problem->fits(sizes)) return tactics;

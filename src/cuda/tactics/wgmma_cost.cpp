@@ -59,7 +59,14 @@ class Model {
            waves_ * v_.depth * kSliceBytes * v_.columns * density_ / v_.spread;
   }
 
+  // See kernels/wgmma_float32.cuh. Each slab of 64 rows takes 12 instructions.
+  double float32_stage_cycles() const {
+    const double products = 6 * v_.mma_columns() * (flow_.filled > 0.5 ? 1 : 0.5);
+    return soft_max({v_.mma_rows() / 64.0 * (products + r_.wgmma_split_floats), latency_cycles()});
+  }
+
   double stage_cycles() const {
+    if (v_.splits_floats) return float32_stage_cycles();
     // An instruction of n columns takes n / 2 cycles of the tensor cores, and reads its operands
     // from shared memory in 16 + n / 4.
     const double n = v_.mma_columns();
@@ -125,7 +132,7 @@ Load::Load(const Task& task, const Sizes& sizes)
   const Operand &x = step.operand(Role::x), &w = step.operand(Role::w);
   weight_bytes = static_cast<double>(sizes(weights_read(step)) * byte_size(w.dtype));
   is_ragged = sizes(w.shape.back()) * byte_size(w.dtype) % kSliceBytes != 0;
-  if (step.op == Op::grouped_matmul) setup = rates.loops_launch;
+  if (step.op == Op::grouped_matmul) setup = rates.wgmma_list_groups;
   if (step.dequantizes()) {
     decoding = w.dtype == DType::i8 ? rates.wgmma_decode_int8 : rates.wgmma_decode_other;
     if (step.has_groups()) decoding += rates.wgmma_decode_groups;

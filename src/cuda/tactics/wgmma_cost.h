@@ -12,7 +12,7 @@ struct Load {
   double processors, weight_bytes, other_bytes;
   double epilogue;      // Cycles for each result.
   double decoding = 0;  // Cycles that a warp takes for 16 columns of a slice of x.
-  double setup = 0;     // Microseconds for a kernel that must run first.
+  double setup = 0;     // Microseconds before the first fetch.
   bool constant_weights, is_ragged;
 };
 

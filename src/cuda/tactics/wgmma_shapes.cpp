@@ -50,6 +50,21 @@ std::vector<WgmmaBlock> dense_shapes() {
   return shapes;
 }
 
+// A thread holds one slab's sums twice, and the parts of its left operand.
+std::vector<WgmmaBlock> float32_shapes() {
+  std::vector<WgmmaBlock> shapes;
+  auto add = [&](const WgmmaTile& tile) {
+    shapes.emplace_back(tile.cooperative(), 1).splits_floats = true;
+  };
+  for (int n : {16, 32, 48, 64, 96, 128, 144, 160}) add(tile_of(128, n));
+  for (int n : {32, 64}) add(tile_of(256, n));
+  for (int split : {2, 4})
+    for (int n : {32, 64, 96}) add(tile_of(128, n).split_by(split));
+  for (int split : {1, 2, 4, 8})
+    for (int m : {16, 32, 64}) add(tile_of(m, 128).swapped().split_by(split));
+  return shapes;
+}
+
 // Only wgmma's first operand can be sparse, so all tiles are swapped. A slice of the kept weights
 // meets two of x.
 std::vector<WgmmaBlock> sparse_shapes() {

@@ -30,6 +30,7 @@ std::string sums_in_registers(const Ints& sums, char kind) {
 
 int WgmmaTile::threads() const {
   const int consumers = 128 * groups * teams;
+  if (splits_floats) return consumers + 128;
   return consumers + (consumers == 256 && accumulators() >= 48 ? 128 : 32);
 }
 

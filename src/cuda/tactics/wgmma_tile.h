@@ -13,6 +13,7 @@ struct WgmmaTile {
   int rows = 0, columns = 0;
   bool swap = false;
   int groups = 1, teams = 1, split = 1, multicast = 1;
+  bool splits_floats = false;  // Into parts: see kernels/wgmma_float32.cuh.
 
   // The same tile, with the weights as wgmma's 64-row operand.
   WgmmaTile swapped() const;
@@ -68,6 +69,7 @@ struct WgmmaBlock : WgmmaTile {
 
 // The choices that are worth trying.
 std::vector<WgmmaBlock> dense_shapes();
+std::vector<WgmmaBlock> float32_shapes();
 std::vector<WgmmaBlock> sparse_shapes();
 std::vector<WgmmaBlock> decoding_shapes(int spread);
 std::vector<Release> releases(bool one_tile_each);

@@ -61,6 +61,27 @@ void sum_again_without_gaps(std::vector<T>& sums, const std::vector<T>& a, const
   }
 }
 
+// Dequantizes the weights of one column, which begin at the element `start` of w. `column` is its
+// row of the group scales.
+template <class T>
+void decode_column(const Job& job, const Tensor& w, int64_t start, int64_t column, T* to) {
+  const DType dtype = job.step.operand(Role::x).dtype;
+  const int64_t depth = w.shape.back() * weights_per_element(dtype, w.dtype);
+  if (w.dtype != DType::u8) w.load(start, to, depth);
+  const auto* bytes = reinterpret_cast<const uint8_t*>(w.data) + start;
+  for (int64_t k = 0; w.dtype == DType::u8 && k < depth; k++)
+    to[k] = static_cast<T>(((bytes[k / 2] >> k % 2 * 4 & 15) ^ 8) - 8);
+  if (!job.step.has_groups()) return;
+  const Tensor groups(job, Role::group_scales);
+  const int64_t size = depth / groups.shape[1];
+  for (int64_t i = 0; i < groups.shape[1]; i++) {
+    T terms[2] = {};
+    groups.load(column * groups.strides[0] + i * groups.strides[1], terms, groups.shape[2]);
+    for (T& weight : std::span(to + i * size, size)) weight = weight * terms[0] + terms[1];
+  }
+  cast(DType::f32, dtype, to, to, depth);
+}
+
 class Contraction {
  public:
   explicit Contraction(const Job& job)
@@ -155,23 +176,8 @@ class Contraction {
   std::vector<T> decoded(int64_t first, int64_t count) const {
     const int64_t depth = a_.shape[2];
     std::vector<T> result(count * depth);
-    if (b_.dtype != DType::u8) result = b_.rows<T>(0, first, count);
-    for (int64_t r = 0; b_.dtype == DType::u8 && r < count; r++) {
-      const auto* bytes = reinterpret_cast<const uint8_t*>(b_.data) + (first + r) * b_.strides[1];
-      for (int64_t k = 0; k < depth; k++)
-        result[r * depth + k] = static_cast<T>(((bytes[k / 2] >> k % 2 * 4 & 15) ^ 8) - 8);
-    }
-    if (!job_.step.has_groups()) return result;
-    const Tensor groups(job_, Role::group_scales);
-    const int64_t size = depth / groups.shape[1];
-    for (int64_t i = 0; i < count * groups.shape[1]; i++) {
-      T terms[2] = {};
-      groups.load((first + i / groups.shape[1]) * groups.strides[0] +
-                      i % groups.shape[1] * groups.strides[1],
-                  terms, groups.shape[2]);
-      for (T& w : std::span(result).subspan(i * size, size)) w = w * terms[0] + terms[1];
-    }
-    cast(DType::f32, a_.dtype, result.data(), result.data(), std::ssize(result));
+    for (int64_t r = 0; r < count; r++)
+      decode_column(job_, b_, (first + r) * b_.strides[1], first + r, &result[r * depth]);
     return result;
   }
 
@@ -197,14 +203,22 @@ class Contraction {
 };
 
 // The weights of these columns in one group of a grouped matmul.
-std::vector<float> weights_of_group(const Tensor& w, int64_t group, int64_t first, int64_t count) {
-  const int64_t depth = w.shape.back();
+std::vector<float> weights_of_group(const Job& job, int64_t group, int64_t first, int64_t count) {
+  const Tensor w(job, Role::w);
+  const int64_t depth = job.sizes(job.step.operand(Role::x).shape[2]);
+  const int64_t columns = job.sizes(job.step.shape[2]);
   std::vector<float> result(count * depth);
   for (int64_t i = 0; i < count; i++) {
     int64_t column = first + i, start = group * w.strides[0];
     for (size_t k = w.shape.size() - 2; k > 0; column /= w.shape[k], k--)
       start += column % w.shape[k] * w.strides[k];
-    w.load(start, result.data() + i * depth, depth);
+    float* const to = result.data() + i * depth;
+    if (job.step.dequantizes()) {
+      decode_column(job, w, start, group * columns + first + i, to);
+    } else {
+      const int64_t run = w.strides.back() == 1 ? depth : 1;
+      for (int64_t k = 0; k < depth; k += run) w.load(start + k * w.strides.back(), to + k, run);
+    }
   }
   return result;
 }
@@ -229,7 +243,7 @@ void multiply_groups(const Job& job) {
     std::vector<float> result(tile.rows * tile.columns);
     if (group < groups)
       result = multiply(x.rows<float>(0, tile.first_row, tile.rows),
-                        weights_of_group(w, group, tile.first_column, tile.columns), tile.rows,
+                        weights_of_group(job, group, tile.first_column, tile.columns), tile.rows,
                         tile.columns, x.shape[2]);
     tile.values = result.data();
     run_epilogue(job, tile);

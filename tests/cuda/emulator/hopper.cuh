@@ -31,6 +31,9 @@ inline void prefetch_box(const TensorMap&, int4) {}
 inline void load_box(u32 to, u32 barrier, const TensorMap& map, int4 at) {
   emulator::load_box(to, barrier, &map, &at.x);
 }
+inline void load_box_once(u32 to, u32 barrier, const TensorMap& map, int4 at) {
+  load_box(to, barrier, map, at);
+}
 inline void multicast_box(u32 to, u32 barrier, const TensorMap& map, int4 at) {
   EACH(l, 2) load_box(in_block(l, to), in_block(l, barrier), map, at);
 }

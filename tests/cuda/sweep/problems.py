@@ -101,8 +101,9 @@ def grouped_matmul(p, *_):
     most, groups = p.one_of(9, 150, 300), p.one_of(p.size(8), p.size(8), p.size(70))
     rows, is_gated = p.varying(most, may_be_empty=True), p.chance(0.3)
     columns, depth = p.size(144, 16 if is_gated else 1), p.size(136, p.one_of(1, 8, 8))
+    stored, group = p.one_of(None, None, None, "u8", "i8", "e4m3"), p.one_of(32, 32, 64, 128)
+    depth = group * p.size(5) if stored else depth
     x = p.strided(dtype, [1, rows, depth])
-    w = p.one_of(p.weight, p.weight, p.strided)(dtype, [groups, columns, depth])
     count = p.calls[-1].get(rows, rows)
     beside_edges = among([n + k for n in (0, 16, 32, 64, 128) for k in (-1, 0, 1)])
     offsets = p.one_of(
@@ -112,7 +113,14 @@ def grouped_matmul(p, *_):
         lambda shape: torch.arange(1, shape[0] + 1),  # One row each: the most tiles.
         among([0, 1, count // 2, count, -1, -(2**31), 2**31 - 1]),
     )
-    y = p.grouped_matmul(x, w, offsets, attributes, p.one_of(dtype, dtype, "f32"))
+    if stored:
+        y = p.grouped_decoding(x, groups, columns, offsets, stored, group, p.one_of(1, 2))
+    else:
+        if p.chance(0.25):
+            w = p.permute(p.strided(dtype, [groups, depth, columns]), [0, 2, 1])
+        else:
+            w = p.one_of(p.weight, p.weight, p.strided)(dtype, [groups, columns, depth])
+        y = p.grouped_matmul(x, w, offsets, attributes, p.one_of(dtype, dtype, "f32"))
     p.finish(p.gate(y) if is_gated else y)
 
 
