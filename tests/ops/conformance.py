@@ -22,7 +22,13 @@ UNINITIALIZED = re.compile(r"(new_)?empty(_.*)?|torch.ops.aten._efficient_attent
 # Among equal values these may name any, so their positions are judged by what they point at.
 ANY_POSITION = {"topk", "kthvalue", "median", "nanmedian", "mode", "sort"}
 # Repeating their rows makes inputs for which the result is not defined.
-STRUCTURED = {"linalg.cholesky_ex", "lu", "lu_unpack", "nn.functional.embedding_bag"}
+STRUCTURED = {
+    "linalg.cholesky_ex",
+    "lu",
+    "lu_unpack",
+    "nn.functional.embedding_bag",
+    "searchsorted",
+}
 
 
 class Status(enum.IntEnum):

@@ -83,7 +83,8 @@ def _sample_of(name, dtype, given):
 
     shown = [f"{x.dtype}{list(x.shape)}" if torch.is_tensor(x) else x for x in leaves]
     text = str(structure.unflatten(shown)).replace("torch.", "").replace("'", "")
-    return Sample(name, dtype, text, function, [leaves[k].detach() for k in places], given.kwargs)
+    keywords = given.kwargs | ({"dim": given.args[0]} if name == "argsort" and given.args else {})
+    return Sample(name, dtype, text, function, [leaves[k].detach() for k in places], keywords)
 
 
 def samples(name, dtype, device, most=None, seed=0):
