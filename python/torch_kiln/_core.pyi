@@ -77,6 +77,7 @@ class Lowering:
         *,
         tf32_matmul: bool,
         tf32_conv: bool,
+        tf32_rnn: bool = False,
         max_depth: int | None = None,
         saturates_e4m3: bool = False,
     ) -> None: ...

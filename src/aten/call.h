@@ -86,7 +86,7 @@ class Arg {
 using Args = Arg::List;
 
 struct Options {
-  bool tf32_matmul = false, tf32_conv = false;
+  bool tf32_matmul = false, tf32_conv = false, tf32_rnn = false;
   // A contraction is `wide` while this is set, and if its sums have more terms than `max_depth`.
   bool wide = false;
   int64_t max_depth = kMaxSize;
@@ -99,6 +99,9 @@ struct Options {
   }
   Rounding for_conv(Expr depth) const {
     return {tf32_conv, for_matmul(depth).full_precision, sparse};
+  }
+  Rounding for_recurrence(Expr depth) const {
+    return {tf32_rnn, for_matmul(depth).full_precision, sparse};
   }
 };
 

@@ -1,37 +1,39 @@
-// LSTM, GRU and plain recurrent layers. The input's part of all steps is one matmul.
-#include "aten/control.h"
+// LSTM, GRU and plain recurrent layers. The input's part of all steps and both directions is one
+// matmul, and the rest of a layer is one recurrence.
 #include "aten/families.h"
+#include "ir/recurrence.h"
 
 namespace kiln::aten {
 namespace {
 
-// Up to this many steps are written out, and run in one launch with no work for the host.
-constexpr int64_t kMostUnrolled = 64;
+Cell cell_of(const Call& c) {
+  if (c.op.starts_with("lstm")) return Cell::lstm;
+  if (c.op.starts_with("gru")) return Cell::gru;
+  return c.op.starts_with("rnn_tanh") ? Cell::tanh : Cell::relu;
+}
 
-struct Cell {
-  Val input_weight, hidden_weight, input_bias, hidden_bias, projection;
+// Of one direction. The last three are optional.
+struct Weights {
+  Val input, hidden, input_bias, hidden_bias, projection;
 
-  Val from_input(const Call& c, Val x) const { return linear(c, x, input_weight, input_bias); }
+  // All that is simply added to the gates.
+  Val outer_bias(Cell cell) const {
+    if (!hidden_bias) return input_bias ? input_bias.widen() : Val();
+    Val added = hidden_bias.widen();
+    if (cell == Cell::gru)
+      added = added.slice(0, 0, hidden.size(1) * 2)
+                  .padded_view(added.shape(), axes_of(added.shape()), 0);
+    return input_bias ? input_bias.widen() + added : added;
+  }
 
-  // The state is the output, and for an LSTM also the cell's memory.
-  Vals step(const Call& c, Val input, const Vals& state) const {
-    const Val x = input.widen(), h = linear(c, state[0], hidden_weight, hidden_bias).widen();
-    const DType type = input.dtype();
-    const int64_t last = x.rank() - 1;
-    auto gate = [&](Val all, int k) {
-      return all.slice(last, state.back().size(-1) * k, state.back().size(-1));
-    };
-    if (c.op.starts_with("gru")) {
-      const Val fresh = tanh(gate(x, 2) + sigmoid(gate(x + h, 0)) * gate(h, 2));
-      return {(fresh + sigmoid(gate(x + h, 1)) * (state[0].widen() - fresh)).narrow(type)};
-    }
-    const Val sum = x + h;
-    if (c.op.starts_with("rnn"))
-      return {(c.op.starts_with("rnn_tanh") ? tanh(sum) : maximum(sum, 0)).narrow(type)};
-    const Val memory =
-        sigmoid(gate(sum, 1)) * state[1].widen() + sigmoid(gate(sum, 0)) * tanh(gate(sum, 2));
-    const Val output = (sigmoid(gate(sum, 3)) * tanh(memory)).narrow(type);
-    return {projection ? linear(c, output, projection, {}) : output, memory.narrow(type)};
+  // A GRU's reset gate multiplies this part.
+  Val inner_bias(Cell cell) const {
+    if (cell != Cell::gru || !hidden_bias) return {};
+    return hidden_bias.widen().slice(0, hidden.size(1) * 2, hidden.size(1));
+  }
+
+  Direction spelled_out(Cell cell, Rounding rounding, bool is_reversed) const {
+    return {cell, hidden.node(), inner_bias(cell).node(), projection.node(), rounding, is_reversed};
   }
 };
 
@@ -39,70 +41,121 @@ Vals operands(const Call& c, const Args& given) {
   return mapped(given, [&](const Arg& x) { return x ? c.as(x, c.dtype()) : Val(); });
 }
 
-// Runs over x[steps, batch, features], leaves the last state in `state`, and gives every output.
-Val run(const Call& c, const Cell& cell, Val x, bool is_reversed, Vals& state) {
-  const Expr steps = x.size(0);
-  const Val inputs = cell.from_input(c, x);
-  auto time = [&](const Trip& trip) { return is_reversed ? trip.reversed(steps) : trip; };
-  if (steps.constant() && *steps.constant() <= kMostUnrolled) {
-    Vals outputs;
-    state = repeat(c.context, steps, kMostUnrolled, state, [&](const Trip& trip, const Vals& now) {
-      const Vals next = cell.step(c, time(trip).select(inputs, 0), now);
-      outputs.insert(is_reversed ? outputs.begin() : outputs.end(), next[0]);
-      return next;
-    });
-    return stack(outputs, 0);
+// One layer, with the weights of each direction. Each part of a state is [B, D, H].
+class Layer {
+ public:
+  Layer(const Call& c, std::vector<Weights> weights)
+      : c_(c), b_(c.builder()), cell_(cell_of(c)), weights_(std::move(weights)) {}
+
+  // x[.., .., features] -> [.., .., D, G * H]
+  Val from_input(Val x) const {
+    const Val w = concat(mapped(weights_, std::mem_fn(&Weights::input)), 0);
+    const Vals biases = mapped(weights_, [&](const Weights& own) { return own.outer_bias(cell_); });
+    const Val rows = x.reshape({1, x.size(0) * x.size(1), x.size(2)});
+    const Val all = {b_, b_.matmul(rows.node(), w.unsqueeze(0).node(),
+                                   biases[0] ? concat(biases, 0).node() : nullptr,
+                                   c_.context.options.for_recurrence(x.size(2)))};
+    return all.reshape({x.size(0), x.size(1), directions(), weights_[0].input.size(0)});
   }
-  state.push_back(x.like(0).broadcast(joined({steps}, state[0].shape())));
-  state = repeat(c.context, steps, 0, state, [&](const Trip& trip, const Vals& now) {
-    const Vals next =
-        cell.step(c, time(trip).select(inputs, 0), sublist(now, 0, std::ssize(now) - 1));
-    return joined(next, {time(trip).put(now.back(), next[0])});
+
+  // Gives the outputs[T, B, D, H] for x[T, B, D, G * H], and leaves the last state in `state`.
+  Val run(Val x, Vals& state) const {
+    return weights_[0].projection ? run_spelled_out(x, state) : run_whole(x, state);
+  }
+
+ private:
+  int64_t directions() const { return std::ssize(weights_); }
+  Rounding rounding() const { return c_.context.options.for_recurrence(weights_[0].hidden.size(1)); }
+
+  Val run_whole(Val x, Vals& state) const {
+    const Val w = stack(mapped(weights_, std::mem_fn(&Weights::hidden)), 0);
+    const Vals biases = mapped(weights_, [&](const Weights& own) { return own.inner_bias(cell_); });
+    const Val all = {
+        b_, recurrence(b_, cell_, x.node(), w.node(), biases[0] ? stack(biases, 0).node() : nullptr,
+                       stack(state, 0).node(), rounding())};
+    const Expr steps = x.size(0);
+    state[0] = stack(mapped(sequence(0, directions()),
+                            [&](int64_t k) { return all.select(0, k ? 0 : steps - 1).select(1, k); }),
+                     1);
+    if (cell_ == Cell::lstm) state[1] = all.select(0, steps);
+    return all.slice(0, 0, steps);
+  }
+
+  Val run_spelled_out(Val x, Vals& state) const {
+    Values outputs;
+    std::vector<Values> finals(state.size());
+    for (int64_t k = 0; k < directions(); ++k) {
+      Values own = mapped(state, [&](Val part) { return part.select(1, k).node(); });
+      const Direction direction = weights_[k].spelled_out(cell_, rounding(), k == 1);
+      outputs.push_back(direction.run(b_, x.select(2, k).node(), own));
+      for (size_t part = 0; part < own.size(); ++part) finals[part].push_back(own[part]);
+    }
+    state = mapped(finals, [&](const Values& parts) { return Val(b_, stacked(b_, parts, 1)); });
+    return {b_, stacked(b_, outputs, 2)};
+  }
+
+  const Call& c_;
+  Builder& b_;
+  Cell cell_;
+  std::vector<Weights> weights_;
+};
+
+// Of each layer in turn, and in it of each direction.
+std::vector<Weights> weights_of(const Call& c, int64_t count) {
+  const Vals all = operands(c, c["params"].list());
+  const int64_t each = std::ssize(all) / count;
+  const bool has_biases = c["has_biases"].flag();
+  return mapped(sequence(0, count), [&](int64_t k) {
+    const Vals w = sublist(all, k * each, (k + 1) * each);
+    return Weights{w[0], w[1], has_biases ? w[2] : Val(), has_biases ? w[3] : Val(),
+                   each % 2 == 1 ? w.back() : Val()};
   });
-  const Val outputs = state.back();
-  state.pop_back();
-  return outputs;
 }
 
 Args layers(const Call& c) {
   if (c["batch_sizes"]) fail<Unsupported>("packed sequences are not supported");
   const int64_t depth = c["num_layers"].integer(), directions = c["bidirectional"].flag() ? 2 : 1;
-  const Vals initial = operands(c, c["hx"].list()), weights = operands(c, c["params"].list());
-  const int64_t each = std::ssize(weights) / (depth * directions);
+  const Vals initial = operands(c, c["hx"].list());
+  const std::vector<Weights> weights = weights_of(c, depth * directions);
   const bool is_batch_first = c["batch_first"].flag();
   const double dropout = c["train"].flag() ? c["dropout"].real() : 0;
   Val x = c.as(c[0], c.dtype());
-  if (is_batch_first) x = x.move_axis(0, 1);
-  c.builder().require_le(1, x.size(0), "a recurrent layer takes at least one step");
+  const Expr steps = x.size(is_batch_first ? 1 : 0), batch = x.size(is_batch_first ? 0 : 1);
+  c.builder().require_le(1, steps, "a recurrent layer takes at least one step");
 
   std::vector<Vals> finals(initial.size());
-  for (int64_t layer = 0; layer < depth; ++layer) {
-    if (layer > 0 && dropout > 0)
+  for (int64_t first = 0; first < depth * directions; first += directions) {
+    if (first > 0 && dropout > 0)
       x = dropped(c, x.widen(), dropout, x.shape()).first.narrow(x.dtype());
-    Vals outputs;
-    for (int64_t k = layer * directions; k < (layer + 1) * directions; ++k) {
-      const Vals w = sublist(weights, k * each, (k + 1) * each);
-      const bool has_biases = c["has_biases"].flag();
-      const Cell cell{w[0], w[1], has_biases ? w[2] : Val(), has_biases ? w[3] : Val(),
-                      each % 2 == 1 ? w.back() : Val()};
-      Vals state = mapped(
-          initial, [&](Val all) { return all.select(0, k).broadcast({x.size(1), all.size(2)}); });
-      outputs.push_back(run(c, cell, x, k % directions == 1, state));
-      for (size_t part = 0; part < state.size(); ++part) finals[part].push_back(state[part]);
-    }
-    x = concat(outputs, 2);
+    const Layer layer(c, sublist(weights, first, first + directions));
+    // The matmul takes the rows as they lie, so a batch-first input needs no copy.
+    Val gates = layer.from_input(x);
+    if (first == 0 && is_batch_first) gates = gates.move_axis(0, 1);
+    Vals state = mapped(initial, [&](Val all) {
+      return all.slice(0, first, directions).move_axis(0, 1).broadcast({batch, directions, all.size(2)});
+    });
+    const Val outputs = layer.run(gates, state);
+    x = outputs.reshape({steps, batch, outputs.size(3) * directions});
+    for (size_t part = 0; part < state.size(); ++part)
+      finals[part].push_back(state[part].move_axis(1, 0));
   }
   Args results{is_batch_first ? x.move_axis(0, 1) : x};
-  for (const Vals& all : finals) results.emplace_back(stack(all, 0));
+  for (const Vals& all : finals) results.emplace_back(concat(all, 0));
   return results;
 }
 
+// PyTorch runs these on plain matmuls, not in cuDNN.
 Arg single_step(const Call& c) {
-  const Vals w = operands(c, sublist(c.args, 2, 6));
-  const Cell cell{w[0], w[1], w[2], w[3]};
-  const Vals state =
-      cell.step(c, cell.from_input(c, c.as(c[0], c.dtype())), operands(c, c["hx"].list()));
-  return state.size() == 1 ? Arg(state[0]) : Args(state.begin(), state.end());
+  const Vals given = operands(c, sublist(c.args, 2, 6));
+  const Weights w{given[0], given[1], given[2], given[3]};
+  const Cell cell = cell_of(c);
+  const Val x = linear(c, c.as(c[0], c.dtype()), w.input, w.outer_bias(cell));
+  const Direction direction =
+      w.spelled_out(cell, c.context.options.for_matmul(w.hidden.size(1)), false);
+  const Args state =
+      mapped(direction.step(c.builder(), x.node(), nodes_of(operands(c, c["hx"].list()))),
+             [&](Value part) { return Arg(Val(c.builder(), part)); });
+  return state.size() == 1 ? state[0] : state;
 }
 
 }  // namespace

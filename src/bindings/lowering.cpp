@@ -137,15 +137,16 @@ void bind_lowering(nb::module_& m) {
   lowering
       .def(
           "__init__",
-          [](Lowering* self, bool tf32_matmul, bool tf32_conv, std::optional<int64_t> max_depth,
-             bool saturates_e4m3) {
+          [](Lowering* self, bool tf32_matmul, bool tf32_conv, bool tf32_rnn,
+             std::optional<int64_t> max_depth, bool saturates_e4m3) {
             new (self) Lowering({.tf32_matmul = tf32_matmul,
                                  .tf32_conv = tf32_conv,
+                                 .tf32_rnn = tf32_rnn,
                                  .max_depth = max_depth.value_or(kMaxSize),
                                  .saturates_e4m3 = saturates_e4m3});
           },
-          nb::kw_only(), "tf32_matmul"_a, "tf32_conv"_a, "max_depth"_a = nb::none(),
-          "saturates_e4m3"_a = false)
+          nb::kw_only(), "tf32_matmul"_a, "tf32_conv"_a, "tf32_rnn"_a = false,
+          "max_depth"_a = nb::none(), "saturates_e4m3"_a = false)
       .def("set_wide", &Lowering::set_wide)
       .def("set_sparse", &Lowering::set_sparse)
       .def_static("has_rule", &aten::has_rule)

@@ -1,6 +1,7 @@
 #include "cuda/backend.h"
 
 #include "cuda/launcher.h"
+#include "cuda/tactics/recurrence_variants.h"
 #include "cuda/tuner.h"
 
 namespace kiln::cuda {
@@ -12,6 +13,7 @@ PassOptions pass_options_for(const Architecture& architecture) {
                 return architecture.multiplies(dtype) &&
                        has_attention_kernel(dtype, head, value_head);
               },
+          .fuses_recurrence = [=](const Node& x) { return is_worth_fusing(x, architecture); },
           .multiplies_fp8 = architecture.multiplies(DType::e4m3),
           .multiplies_sparse = architecture.has_wgmma,
           .parallelism = architecture.multiprocessors};

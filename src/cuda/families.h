@@ -8,6 +8,7 @@ namespace kiln::cuda {
 // Each gives the tactics of its family that can run the task at these sizes, or none.
 Tactics loop_tactics(const Task& task, const Sizes& sizes);
 Tactics scan_tactics(const Task& task, const Sizes& sizes);
+Tactics recurrence_tactics(const Task& task, const Sizes& sizes);
 Tactics sort_tactics(const Task& task, const Sizes& sizes);
 Tactics user_tactics(const Task& task, const Sizes& sizes);
 Tactics nms_tactics(const Task& task, const Sizes& sizes);
@@ -33,7 +34,7 @@ inline constexpr NamedFamily kFamilies[] = {
     {"wgmma", wgmma_tactics}, {"flash", flash_tactics}, {"cublaslt", cublaslt_tactics},
     {"cudnn", cudnn_tactics}, {"sort", sort_tactics},   {"nms", nms_tactics},
     {"cufft", cufft_tactics}, {"user", user_tactics},   {"stem", stem_tactics},
-    {"thin", thin_tactics},   {"nccl", nccl_tactics},
+    {"thin", thin_tactics},   {"nccl", nccl_tactics},   {"recurrence", recurrence_tactics},
 };
 
 }  // namespace kiln::cuda

@@ -140,6 +140,22 @@ KILN_RATE(scan_launch, 1.5, "us")
 KILN_RATE(scan_round, 0.6, "us")
 KILN_RATE(scan_strided_round, 2, "us")
 
+// tactics/recurrence_variants.cpp. A turn is one step for some rows of the batch.
+KILN_RATE(recurrence_launch, 3, "us")
+KILN_RATE(recurrence_grid_launch, 5, "us")  // More for a cooperative launch, and the one before it.
+KILN_RATE(recurrence_fetch, 35, "bytes/cycle")  // From L2: the weights, and outputs of a grid.
+KILN_RATE(recurrence_mma, 6.5, "cycles")        // For a scheduler to issue one.
+KILN_RATE(recurrence_mma_latency, 30, "cycles")
+KILN_RATE(recurrence_turn, 400, "cycles")
+KILN_RATE(recurrence_cell, 150, "cycles")  // For each of a thread's cells.
+KILN_RATE(recurrence_cluster_latency, 500, "cycles")
+KILN_RATE(recurrence_cluster_send, 14, "bytes/cycle")
+KILN_RATE(recurrence_cluster_fit, 0.85, "share")  // Of the multiprocessors that clusters can use.
+KILN_RATE(recurrence_grid_latency, 1400, "cycles")
+// A step that is spelled out as a matmul and a loop, in one direction.
+KILN_RATE(recurrence_spelled_step, 5, "us")
+KILN_RATE(recurrence_spelled_share, 0.6, "share")  // Of the rates of the vendor's matmuls.
+
 // tactics/sort.cpp
 KILN_RATE(sort_launch, 2, "us")
 KILN_RATE(sort_stage, 0.05, "us")       // Of the bitonic network.

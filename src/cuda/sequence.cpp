@@ -32,7 +32,7 @@ void Sequence::add(const Step& step, const Pattern& pattern, Control control) {
     launch.control.fault = control.fault;
     launch.control.fault_code = control.fault_code;
     launch.control.worst_case = control.worst_case;
-    launches_.push_back({std::move(launch), steps_.size(), overlaps_});
+    append(std::move(launch), steps_.size());
   }
   ensure(launches_.size() > first, "a step launches nothing");
   // Kernels read their constants before they wait, so those must be complete when any starts.
@@ -52,6 +52,13 @@ void Sequence::add(const Step& step, const Pattern& pattern, Control control) {
   step_scratch_ = std::max(step_scratch_, pattern.scratch_bytes);
 }
 
+// A cooperative launch needs room for all its blocks at once, so it overlaps with no other.
+void Sequence::append(Launch launch, size_t step) {
+  const bool stands_apart =
+      launch.is_cooperative || (!launches_.empty() && launches_.back().launch.is_cooperative);
+  launches_.push_back({std::move(launch), step, overlaps_ && !stands_apart});
+}
+
 bool Sequence::overtake_if_possible() {
   Entry& entry = launches_.back();
   if (!entry.overlaps) return false;
@@ -64,7 +71,7 @@ bool Sequence::overtake_if_possible() {
 
 void Sequence::assert_no_fault(const Assertion& assertion, FaultWord word) {
   if (!can_fault_) return;
-  launches_.push_back({assertion.launch(word), steps_.size() - 1, overlaps_});
+  append(assertion.launch(word), steps_.size() - 1);
   // Beside the last steps, it adds nothing to the length of a call.
   if (!last_wave_can_fault_) overtake_if_possible();
   launches_.back().launch.place({assertion.messages()});

@@ -56,6 +56,7 @@ class Sequence {
     bool moves;
     const Origin* origin;
   };
+  void append(Launch launch, size_t step);
   void enqueue(Entry& entry, CUstream stream);
   // Lets the last launch run beside the one before it. Gives whether it could.
   bool overtake_if_possible();

@@ -171,6 +171,8 @@ class Analysis {
                              x->operand(Role::query)->shape[1] == x->operand(Role::key)->shape[1])
                    ? axis
                    : -1;
+      case Op::recurrence:
+        return axis == 1 && x->in[operand]->rank() == 4 ? 1 : -1;
       case Op::call:
         return x->calls<Fft>() && axis == 0 ? 0 : -1;
       default:

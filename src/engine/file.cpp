@@ -18,7 +18,9 @@ constexpr int64_t kBlockBytes = 4 << 20, kMaxGraphBytes = 64 << 20;
 
 // A file gets the oldest version that has all its ops, so that older releases can read it.
 uint32_t oldest_format_for(std::string_view graph) {
-  return graph.find(" = grouped_matmul(") == graph.npos ? 1 : 2;
+  for (const char* added : {" = grouped_matmul(", " = recurrence("})
+    if (graph.find(added) != graph.npos) return 2;
+  return 1;
 }
 
 [[noreturn]] void refuse_foreign(std::string_view bytes) {

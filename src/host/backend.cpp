@@ -62,6 +62,8 @@ class HostLauncher : public Launcher {
       for (const Loop& loop : step.loops) run_copies(job, loop);
     } else if (step.op == Op::attention) {
       run_attention(job);
+    } else if (step.op == Op::recurrence) {
+      run_recurrence(job);
     } else if (step.op == Op::scan) {
       run_scan(job);
     } else if (step.op == Op::sort) {
@@ -102,7 +104,10 @@ class HostBackend : public Backend {
  public:
   explicit HostBackend(int threads) : threads_(threads) {}
 
-  PassOptions pass_options() const override { return {.fuses_attention = has_attention_kernel}; }
+  PassOptions pass_options() const override {
+    return {.fuses_attention = has_attention_kernel,
+            .fuses_recurrence = [](const Node&) { return true; }};
+  }
   void compile(const Plan& plan, std::vector<Sizes>) override {
     for (const auto* steps : {&plan.prepare, &plan.run})
       for (const Step& step : *steps)

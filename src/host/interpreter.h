@@ -25,6 +25,7 @@ void run_epilogue(const Job& job, const Tile& tile);
 
 void run_contraction(const Job& job);
 void run_attention(const Job& job);
+void run_recurrence(const Job& job);
 void run_scan(const Job& job);
 void run_sort(const Job& job);
 void run_call(const Job& job);

@@ -22,7 +22,7 @@ const char* name_of(Op op) {
   constexpr const char* kNames[] = {"input",   "weight",    "constant", "index",  "map",
                                     "cast",    "view",      "pad",      "concat", "gather",
                                     "scatter", "reduce",    "scan",     "matmul", "grouped_matmul",
-                                    "conv",    "attention", "read",     "seed",   "sort",
+                                    "conv",    "attention", "recurrence", "read",     "seed",   "sort",
                                     "call",    "loop",      "branch",   "result", "copy"};
   static_assert(std::size(kNames) == static_cast<size_t>(Op::copy) + 1);
   return kNames[static_cast<int>(op)];
@@ -40,6 +40,12 @@ const char* name_of(Fn fn) {
       "argmin",  "argmax"};
   static_assert(std::size(kNames) == static_cast<size_t>(Fn::argmax) + 1);
   return kNames[static_cast<int>(fn)];
+}
+
+const char* name_of(Cell cell) {
+  constexpr const char* kNames[] = {"none", "tanh", "relu", "gru", "lstm"};
+  static_assert(std::size(kNames) == static_cast<size_t>(Cell::lstm) + 1);
+  return kNames[static_cast<int>(cell)];
 }
 
 int arity(Fn fn) {

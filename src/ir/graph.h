@@ -76,6 +76,13 @@ enum class Op : uint8_t {
   //    score, as masked_fill does. Otherwise it is added.
   // `causal` hides the keys after the query's own position. A query that sees no key gives zeros.
   attention,
+  // (x[T, B, D, G * H], w[D, G * H, H], bias[D, H]?, state[S, B, D, H]) -> [T + S - 1, B, D, H]:
+  // T >= 1 steps of a `cell` with G gates, in D = 1 or 2 directions. The second runs backwards.
+  // x is the input's part of each gate, and the last output times w^T is the other part.
+  // state[0] is the output before the first step. An LSTM has S = 2: state[1] is its memory, and
+  // the result ends with its last memory. Only a GRU may have a bias, of the compute type.
+  // All else has one dtype, except that float32 may have 16-bit w, to which it is then rounded.
+  recurrence,
   // (x), a 0-d integer: the host waits for it, and makes it the value of the symbol index[0]. Later
   // nodes may use that symbol. This is .item(), and how a size can depend on data.
   read,
@@ -126,8 +133,13 @@ enum class Fn : uint8_t {
   // clang-format on
 };
 
+// What a step of a recurrence computes, as in PyTorch. ir/recurrence.h has the formulas.
+enum class Cell : uint8_t { none, tanh, relu, gru, lstm };
+constexpr int gates_of(Cell cell) { return cell == Cell::lstm ? 4 : cell == Cell::gru ? 3 : 1; }
+
 const char* name_of(Op op);
 const char* name_of(Fn fn);
+const char* name_of(Cell cell);
 // The enumerator, up to `last`, that has this name.
 template <class Enum>
 std::optional<Enum> enum_named(std::string_view name, Enum last) {
@@ -185,6 +197,7 @@ struct Graph;
 // The parameters of all ops. Each op uses a few, as Op describes, and leaves the rest as they are.
 struct Attributes {
   Fn fn = Fn::none;
+  Cell cell = Cell::none;
   Index index;
   Ints axes;
   Scalar value;

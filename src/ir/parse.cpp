@@ -265,6 +265,7 @@ class Parser {
     // clang-format off
     if (key == "name") node.name = in_.string();
     else if (key == "fn") node.fn = function(in_.word());
+    else if (key == "cell") node.cell = cell(in_.word());
     else if (key == "index") node.index = expressions();
     else if (key == "axes") node.axes = in_.integers();
     else if (key == "value") node.value = in_.scalar();
@@ -294,6 +295,11 @@ class Parser {
   static Fn function(const std::string& name) {
     if (auto fn = enum_named(name, Fn::argmax)) return *fn;
     fail<InputError>("'{}' is no op or function", name);
+  }
+
+  static Cell cell(const std::string& name) {
+    if (auto known = enum_named(name, Cell::lstm)) return *known;
+    fail<InputError>("'{}' is no cell", name);
   }
 
   DType dtype() {

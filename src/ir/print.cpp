@@ -83,6 +83,7 @@ std::string print(const Node& node, bool with_origin) {
   const std::string name = node.op == Op::call ? text_of(node.callee) : node.name;
   if (!name.empty()) out += " name=" + quote(name);
   if (!is_map && node.fn != Fn::none) out += fmt::format(" fn={}", name_of(node.fn));
+  if (node.cell != Cell::none) out += fmt::format(" cell={}", name_of(node.cell));
   if (!node.index.empty()) out += " index=" + list(node.index);
   if (!node.axes.empty()) out += " axes=" + list(node.axes);
   if (const Scalar value = value_in_text(node); node.op == Op::constant || value != Scalar())

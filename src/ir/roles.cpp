@@ -17,9 +17,11 @@ std::span<const Roles> forms_of(Op op) {
   };
   static const Roles kGrouped[] = {{x, w, offsets}};
   static const Roles kAttention[] = {{query, key, value}, {query, key, value, mask}};
+  static const Roles kRecurrence[] = {{x, w, state}, {x, w, bias, state}};
   if (op == Op::matmul || op == Op::conv) return kContraction;
   if (op == Op::grouped_matmul) return kGrouped;
   if (op == Op::attention) return kAttention;
+  if (op == Op::recurrence) return kRecurrence;
   return {};
 }
 

@@ -20,6 +20,7 @@ enum class Role : uint8_t {
   sparse_values,
   sparse_positions,
   offsets,  // Of a grouped matmul: where each group of rows ends.
+  state,    // Of a recurrence: what its first step starts from.
 
   // Of attention.
   query,

@@ -41,6 +41,7 @@ class NodeChecker {
                          : contains(forms, n_.roles) && n_.roles.size() == in_.size(),
            "the number of operands is wrong");
     expect((n_.op == Op::call) != bool(n_.calls<std::monostate>()), "only a call has a callee");
+    expect((n_.op == Op::recurrence) == (n_.cell != Cell::none), "only a recurrence has a cell");
     switch (n_.op) {
       case Op::input:
         operands(0, 0);
@@ -88,6 +89,8 @@ class NodeChecker {
         return check_conv();
       case Op::attention:
         return check_attention();
+      case Op::recurrence:
+        return check_recurrence();
       case Op::read:
         operands(1, 1);
         expect(in_[0]->rank() == 0 && is_integer(in_[0]->dtype), "it reads a 0-d integer");
@@ -305,6 +308,27 @@ class NodeChecker {
       expect(mask->shape == Shape{q[0], q[1], q[2], k[2]} &&
                  (!is_integer(mask->dtype) || mask->dtype == DType::i32),
              "the mask is ill-typed");
+  }
+
+  void check_recurrence() const {
+    Value x = n_.operand(Role::x), w = n_.operand(Role::w), state = n_.operand(Role::state);
+    expect(x->rank() == 4 && n_.rank() == 4, "the ranks are wrong");
+    const DType type = n_.dtype;
+    expect((is_half(type) || is_real(type)) && x->dtype == type && state->dtype == type &&
+               (w->dtype == type || (type == DType::f32 && is_half(w->dtype))),
+           "the dtypes are wrong");
+    const Expr batch = n_.shape[1], directions = n_.shape[2], units = n_.shape[3];
+    const Expr gates = units * gates_of(n_.cell), parts = n_.cell == Cell::lstm ? 2 : 1;
+    expect(directions == 1 || directions == 2, "there are one or two directions");
+    expect(x->shape == Shape{n_.shape[0] - parts + 1, batch, directions, gates} &&
+               w->shape == Shape{directions, gates, units} &&
+               state->shape == Shape{parts, batch, directions, units},
+           "the shapes differ");
+    expect(x->shape[0] != 0, "there is no step");
+    if (Value bias = n_.operand(Role::bias))
+      expect(n_.cell == Cell::gru && bias->dtype == compute_type(type) &&
+                 bias->shape == Shape{directions, units},
+             "the bias is ill-typed");
   }
 
   void check_sort() const {

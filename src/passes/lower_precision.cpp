@@ -12,6 +12,7 @@ bool only_moves(Value x) { return x->op == Op::view || x->op == Op::pad || x->op
 
 // The operands that a contraction or attention multiplies.
 Values factors_of(Value x) {
+  if (x->op == Op::recurrence) return {x->operand(Role::w)};
   if (x->op != Op::attention) return {x->operand(Role::x), x->operand(Role::w)};
   return {x->operand(Role::query), x->operand(Role::key), x->operand(Role::value)};
 }
@@ -168,6 +169,10 @@ class Lowerer {
       Node node = *old;
       node.tf32 = false;
       node.in = r[old->in];
+      if (old->op == Op::recurrence) {  // Its state stays float32.
+        node.set_operand(Role::w, narrowed(r, node.operand(Role::w)));
+        return r.add_node(std::move(node));
+      }
       for (Role role :
            {Role::x, Role::w, Role::group_scales, Role::query, Role::key, Role::value}) {
         Value factor = node.operand(role);

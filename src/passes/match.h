@@ -39,7 +39,8 @@ inline bool is_contraction(Value x) { return x->op == Op::matmul || x->op == Op:
 // Whether x is any of the ops that sum products. Passes rewrite only the forms that they know, so a
 // grouped matmul is not `is_contraction`.
 inline bool sums_products(Value x) {
-  return is_contraction(x) || x->op == Op::grouped_matmul || x->op == Op::attention;
+  return is_contraction(x) || x->op == Op::grouped_matmul || x->op == Op::attention ||
+         x->op == Op::recurrence;
 }
 // Whether a matmul has quantized weights, which it converts to the dtype of x as it reads them.
 inline bool dequantizes(Value c) {

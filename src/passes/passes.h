@@ -12,6 +12,7 @@ Graph tighten_attention(const Graph&, const PassOptions&);
 Graph drop_unread(const Graph&, const PassOptions&);
 Graph lower_precision(const Graph&, const PassOptions&);
 Graph decompose_attention(const Graph&, const PassOptions&);
+Graph decompose_recurrences(const Graph&, const PassOptions&);
 Graph hoist_multipliers(const Graph&, const PassOptions&);
 Graph fuse_dequantize(const Graph&, const PassOptions&);
 Graph pack_sparse(const Graph&, const PassOptions&);

@@ -28,6 +28,7 @@ Graph optimize_bodies(const Graph& graph, const PassOptions& options) {
 constexpr bool kCopiesWeights = true;
 
 constexpr Pass kPipeline[] = {
+    {"decompose-recurrences", decompose_recurrences},  // First, since it makes bodies.
     {"optimize-bodies", optimize_bodies},
     {"simplify", simplify},
 

@@ -11,6 +11,8 @@ constexpr int64_t kGateRun = 8;
 struct PassOptions {
   // Whether the target has an attention kernel for this dtype and these head sizes. Unset means no.
   std::function<bool(DType, int64_t head, int64_t value_head)> fuses_attention;
+  // Whether it should run this recurrence as one kernel. Unset means no.
+  std::function<bool(const Node&)> fuses_recurrence;
   // Whether its tensor cores take e4m3, and weights with the 2:4 pattern.
   bool multiplies_fp8 = true, multiplies_sparse = true;
   // The 16-bit type in which float32 contractions may take their operands.

@@ -57,6 +57,8 @@ class Copier {
         return conv(node);
       case Op::attention:
         return anchor(node, {2, 2, 2, 3});
+      case Op::recurrence:
+        return recurrence(node);
       case Op::scan:
       case Op::sort:
         node.shape = as_lines(node.shape, node.axes[0]);
@@ -151,6 +153,17 @@ class Copier {
       align_depth(x);
     }
     return r_->reshape(anchor(x, {}), shape);
+  }
+
+  // Each row of the weights is aligned.
+  Value recurrence(Node x) {
+    Value w = x.operand(Role::w);
+    const Expr run = kAlignment / byte_size(w->dtype);
+    Value rows = stored(widened(w, ceil_div(w->shape[2], run) * run), 0);
+    for (size_t k = 0; k < x.in.size(); k++)
+      x.in[k] = x.roles[k] == Role::w ? r_->slice(rows, 2, 0, w->shape[2])
+                                      : stored(x.in[k], x.in[k]->rank() - 1);
+    return r_->add_node(std::move(x));
   }
 
   // Whether tensor cores can take its windows, gathered from an image of a few channels.

@@ -53,6 +53,7 @@ struct Step : Attributes {
   // matmul, grouped_matmul, conv: operands as in the IR; loops[0] is the epilogue, which stores the
   //   results. A matmul may have a `prologue`.
   // attention: operands as in the IR, and result.
+  // recurrence: the same. Each row of w is followed by zeros up to a multiple of kAlignment.
   // scan, sort: x and result, both [before, along, after].
   // call: x and result, both dense. A user's kernel has any number of x, and result comes last.
   // read: a step of the host's, which ends a stage. `flow` says what it does.

@@ -17,7 +17,8 @@ constexpr bool has_epilogue(Op op) {
 }
 // These have no epilogue. Their step writes an operand in the role `result`.
 constexpr bool writes_result(Op op) {
-  return op == Op::attention || op == Op::scan || op == Op::sort || op == Op::call;
+  return op == Op::attention || op == Op::recurrence || op == Op::scan || op == Op::sort ||
+         op == Op::call;
 }
 // The host carries these out between launches. No step moves across one.
 constexpr bool needs_host(Op op) { return op == Op::read || op == Op::loop || op == Op::branch; }

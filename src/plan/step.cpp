@@ -7,6 +7,7 @@ namespace {
 std::string kind_of(const Step& step) {
   constexpr const char* kFlows[] = {"read", "if", "else", "end", "while", "repeat"};
   if (step.op == Op::read) return kFlows[static_cast<int>(step.flow)];
+  if (step.op == Op::recurrence) return fmt::format("recurrence {}", name_of(step.cell));
   return step.op == Op::call ? title_of(step.callee) : name_of(step.op);
 }
 
@@ -92,6 +93,7 @@ double Step::flops(const Sizes& sizes) const {
   auto count = [&](Expr e) { return static_cast<double>(sizes(e)); };
   if (op == Op::matmul || op == Op::grouped_matmul)
     return 2 * count(numel(shape)) * count(operand(Role::x).shape[2]);
+  if (op == Op::recurrence) return 2 * count(numel(operand(Role::x).shape)) * count(shape[3]);
   if (op == Op::conv) {
     const Shape& filter = operand(Role::w).shape;
     return 2 * count(numel(shape)) * count(numel(Shape(filter.begin() + 1, filter.end())));

@@ -145,12 +145,12 @@ def test_precision_of_settings(settings, precision):
 
 def test_tf32_follows_pytorch_unless_set(monkeypatch):
     monkeypatch.undo()
-    assert allows_tf32(parse_settings({})) == (False, True)
-    assert allows_tf32(parse_settings({"disable_tf32": True})) == (False, False)
-    assert allows_tf32(parse_settings({"disable_tf32": False})) == (True, True)
+    assert allows_tf32(parse_settings({})) == (False, True, True)
+    assert allows_tf32(parse_settings({"disable_tf32": True})) == (False, False, False)
+    assert allows_tf32(parse_settings({"disable_tf32": False})) == (True, True, True)
     torch.set_float32_matmul_precision("high")
     try:
-        assert allows_tf32(parse_settings({})) == (True, True)
+        assert allows_tf32(parse_settings({})) == (True, True, True)
     finally:
         torch.set_float32_matmul_precision("highest")
 

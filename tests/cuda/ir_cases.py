@@ -33,6 +33,7 @@ DTYPES = {
     **{"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2},
 }
 FLOAT8 = DTYPES["e4m3"], DTYPES["e5m2"]
+GATES = {"tanh": 1, "relu": 1, "gru": 3, "lstm": 4}
 
 
 def wide(dtype):
@@ -122,6 +123,21 @@ class Case:
         operands = [x, w, self.input("i32", w.shape[:1], fill)]
         shape = [*x.shape[:2], w.shape[1]]
         return self.node("grouped_matmul", operands, dtype or x.dtype, shape, attributes)
+
+    def recurrence(self, cell, x, attributes="", weights=None, operand=None):
+        """x is [steps, batch, directions, gates]. With the cell `relu`, whole x give one answer."""
+        steps, batch, directions, gates = x.shape
+        units, parts = gates // GATES[cell], 1 + (cell == "lstm")
+        if cell == "relu":
+            fill, start = among([1, -1] + [0] * units), whole
+        else:
+            fill, start = lambda shape: torch.randn(shape) / (2 * math.sqrt(units)), torch.randn
+        operands = [x, (operand or self.weight)(weights or x.dtype, [directions, gates, units], fill)]
+        if cell == "gru":
+            operands.append(self.weight(wide(x.dtype), [directions, units], torch.randn))
+        operands.append((operand or self.input)(x.dtype, [parts, batch, directions, units], start))
+        shape = [f"{steps} + {parts - 1}", batch, directions, units]
+        return self.node("recurrence", operands, x.dtype, shape, f"cell={cell} {attributes}")
 
     def gate(self, y):
         """The first half of the columns times the size of the second."""

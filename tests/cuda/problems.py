@@ -3,7 +3,7 @@
 import math
 
 import torch
-from ir_cases import DTYPES, Case, among, ascending, two_of_four
+from ir_cases import DTYPES, GATES, Case, among, ascending, two_of_four, whole
 
 # (input, filter, window)
 CONVOLUTIONS = [
@@ -108,6 +108,13 @@ def reduction(shape, axes, fn="add"):
 def scan(shape):
     g = Case()
     return g.output(g.node("scan", [g.input("i32", shape)], "i32", shape, "fn=add axes=[1]"))
+
+
+def recurrence(cell, dtype, steps, batch, directions, units, attributes="", weights=None, **symbols):
+    g = Case(**symbols)
+    fill = whole if cell == "relu" else torch.randn
+    x = g.input(dtype, [steps, batch, directions, GATES[cell] * units], fill)
+    return g.output(g.recurrence(cell, x, attributes, weights))
 
 
 def attention(g, dtype, heads, queries, keys, size, mask=None, causal=False):

@@ -14,6 +14,7 @@ from problems import (
     grouped,
     masked,
     matmul,
+    recurrence,
     reduction,
     scan,
     sparse,
@@ -54,6 +55,7 @@ PROBLEMS = {
     "experts of a token": (lambda: grouped("bf16", 40, 8, 200, 512, "routed"), "loops", "loops"),
     "conv": (lambda: conv("f16", [3, 13, 11, 64], [136, 3, 3, 64], padding=1), "wgmma", "tiled"),
     "attention": (lambda: flash("f16", 131, 64, "padding", True), "flash", "flash"),
+    "lstm": (lambda: recurrence("lstm", "bf16", 99, 20, 2, 250), "recurrence cluster", "recurrence"),
     "gaps": (lambda: with_gaps("f16", [128, 3, 3, 64]), "wgmma", "tiled"),
     "fills": (lambda: masked("i32", "spelled", 70), "flash", "flash"),
     "int4": (lambda: weight_only("f16", 3, 203, 1056, "u8", 32, 2), "thin", "thin"),
@@ -107,6 +109,29 @@ def test_the_largest_tiles_fit(arch):
     family = "wgmma" if arch == "sm_90a" else "tiled"
     assert compiled(matmul("f16", 1, 8192, 8192, 4096, 1), arch, tactics=[family])
     assert any("flash" in name for name in compiled(flash("f16", 2048, 256, None, False), arch))
+
+
+def stack_bytes(cubin):
+    """The kernel's frame, which holds the registers that it spills."""
+    # In .nv.info, the attribute EIATTR_FRAME_SIZE has 8 bytes: a symbol's number, and the size.
+    (size,) = re.findall(rb"\x04\x2f\x08\x00.{8}\x04\x11\x08\x00.{4}(.{4})", cubin, re.DOTALL)
+    return int.from_bytes(size, "little")
+
+
+@pytest.mark.parametrize(
+    ("arch", "tactic", "problem"),
+    [
+        ("sm_90a", "cluster of 16 rows 2x8", ("lstm", "f16", 256, 32, 2, 512)),
+        ("sm_90a", "block", ("gru", "f32", 256, 32, 1, 128, "tf32")),
+        ("sm_80", "grid", ("lstm", "bf16", 256, 64, 2, 1024)),
+        ("sm_89", "grid", ("gru", "f32", 256, 8, 1, 1000)),
+    ],
+)
+def test_a_recurrence_keeps_its_weights_in_registers(arch, tactic, problem):
+    graph, tactics = recurrence(*problem).graph(), [f"recurrence {tactic}"]
+    kernels = _core.compile_for(graph, arch, library_dirs(), tactics=tactics)
+    assert kernels[-1]["name"].startswith(tactics[0])
+    assert stack_bytes(kernels[-1]["cubin"]) == 0
 
 
 @pytest.mark.parametrize(

@@ -280,13 +280,15 @@ def cache_dir(settings: CompilationSettings) -> str | None:
     return os.fspath(chosen) if chosen else default_cache_dir()
 
 
-def allows_tf32(settings: CompilationSettings) -> tuple[bool, bool]:
-    """Whether float32 matmuls, and float32 convolutions, may round their operands to TF32."""
+def allows_tf32(settings: CompilationSettings) -> tuple[bool, bool, bool]:
+    """Whether float32 matmuls, convolutions and recurrent layers may round operands to TF32."""
     if settings.disable_tf32 is not None:
-        return (not settings.disable_tf32,) * 2
+        return (not settings.disable_tf32,) * 3
     # Reading `allow_tf32` raises once a program has used the newer `fp32_precision`.
     cudnn: Any = torch.backends.cudnn
-    return torch.backends.cuda.matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"
+    flags = torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn
+    matmul, conv, rnn = (each.fp32_precision == "tf32" for each in flags)
+    return matmul, conv, rnn
 
 
 def _as_collection(value: Any) -> list[Any]:

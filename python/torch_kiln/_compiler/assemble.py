@@ -146,7 +146,7 @@ class Assembler:
         checks_for: fx.GraphModule | None = None,
     ) -> tuple[torch.nn.Module, list[fx.Node]]:
         """Returns an engine, and the nodes whose values each call passes to it."""
-        tf32_matmul, tf32_conv = allows_tf32(self.settings)
+        tf32_matmul, tf32_conv, tf32_rnn = allows_tf32(self.settings)
         keeps_strides = self.capture.is_fragment or not self.is_whole
         is_live = self.capture.is_fragment and not self.settings.freeze_weights
         part = self._extract(nodes, inputs, outputs)
@@ -158,6 +158,7 @@ class Assembler:
                 ranges=self.capture.ranges,
                 tf32_matmul=tf32_matmul,
                 tf32_conv=tf32_conv,
+                tf32_rnn=tf32_rnn,
                 max_depth=self.settings.autocast_max_depth_of_reduction,
                 eager_strides=keeps_strides,
                 weights_in_place=is_live,

@@ -102,6 +102,7 @@ def lower(
     ranges: Mapping[str, Range] | None,
     tf32_matmul: bool,
     tf32_conv: bool,
+    tf32_rnn: bool = False,
     max_depth: int | None = None,
     eager_strides: bool,
     weights_in_place: bool = False,
@@ -131,6 +132,7 @@ def lower(
         lowering = _core.Lowering(
             tf32_matmul=tf32_matmul,
             tf32_conv=tf32_conv,
+            tf32_rnn=tf32_rnn,
             max_depth=max_depth,
             saturates_e4m3=_saturates_e4m3(),
         )

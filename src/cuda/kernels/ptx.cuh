@@ -55,6 +55,20 @@ inline float load_constant(const float* from) {
   return x;
 }
 
+// For 16 bytes that one block writes while another reads them. Each word arrives whole.
+inline void store_for_grid(void* to, const u32 (&x)[4]) {
+  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(x[0]), "r"(x[1]),
+               "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+inline void load_from_grid(u32 (&x)[4], const void* from) {
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "l"(from)
+               : "memory");
+}
+
+inline void trap() { asm volatile("trap;"); }
 // Prints the text, and makes every later CUDA call of the process fail.
 extern "C" void __assertfail(const char*, const char*, u32, const char*, decltype(sizeof 0));
 inline void fail_assertion(const char* text) { __assertfail(text, "kiln", 0, "engine", 1); }

@@ -19,7 +19,7 @@ struct CUctx_st {};
 struct CUfunc_st : emulator::Owned {
   void (*entry)(const void*);
   int argument_bytes;
-  unsigned threads, shared_limit = 48 << 10;
+  unsigned threads, shared_limit = 48 << 10, largest_cluster = 8;
 };
 struct CUgraphNode_st {
   CUgraph graph;
@@ -46,6 +46,9 @@ const bool kHopper = std::getenv("KILN_EMULATOR_HOPPER");
 const int kCapability[] = {kHopper ? 90 : 80, 86};
 const int kSharedBytes[] = {(kHopper ? 227 : 163) << 10, 99 << 10};
 constexpr CUresult kInvalid = CUDA_ERROR_INVALID_VALUE;
+constexpr unsigned kCooperative = 0;  // In place of the size of a cluster.
+
+unsigned processors() { return std::atoi(std::getenv("KILN_EMULATOR_PROCESSORS")); }
 
 CUctx_st primaries[std::size(kCapability)];
 thread_local std::vector<CUcontext> contexts;
@@ -96,7 +99,12 @@ std::function<void(unsigned cluster)> kernel_work(CUfunction f, const Shape& s, 
   for (int at = 0; at + sizeof(CUdeviceptr) <= f->argument_bytes; at += sizeof(CUdeviceptr))
     check_memory(*reinterpret_cast<const CUdeviceptr*>(first + at));
   return [f, s, bytes = std::vector<char>(first, first + f->argument_bytes)](unsigned cluster) {
-    if (cluster > 8 || s.gridDimX % cluster) emulator::trap("the grid has no such clusters");
+    if (cluster == kCooperative) {
+      cluster = s.gridDimX;
+      if (cluster > processors()) emulator::trap("a cooperative launch has too many blocks");
+    } else if (cluster > f->largest_cluster || s.gridDimX % cluster) {
+      emulator::trap("the grid has no such clusters");
+    }
     // Arguments may be aligned to this much.
     alignas(64) char arguments[4096];
     std::memcpy(arguments, bytes.data(), bytes.size());
@@ -148,7 +156,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice dev
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
       return give(value, kCapability[device] % 10);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
-      return give(value, std::atoi(std::getenv("KILN_EMULATOR_PROCESSORS")));
+      return give(value, processors());
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
       return give(value, kSharedBytes[device]);
     default:
@@ -233,15 +241,25 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*)
                             static_cast<unsigned>(number("kThreads"))});
 }
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) {
+  if (which == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED)
+    return give(&function->largest_cluster, value ? 16 : 8);
   if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_SUCCESS;
   return value > kSharedBytes[function->owner - primaries] ? kInvalid
                                                            : give(&function->shared_limit, value);
 }
+// KILN_EMULATOR_SMALL_CLUSTERS makes it a GPU that has no room for a cluster of more than 8.
+CUresult cuOccupancyMaxActiveClusters(int* count, CUfunction f, const CUlaunchConfig* config) {
+  const unsigned cluster = config->attrs[0].value.clusterDim.x;
+  const unsigned most = std::getenv("KILN_EMULATOR_SMALL_CLUSTERS") ? 8 : f->largest_cluster;
+  return give(count, cluster <= most ? processors() / cluster : 0);
+}
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction f, void** arguments, void**) {
-  if (config->numAttrs && !kHopper) return CUDA_ERROR_NOT_SUPPORTED;
   unsigned cluster = 1;
-  for (const CUlaunchAttribute& x : std::span(config->attrs, config->numAttrs))
+  for (const CUlaunchAttribute& x : std::span(config->attrs, config->numAttrs)) {
+    if (x.id != CU_LAUNCH_ATTRIBUTE_COOPERATIVE && !kHopper) return CUDA_ERROR_NOT_SUPPORTED;
+    if (x.id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) cluster = kCooperative;
     if (x.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) cluster = x.value.clusterDim.x;
+  }
   const auto work = kernel_work(f, *config, arguments);
   return work ? submit(config->hStream, [=] { work(cluster); }) : kInvalid;
 }
@@ -298,6 +316,7 @@ CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNod
 }
 CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUkernelNodeAttrID which,
                                        const CUkernelNodeAttrValue* value) {
+  if (which == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) return give(&node->cluster, kCooperative);
   if (!kHopper || which != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) return CUDA_ERROR_NOT_SUPPORTED;
   return give(&node->cluster, value->clusterDim.x);
 }

@@ -13,7 +13,7 @@ constexpr int kWarp = 32, kPoison = 0xff;
 
 // A number for the current thread that no other of its cluster has. A warp's lanes follow in turn.
 int thread_number();
-constexpr int kMostThreads = 8 * 1024;
+constexpr int kMostThreads = 132 * 256;
 
 // A thread's asynchronous work of one kind, as it has been committed. The last group is still open.
 template <class Work>

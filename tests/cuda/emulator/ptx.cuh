@@ -38,6 +38,9 @@ inline void see_finished_kernels() {}
 inline void fail_assertion(const char* text) { emulator::trap(text); }
 
 inline float load_constant(const float* from) { return *from; }
+inline void store_for_grid(void* to, const u32 (&x)[4]) { emulator::store_for_grid(to, x); }
+inline void load_from_grid(u32 (&x)[4], const void* from) { emulator::load_from_grid(x, from); }
+inline void trap() { emulator::trap("a kernel gives up"); }
 
 inline float widen(f16 x) { return emulator::from_half(x.bits); }
 inline float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }

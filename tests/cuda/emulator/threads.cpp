@@ -153,6 +153,7 @@ void run_grid(void (*function)(const void*), const void* given, const Grid& grid
   static std::mutex mutex;
   static unsigned fibers = 0, grids = 0;
   const std::scoped_lock lock(mutex);
+  if (grid.cluster * grid.threads > kMostThreads) trap("too many threads run at once");
   for (; fibers < grid.cluster * grid.threads; fibers++) {
     self = &threads[fibers];
     start_fiber();
@@ -191,6 +192,14 @@ void wait_until(const std::function<bool()>& is_ready) {
 }
 
 void defer(std::function<void()> work) { deferred.push_back(std::move(work)); }
+
+void store_for_grid(void* to, const Word* x) {
+  defer([to, words = std::vector(x, x + 4)] { std::memcpy(to, words.data(), 16); });
+}
+void load_from_grid(Word* x, const void* from) {
+  std::memcpy(x, from, 16);
+  if (x[0] == ~0U) wait_until([&] { return *static_cast<const Word*>(from) != ~0U; });
+}
 
 void sync_block() { stop(Thread::kAtBlock); }
 void sync_warp() {

@@ -13,7 +13,7 @@ using Size = decltype(sizeof 0);
 enum class Element { f16, bf16, tf32, s8, e4m3 };
 
 struct Grid {
-  unsigned blocks, threads, cluster;
+  unsigned blocks, threads, cluster;  // A cooperative launch runs as one cluster.
   Size shared_bytes;
 };
 
@@ -26,6 +26,11 @@ void run_grid(void (*entry)(const void*), const void* arguments, const Grid& gri
 char* shared_memory();
 void sync_block();
 unsigned long long nanoseconds();
+
+// 16 bytes, between the blocks of a cooperative launch. The store is put off until no thread can go
+// on without it. A load of all ones is taken for polling, and waits until something is stored.
+void store_for_grid(void* to, const Word* x);
+void load_from_grid(Word* x, const void* from);
 
 // All 32 lanes of a warp must call these together.
 void sync_warp();

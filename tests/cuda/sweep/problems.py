@@ -4,7 +4,7 @@ import math
 import random
 
 import torch
-from ir_cases import among, ascending, below, distinct, two_of_four, whole, wide
+from ir_cases import GATES, among, ascending, below, distinct, two_of_four, whole, wide
 
 from sweep.drawing import Problem
 
@@ -182,6 +182,18 @@ def sparse(p, *_):
     p.finish(p.matmul(x, w, p.one_of(0, 1, 2), "sparse"))
 
 
+def recurrence(p, *_):
+    dtype, attributes = p.one_of(("f16", ""), ("bf16", ""), ("f32", "tf32"), ("f32", ""))
+    weights = p.one_of("f16", "bf16") if dtype == "f32" and p.chance(0.2) else dtype
+    # Only whole numbers hide that products round more than the result does.
+    cell = "relu" if attributes or weights != dtype else p.one_of("lstm", "gru", *GATES)
+    p.is_exact = cell == "relu"
+    steps, batch = p.varying(6, least=3), p.varying(p.one_of(9, 40), may_be_empty=True)
+    shape = [steps, batch, p.one_of(1, 2), GATES[cell] * p.size(p.one_of(40, 140))]
+    x = p.strided(dtype, shape, whole if p.is_exact else torch.randn)
+    p.output(p.recurrence(cell, x, attributes, weights, p.one_of(None, p.strided)))
+
+
 def lines(p, longest):
     """A shape with one axis that may be long, and that axis."""
     shape = [p.varying(p.one_of(4, 20)) for _ in range(p.one_of(0, 1, 1, 2))]
@@ -264,6 +276,7 @@ KINDS = {
     "quantized_weights": (quantized_weights, 12),
     "eight_bit": (eight_bit, 6),
     "sparse": (sparse, 3),
+    "recurrence": (recurrence, 5),
     "reduction": (reduction, 6),
     "pointwise": (pointwise, 3),
     "scan": (scan, 2),

@@ -1,0 +1,92 @@
+"""The kernel that runs all steps of a recurrent layer, against the oracle."""
+
+import math
+import re
+
+import pytest
+import torch
+from ir_cases import EMULATES_HOPPER, HAS_GPU, IS_HOPPER, Case, on_gpu, proposed_tactics
+from problems import recurrence
+
+__test__ = HAS_GPU
+pytestmark = on_gpu
+
+EXCHANGES = ["block", "grid", *["cluster"] * IS_HOPPER]
+PROBLEMS = [
+    ("lstm", "f16", 7, 11, 2, 43),
+    ("gru", "bf16", 6, 19, 1, 24),
+    ("gru", "f32", 5, 3, 2, 21),
+    ("tanh", "f16", 5, 1, 1, 70),
+    ("relu", "f32", 5, 9, 2, 37, "tf32"),
+    ("relu", "f32", 5, 2, 1, 20, "", "bf16"),
+]
+
+
+def extremes(case, exchange):
+    """The tactics of this exchange with the fewest and with the most blocks and rows."""
+    names = [name for name in proposed_tactics(case) if name.startswith(f"recurrence {exchange}")]
+    names.sort(key=lambda name: [int(n) for n in re.findall(r"\d+", name)])
+    return names[0], names[-1]
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES)
+@pytest.mark.parametrize("problem", PROBLEMS, ids=str)
+def test_each_cell_and_exchange(problem, exchange):
+    case = recurrence(*problem)
+    for name in extremes(case, exchange):
+        case.check(exact=problem[0] == "relu", family=name)
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES)
+def test_any_length_and_batch(exchange):
+    case = recurrence("lstm", "f16", "t", "b", 2, 17, t=(1, 9, 99), b=(0, 3, 99))
+    calls = [{"t": t, "b": b} for t, b in [(1, 1), (4, 0), (2, 19), (9, 3)]]
+    case.check(*calls, exact=False, family=f"recurrence {exchange}")
+
+
+def test_a_team_of_a_grid_takes_several_jobs():
+    case = recurrence("relu", "f16", 4, 45, 2, 16)
+    case.check(family="recurrence grid of 2 rows 1x1")
+
+
+def test_weights_that_the_registers_cannot_hold():
+    recurrence("relu", "f32", 30, 2, 1, 230).check(family="recurrence block")
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80"])
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_older_gpus(dtype, arch):
+    recurrence("gru", dtype, 9, 3, 2, 20).check(exact=False, family="recurrence grid", arch=arch)
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES)
+@pytest.mark.parametrize(("cell", "dtype"), [("lstm", "f16"), ("relu", "f32")])
+def test_nan_and_infinity_stay_in_their_rows(cell, dtype, exchange):
+    def spoiled(shape):
+        x = torch.randn(shape)
+        x[1, 0, 0, 3], x[2, 1, 1, 5], x[3, 2, 0, 7] = math.inf, -math.inf, math.nan
+        # A grid's blocks wait for each other's outputs until those differ from this NaN.
+        x[1, 3, 0] = torch.tensor(-1, dtype=torch.int32).view(torch.float32)
+        return x
+
+    g = Case()
+    g.output(g.recurrence(cell, g.input(dtype, [5, 6, 2, 20 * (4 if cell == "lstm" else 1)], spoiled)))
+    g.check(exact=False, family=f"recurrence {exchange}")
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="it needs clusters")
+def test_clusters_of_16_blocks():
+    recurrence("relu", "f16", 5, 3, 1, 120).check(family="recurrence cluster of 16 rows 2x2")
+
+
+@pytest.mark.skipif(not EMULATES_HOPPER, reason="only the emulated GPU can be made smaller")
+def test_a_gpu_without_room_for_large_clusters_takes_another_tactic(monkeypatch):
+    case = recurrence("lstm", "f16", 40, 1, 1, 400)
+    assert proposed_tactics(case)[0].startswith("recurrence cluster of 16")
+    monkeypatch.setenv("KILN_EMULATOR_SMALL_CLUSTERS", "1")
+    (step,) = case.engine().profile(*case.arguments({}))
+    assert re.match("recurrence (grid|cluster of 8)", step["tactic"])
+
+
+def test_a_recurrence_is_tuned():
+    recurrence("gru", "f16", 9, 5, 2, 16).check(exact=False, optimization_level=2)
