@@ -6,6 +6,10 @@
 namespace kiln::aten {
 namespace {
 
+// The largest weights of a direction into which a projection is folded. Beyond this they may not fit
+// on the chip, and each step would then read more than the layer has.
+constexpr int64_t kMostFoldedBytes = 8 << 20;
+
 Cell cell_of(const Call& c) {
   if (c.op.starts_with("lstm")) return Cell::lstm;
   if (c.op.starts_with("gru")) return Cell::gru;
@@ -60,25 +64,62 @@ class Layer {
 
   // Gives the outputs[T, B, D, H] for x[T, B, D, G * H], and leaves the last state in `state`.
   Val run(Val x, Vals& state) const {
-    return weights_[0].projection ? run_spelled_out(x, state) : run_whole(x, state);
+    if (!weights_[0].projection) {
+      const Val outputs = recur(x, stack(mapped(weights_, std::mem_fn(&Weights::hidden)), 0), state);
+      state[0] = last_of(outputs);
+      return outputs;
+    }
+    const Expr folded_bytes = x.size(3) * state[1].size(2) * byte_size(x.dtype());
+    return provably_le(folded_bytes, kMostFoldedBytes) ? run_folded(x, state)
+                                                       : run_spelled_out(x, state);
   }
 
  private:
   int64_t directions() const { return std::ssize(weights_); }
   Rounding rounding() const { return c_.context.options.for_recurrence(weights_[0].hidden.size(1)); }
 
-  Val run_whole(Val x, Vals& state) const {
-    const Val w = stack(mapped(weights_, std::mem_fn(&Weights::hidden)), 0);
+  // a[D, M, K] b[D, N, K]^T
+  Val product(Val a, Val b, Rounding how) const {
+    return {b_, b_.matmul(a.node(), b.node(), nullptr, how)};
+  }
+
+  // Gives the outputs, and leaves an LSTM's last memory in `state`.
+  Val recur(Val x, Val w, Vals& state) const {
     const Vals biases = mapped(weights_, [&](const Weights& own) { return own.inner_bias(cell_); });
-    const Val all = {
-        b_, recurrence(b_, cell_, x.node(), w.node(), biases[0] ? stack(biases, 0).node() : nullptr,
-                       stack(state, 0).node(), rounding())};
-    const Expr steps = x.size(0);
-    state[0] = stack(mapped(sequence(0, directions()),
-                            [&](int64_t k) { return all.select(0, k ? 0 : steps - 1).select(1, k); }),
-                     1);
-    if (cell_ == Cell::lstm) state[1] = all.select(0, steps);
-    return all.slice(0, 0, steps);
+    Value bias = biases[0] ? stack(biases, 0).node() : nullptr;
+    const Val all(
+        b_, recurrence(b_, cell_, x.node(), w.node(), bias, stack(state, 0).node(), rounding()));
+    if (cell_ == Cell::lstm) state[1] = all.select(0, x.size(0));
+    return all.slice(0, 0, x.size(0));
+  }
+
+  // The output of each direction's last step.
+  Val last_of(Val outputs) const {
+    Vals parts{outputs.select(0, outputs.size(0) - 1).select(1, 0)};
+    if (directions() == 2) parts.push_back(outputs.select(0, 0).select(1, 1));
+    return stack(parts, 1);
+  }
+
+  // An output m is projected by p before it meets w, and (m p^T) w^T = m (w p)^T. So the steps need
+  // no projection, and all outputs are projected afterwards. The initial output comes projected
+  // already, so its part of the gates is added to the input's.
+  Val run_folded(Val x, Vals& state) const {
+    const Val w = stack(mapped(weights_, std::mem_fn(&Weights::hidden)), 0);
+    const Val p = stack(mapped(weights_, std::mem_fn(&Weights::projection)), 0);
+    const Expr steps = x.size(0), batch = x.size(1);
+    const Val from_initial = product(state[0].move_axis(1, 0), w, rounding()).move_axis(0, 1);
+    const Val time = x.positions(0);
+    const Val is_first = eq(time, x.positions(2) * time.like_size(steps - 1));
+    x = (x.widen() + where(is_first, from_initial.widen(), 0)).narrow(x.dtype());
+    state[0] = x.like(0).broadcast(state[1].shape());
+
+    const Val wide = recur(x, product(w, transposed(p), {.full_precision = true}), state);
+    const Val rows = wide.move_axis(2, 0).reshape({directions(), steps * batch, p.size(2)});
+    const Val outputs = product(rows, p, rounding())
+                            .reshape({directions(), steps, batch, p.size(1)})
+                            .move_axis(0, 2);
+    state[0] = last_of(outputs);
+    return outputs;
   }
 
   Val run_spelled_out(Val x, Vals& state) const {

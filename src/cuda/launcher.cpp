@@ -28,9 +28,9 @@ class GraphLauncher : public Launcher {
     const Device::Scope scope(device());
     auto* stream = static_cast<CUstream>(given);
     const bool is_first = !std::exchange(has_run_, true);
-    const bool is_direct =
-        (sequence_.place(buffers, scratch) && sequence_.launch_count() == 1) ||
-        (is_first && (is_being_captured(stream) || !sequence_.adopt(*kit_.spare)));
+    if (is_first) is_captured_ = is_being_captured(stream);
+    const bool is_direct = (sequence_.place(buffers, scratch) && sequence_.launch_count() == 1) ||
+                           is_captured_ || (is_first && !sequence_.adopt(*kit_.spare));
     is_direct ? sequence_.enqueue(stream) : sequence_.replay(stream);
   }
 
@@ -74,6 +74,7 @@ class GraphLauncher : public Launcher {
   Sizes sizes_;
   FaultWord fault_;
   bool has_run_ = false;
+  bool is_captured_ = false;  // A call that its caller captures has launchers of its own.
   Sequence sequence_;
   Kernel marker_;
   std::optional<Sequence> timed_;

@@ -171,29 +171,23 @@ void Context::set_seed(const Call& call) {
   engine_.machine_.set(seed_.get(), bits ^ bits >> 31, call.stream);
 }
 
-void Context::run_stages(const Call& call, Scratch::Lease& scratch) {
+template <class Visit>
+void Context::walk(Stream stream, Visit visit) {
   struct OpenLoop {
     const Step& head;
     std::shared_ptr<Binding> before;  // Each trip, and what follows the last, goes on from this.
     int64_t trips_left;
   };
   std::vector<OpenLoop> loops;
-  Outputs outputs;
-  const std::shared_ptr<Binding> first = find(call, 0, nullptr);
-  // Later stages are apt to need what they did the last time, and growing would move the memory.
-  scratch.reserve(std::max(first->bytes(), std::exchange(first->peak_bytes, 0)), 0);
   std::shared_ptr<Binding> b;
   for (size_t s = 0;;) {
     const Stage& stage = engine_.stages_[s];
-    const int64_t live_bytes = b ? b->arena.bytes() : 0;
-    b = b ? find(call, s, b.get()) : first;
-    first->peak_bytes = std::max(first->peak_bytes, b->bytes());
-    launch(*b, stage, scratch.reserve(b->bytes(), live_bytes), call, outputs);
+    b = visit(s, b.get());
     if (++s == engine_.stages_.size()) return;
 
     const Step& step = engine_.plan_.run[stage.end - 1];
     using enum Step::Flow;
-    if (step.flow == read) key_.push_back(scalar(*b, step, call.stream));
+    if (step.flow == read) key_.push_back(scalar(*b, step, stream));
     if (step.flow == otherwise || (step.flow == then && b->sizes(step.index[0]) == 0))
       s = stage.jump;
     if (step.flow == loop)
@@ -201,7 +195,7 @@ void Context::run_stages(const Call& call, Scratch::Lease& scratch) {
     if (step.flow != loop && step.flow != repeat) continue;
     OpenLoop& open = loops.back();
     const bool goes_on =
-        open.trips_left-- > 0 && (open.head.operands.empty() || scalar(*b, open.head, call.stream));
+        open.trips_left-- > 0 && (open.head.operands.empty() || scalar(*b, open.head, stream));
     if (goes_on == (step.flow == repeat)) s = stage.jump;
     b = open.before;
     key_ = b->key;
@@ -209,21 +203,46 @@ void Context::run_stages(const Call& call, Scratch::Lease& scratch) {
   }
 }
 
+void Context::run_stages(const Call& call, Scratch::Lease& scratch) {
+  Outputs outputs;
+  const std::shared_ptr<Binding> first = find(call, 0, nullptr);
+  // Later stages are apt to need what they did the last time, and growing would move the memory.
+  scratch.reserve(std::max(first->bytes(), std::exchange(first->peak_bytes, 0)), 0);
+  walk(call.stream, [&](size_t s, const Binding* previous) {
+    const int64_t live_bytes = previous ? previous->arena.bytes() : 0;
+    std::shared_ptr<Binding> b = previous ? find(call, s, previous) : first;
+    first->peak_bytes = std::max(first->peak_bytes, b->bytes());
+    launch(*b, engine_.stages_[s], scratch.reserve(b->bytes(), live_bytes), call, outputs);
+    return b;
+  });
+}
+
+// The sizes decide counted loops and branches on sizes, so the graph gets each trip and the side
+// that is taken.
 void Context::run_captured(const Call& call) {
-  const std::vector<Stage>& stages = engine_.stages_;
-  if (stages.size() > 1)
-    fail<Unsupported>("this engine cannot be captured in a CUDA graph: {} needs the host",
-                      engine_.plan_.run[stages[0].end - 1].title());
+  for (const Step& step : engine_.plan_.run)
+    if (step.op == Op::read && !step.operands.empty())
+      fail<Unsupported>("this engine cannot be captured in a CUDA graph: {} needs the host",
+                        step.title());
   if (engine_.signature_.takes_seed)
     fail<Unsupported>(
         "this engine cannot be captured in a CUDA graph: each replay would draw the same random "
         "numbers");
   set_key(call, false);  // A replay has nobody to wait for it.
-  // The caller's graph outlives this call, so it gets memory of its own.
-  Binding b = bind(call, 0, nullptr);
-  const Memory arena = engine_.allocate_(b.bytes());
+  // The caller's graph outlives this call, so it gets bindings and memory of its own.
+  std::vector<std::shared_ptr<Binding>> bindings(engine_.stages_.size());
+  int64_t bytes = 0;
+  walk(call.stream, [&](size_t s, const Binding* previous) {
+    if (!bindings[s]) bindings[s] = std::make_shared<Binding>(bind(call, s, previous));
+    bytes = std::max(bytes, bindings[s]->bytes());
+    return bindings[s];
+  });
+  const Memory arena = engine_.allocate_(bytes);
   Outputs outputs;
-  launch(b, stages[0], arena.get(), call, outputs);
+  walk(call.stream, [&](size_t s, const Binding*) {
+    launch(*bindings[s], engine_.stages_[s], arena.get(), call, outputs);
+    return bindings[s];
+  });
 }
 
 // The word stays set, since the launch that is to fail for it may not have read it yet.

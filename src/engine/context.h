@@ -59,6 +59,10 @@ class Context {
   void enter(Binding& binding, const Step& host_step) const;
   std::shared_ptr<Binding> find(const Call& call, size_t stage, const Binding* previous);
   void place(Binding& binding, Stage stage, Address base) const;
+  // Goes through the stages as the host steps direct. `visit(stage, previous)` gives the binding of
+  // each. It must also launch it, if the host is to read anything.
+  template <class Visit>
+  void walk(Stream stream, Visit visit);
   void run_captured(const Call& call);
   void run_stages(const Call& call, Scratch::Lease& scratch);
   void refuse_after_fatal_fault() const;

@@ -5,8 +5,10 @@ import re
 
 import pytest
 import torch
-from ir_cases import EMULATES_HOPPER, HAS_GPU, IS_HOPPER, Case, on_gpu, proposed_tactics
+from ir_cases import EMULATED, EMULATES_HOPPER, HAS_GPU, IS_HOPPER, Case, on_gpu, proposed_tactics
 from problems import recurrence
+
+from comparing import assert_same
 
 __test__ = HAS_GPU
 pytestmark = on_gpu
@@ -90,3 +92,24 @@ def test_a_gpu_without_room_for_large_clusters_takes_another_tactic(monkeypatch)
 
 def test_a_recurrence_is_tuned():
     recurrence("gru", "f16", 9, 5, 2, 16).check(exact=False, optimization_level=2)
+
+
+@pytest.mark.skipif(EMULATED, reason="emulated streams take turns")
+@pytest.mark.parametrize("exchange", ["grid of 64", *["cluster of 16"] * IS_HOPPER])
+def test_captured_calls_on_several_streams_give_the_same_bits(exchange):
+    """Each launch wants most of the GPU, and its blocks wait for each other."""
+    case = recurrence("lstm", "f16", 50, 6, 2, 512)
+    arguments, (expected, *_) = case.answer(0, {})
+    engine, inputs = case.engine(tactics=[f"recurrence {exchange}"]), [x.cuda() for x in arguments]
+    (first,) = engine(*inputs)
+    assert_same(first.cpu(), expected)
+    graphs, results = [torch.cuda.CUDAGraph() for _ in range(4)], []
+    for graph in graphs:
+        with torch.cuda.graph(graph):
+            results += engine(*inputs)
+    streams = [torch.cuda.Stream() for _ in graphs]
+    for graph, stream in 20 * list(zip(graphs, streams)):
+        with torch.cuda.stream(stream):
+            graph.replay()
+    torch.cuda.synchronize()
+    assert all(torch.equal(each, first) for each in results)

@@ -260,7 +260,7 @@ def test_a_trip_of_a_recurrence_takes_two_waves(device):
     sizes = Input(min_shape=(1, 3, 8), opt_shape=(5, 3, 8), max_shape=(50, 3, 8))
     model = Module(lambda f, x: f(x)[0], nn.GRU(8, 16))
     built = Built(model, torch.randn(5, 3, 8), device=device, inputs=[sizes]).agrees()
-    waves = built.agrees(torch.randn(23, 3, 8)).waves()
+    waves = built.agrees(torch.randn(23, 3, 8)).waves()  # For a target without the kernel.
     assert waves[waves.index("while") + 1 : waves.index("repeat")] == ["loop+matmul", "loop"]
 
 
