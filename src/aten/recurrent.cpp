@@ -6,8 +6,8 @@
 namespace kiln::aten {
 namespace {
 
-// The largest weights of a direction into which a projection is folded. Beyond this they may not fit
-// on the chip, and each step would then read more than the layer has.
+// The largest weights of a direction into which a projection is folded. Beyond this they may not
+// fit on the chip, and each step would then read more than the layer has.
 constexpr int64_t kMostFoldedBytes = 8 << 20;
 
 Cell cell_of(const Call& c) {
@@ -65,7 +65,8 @@ class Layer {
   // Gives the outputs[T, B, D, H] for x[T, B, D, G * H], and leaves the last state in `state`.
   Val run(Val x, Vals& state) const {
     if (!weights_[0].projection) {
-      const Val outputs = recur(x, stack(mapped(weights_, std::mem_fn(&Weights::hidden)), 0), state);
+      const Val outputs =
+          recur(x, stack(mapped(weights_, std::mem_fn(&Weights::hidden)), 0), state);
       state[0] = last_of(outputs);
       return outputs;
     }
@@ -76,7 +77,9 @@ class Layer {
 
  private:
   int64_t directions() const { return std::ssize(weights_); }
-  Rounding rounding() const { return c_.context.options.for_recurrence(weights_[0].hidden.size(1)); }
+  Rounding rounding() const {
+    return c_.context.options.for_recurrence(weights_[0].hidden.size(1));
+  }
 
   // a[D, M, K] b[D, N, K]^T
   Val product(Val a, Val b, Rounding how) const {
@@ -173,7 +176,9 @@ Args layers(const Call& c) {
     Val gates = layer.from_input(x);
     if (first == 0 && is_batch_first) gates = gates.move_axis(0, 1);
     Vals state = mapped(initial, [&](Val all) {
-      return all.slice(0, first, directions).move_axis(0, 1).broadcast({batch, directions, all.size(2)});
+      return all.slice(0, first, directions)
+          .move_axis(0, 1)
+          .broadcast({batch, directions, all.size(2)});
     });
     const Val outputs = layer.run(gates, state);
     x = outputs.reshape({steps, batch, outputs.size(3) * directions});

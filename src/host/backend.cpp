@@ -100,13 +100,15 @@ class HostLauncher : public Launcher {
   mutable std::unordered_set<int> seen_;
 };
 
+// run_recurrence takes one row at a time, so a large batch is faster as a matmul for each step.
+bool has_few_rows(const Node& recurrence) { return recurrence.shape[1].hint() <= 8; }
+
 class HostBackend : public Backend {
  public:
   explicit HostBackend(int threads) : threads_(threads) {}
 
   PassOptions pass_options() const override {
-    return {.fuses_attention = has_attention_kernel,
-            .fuses_recurrence = [](const Node&) { return true; }};
+    return {.fuses_attention = has_attention_kernel, .fuses_recurrence = has_few_rows};
   }
   void compile(const Plan& plan, std::vector<Sizes>) override {
     for (const auto* steps : {&plan.prepare, &plan.run})

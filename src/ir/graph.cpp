@@ -19,11 +19,11 @@ double round_to_format(double v, int digits, int min_exponent, int max_exponent)
 }  // namespace
 
 const char* name_of(Op op) {
-  constexpr const char* kNames[] = {"input",   "weight",    "constant", "index",  "map",
-                                    "cast",    "view",      "pad",      "concat", "gather",
-                                    "scatter", "reduce",    "scan",     "matmul", "grouped_matmul",
-                                    "conv",    "attention", "recurrence", "read",     "seed",   "sort",
-                                    "call",    "loop",      "branch",   "result", "copy"};
+  constexpr const char* kNames[] = {
+      "input",     "weight",     "constant", "index",  "map",  "cast",   "view",           "pad",
+      "concat",    "gather",     "scatter",  "reduce", "scan", "matmul", "grouped_matmul", "conv",
+      "attention", "recurrence", "read",     "seed",   "sort", "call",   "loop",           "branch",
+      "result",    "copy"};
   static_assert(std::size(kNames) == static_cast<size_t>(Op::copy) + 1);
   return kNames[static_cast<int>(op)];
 }

@@ -132,7 +132,10 @@ class Case:
             fill, start = among([1, -1] + [0] * units), whole
         else:
             fill, start = lambda shape: torch.randn(shape) / (2 * math.sqrt(units)), torch.randn
-        operands = [x, (operand or self.weight)(weights or x.dtype, [directions, gates, units], fill)]
+        operands = [
+            x,
+            (operand or self.weight)(weights or x.dtype, [directions, gates, units], fill),
+        ]
         if cell == "gru":
             operands.append(self.weight(wide(x.dtype), [directions, units], torch.randn))
         operands.append((operand or self.input)(x.dtype, [parts, batch, directions, units], start))

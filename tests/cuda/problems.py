@@ -110,7 +110,9 @@ def scan(shape):
     return g.output(g.node("scan", [g.input("i32", shape)], "i32", shape, "fn=add axes=[1]"))
 
 
-def recurrence(cell, dtype, steps, batch, directions, units, attributes="", weights=None, **symbols):
+def recurrence(
+    cell, dtype, steps, batch, directions, units, attributes="", weights=None, **symbols
+):
     g = Case(**symbols)
     fill = whole if cell == "relu" else torch.randn
     x = g.input(dtype, [steps, batch, directions, GATES[cell] * units], fill)

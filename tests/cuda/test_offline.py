@@ -55,7 +55,11 @@ PROBLEMS = {
     "experts of a token": (lambda: grouped("bf16", 40, 8, 200, 512, "routed"), "loops", "loops"),
     "conv": (lambda: conv("f16", [3, 13, 11, 64], [136, 3, 3, 64], padding=1), "wgmma", "tiled"),
     "attention": (lambda: flash("f16", 131, 64, "padding", True), "flash", "flash"),
-    "lstm": (lambda: recurrence("lstm", "bf16", 99, 20, 2, 250), "recurrence cluster", "recurrence"),
+    "lstm": (
+        lambda: recurrence("lstm", "bf16", 99, 20, 2, 250),
+        "recurrence cluster",
+        "recurrence",
+    ),
     "gaps": (lambda: with_gaps("f16", [128, 3, 3, 64]), "wgmma", "tiled"),
     "fills": (lambda: masked("i32", "spelled", 70), "flash", "flash"),
     "int4": (lambda: weight_only("f16", 3, 203, 1056, "u8", 32, 2), "thin", "thin"),

@@ -41,8 +41,8 @@ def test_each_cell_and_exchange(problem, exchange):
 
 @pytest.mark.parametrize("exchange", EXCHANGES)
 def test_any_length_and_batch(exchange):
-    case = recurrence("lstm", "f16", "t", "b", 2, 17, t=(1, 9, 99), b=(0, 3, 99))
-    calls = [{"t": t, "b": b} for t, b in [(1, 1), (4, 0), (2, 19), (9, 3)]]
+    case = recurrence("lstm", "f16", "t", "b", 2, 17, t=(0, 9, 99), b=(0, 3, 99))
+    calls = [{"t": t, "b": b} for t, b in [(1, 1), (4, 0), (0, 2), (2, 19), (9, 3)]]
     case.check(*calls, exact=False, family=f"recurrence {exchange}")
 
 
@@ -72,7 +72,9 @@ def test_nan_and_infinity_stay_in_their_rows(cell, dtype, exchange):
         return x
 
     g = Case()
-    g.output(g.recurrence(cell, g.input(dtype, [5, 6, 2, 20 * (4 if cell == "lstm" else 1)], spoiled)))
+    g.output(
+        g.recurrence(cell, g.input(dtype, [5, 6, 2, 20 * (4 if cell == "lstm" else 1)], spoiled))
+    )
     g.check(exact=False, family=f"recurrence {exchange}")
 
 

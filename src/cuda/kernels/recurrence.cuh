@@ -52,7 +52,7 @@ class Cell {
     unit_ = smaller(unit, UNITS - 1);
     bias_ = bias_of(a, job.direction, unit_);
     kept_ = widen(state_at(a, kIsLstm, row_, job.direction)[unit_]);
-    fetch(a, job, 0);
+    if (steps(a) > 0) fetch(a, job, 0);
   }
 
   // Starts to load the input's part of a step. Nothing waits for it before that step.
@@ -126,7 +126,8 @@ inline void hand_on(const Exchange& exchange, Index round, int number, float out
   constexpr int kWarpPieces = 32 / L.units_in_piece(), kUnitsInWord = 4 / sizeof(W);
   u32 word = bit_cast<u32>(output);
   if constexpr (kUnitsInWord == 2) {
-    word = pack(output, __shfl_xor_sync(~0u, output, 1), typename Choose<kIsHalf<W>, W, f16>::Type{});
+    word =
+        pack(output, __shfl_xor_sync(~0u, output, 1), typename Choose<kIsHalf<W>, W, f16>::Type{});
   }
   word = as_factor(word);
   // Neighbouring lanes send neighbouring pieces to the same block.
@@ -147,7 +148,8 @@ inline void run_job(const Args& a, Index number) {
   place_initial_outputs(a, job);
   const Weights weights(a, job.direction, job.first_unit);
   Cell cells[L.turns][kCells];
-  EACH(turn, L.turns) EACH(k, kCells) cells[turn][k].start(a, job, turn, k * THREADS + threadIdx.x);
+  EACH(turn, L.turns)
+    EACH(k, kCells) cells[turn][k].start(a, job, turn, k * THREADS + threadIdx.x);
   exchange.begin();
 
   _Pragma("unroll 1") for (Index step = 0; step <= job.last_step; step++) {
@@ -169,8 +171,8 @@ inline void run_job(const Args& a, Index number) {
     }
   }
   if constexpr (kIsLstm) {
-    EACH(turn, L.turns) EACH(k, kCells)
-      cells[turn][k].store(a, job, steps(a), cells[turn][k].memory());
+    EACH(turn, L.turns)
+      EACH(k, kCells) cells[turn][k].store(a, job, steps(a), cells[turn][k].memory());
   }
   exchange.end();
 }

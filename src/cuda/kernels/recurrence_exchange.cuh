@@ -116,9 +116,11 @@ struct Exchange {
     auto is_sent = [&](int k) { return piece_at(first + k * THREADS) < L.pieces(); };
     Piece pieces[kLoads] = {};
     for (u32 tries = 0;; tries++) {
-      EACH(k, kLoads) if (is_sent(k)) load_from_grid(pieces[k].words, from + first + k * THREADS);
+      EACH(k, kLoads)
+        if (is_sent(k)) load_from_grid(pieces[k].words, from + first + k * THREADS);
       u32 highest = 0;
-      EACH(k, kLoads) EACH(l, 4) highest = larger(highest, pieces[k].words[l]);
+      EACH(k, kLoads)
+        EACH(l, 4) highest = larger(highest, pieces[k].words[l]);
       if (highest != kBlank) break;
       if (tries == 1 << 26) trap();
     }

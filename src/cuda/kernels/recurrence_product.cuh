@@ -35,8 +35,9 @@ class Weights {
           fetch(a, direction, first_unit, tile, chunk, half).store<16>(place_of(tile, chunk, half));
       }
     }
-    EACH(tile, kTiles) EACH(chunk, kHeld) EACH(half, 2)
-      held_[tile][chunk][half] = fetch(a, direction, first_unit, tile, chunk, half);
+    EACH(tile, kTiles)
+      EACH(chunk, kHeld)
+        EACH(half, 2) held_[tile][chunk][half] = fetch(a, direction, first_unit, tile, chunk, half);
   }
 
   // Writes the warp's part of sums[split][row][gate].
@@ -92,22 +93,25 @@ class Weights {
         right[group] = load_piece(outputs + (chunk * L.rows + 8 * group) * L.kChunkBytes);
       EACH(tile, kTiles) {
         const Piece upper = piece(tile, chunk, 0), lower = piece(tile, chunk, 1);
-        EACH(k, 2) EACH(group, kGroups) {
-          const LeftFragment left = {upper.words[2 * k], lower.words[2 * k], upper.words[2 * k + 1],
-                                     lower.words[2 * k + 1]};
-          mma(all[tile][group][k % kChains], left, right[group].words[2 * k],
-              right[group].words[2 * k + 1], Factor{});
+        EACH(k, 2)
+          EACH(group, kGroups) {
+            const LeftFragment left = {upper.words[2 * k], lower.words[2 * k],
+                                       upper.words[2 * k + 1], lower.words[2 * k + 1]};
+            mma(all[tile][group][k % kChains], left, right[group].words[2 * k],
+                right[group].words[2 * k + 1], Factor{});
+          }
+      }
+    }
+    EACH(tile, kTiles)
+      EACH(group, kGroups) {
+        SumFragment& own = all[tile][group][0];
+        if (kChains > 1)
+          EACH(i, 4) own[i] += all[tile][group][kChains - 1][i];
+        EACH(i, 2) {
+          const int row = 8 * group + 2 * place_in_quad() + i;
+          if (row < L.rows) store_pair(sums, row, tile, own[i], own[i + 2]);
         }
       }
-    }
-    EACH(tile, kTiles) EACH(group, kGroups) {
-      SumFragment& own = all[tile][group][0];
-      if (kChains > 1) EACH(i, 4) own[i] += all[tile][group][kChains - 1][i];
-      EACH(i, 2) {
-        const int row = 8 * group + 2 * place_in_quad() + i;
-        if (row < L.rows) store_pair(sums, row, tile, own[i], own[i + 2]);
-      }
-    }
   }
 
   void multiply_numbers(const char* outputs, float* sums) const {
@@ -115,17 +119,21 @@ class Weights {
     EACH(chunk, kChunks) {
       Piece right[L.rows];
       EACH(row, L.rows) right[row] = load_piece(outputs + (chunk * L.rows + row) * L.kChunkBytes);
-      EACH(tile, kTiles) EACH(half, 2) {
-        const Piece left = piece(tile, chunk, half);
-        EACH(k, L.units_in_piece()) EACH(row, L.rows)
-          all[tile][row][half] = fmaf(left[k], right[row][k], all[tile][row][half]);
+      EACH(tile, kTiles)
+        EACH(half, 2) {
+          const Piece left = piece(tile, chunk, half);
+          EACH(k, L.units_in_piece())
+            EACH(row, L.rows)
+              all[tile][row][half] = fmaf(left[k], right[row][k], all[tile][row][half]);
+        }
+    }
+    EACH(tile, kTiles)
+      EACH(row, L.rows) {
+        float (&pair)[2] = all[tile][row];
+        EACH(half, 2)
+          EACH(bit, 2) pair[half] += __shfl_xor_sync(~0u, pair[half], 1 << bit);
+        if (place_in_quad() == row % 4) store_pair(sums, row, tile, pair[0], pair[1]);
       }
-    }
-    EACH(tile, kTiles) EACH(row, L.rows) {
-      float(&pair)[2] = all[tile][row];
-      EACH(half, 2) EACH(bit, 2) pair[half] += __shfl_xor_sync(~0u, pair[half], 1 << bit);
-      if (place_in_quad() == row % 4) store_pair(sums, row, tile, pair[0], pair[1]);
-    }
   }
 
   Piece held_[kTiles][kHeld][2];

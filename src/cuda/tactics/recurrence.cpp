@@ -54,8 +54,10 @@ class RecurrenceTactic : public Tactic {
     if (may_not_fit) launch.allow_large_clusters();
     if (!is_grid()) return {launch};
     launch.is_cooperative = true;
-    const int64_t blocks = ceil_div(scratch_bytes(task, sizes), Layout::kThreads * Layout::kPieceBytes);
-    return {Launch(kernels[0], sizes, std::min(blocks, 8L * task.architecture.multiprocessors)),
+    const int64_t blocks =
+        ceil_div(scratch_bytes(task, sizes), Layout::kThreads * Layout::kPieceBytes);
+    return {Launch(kernels[0], sizes,
+                   std::clamp<int64_t>(blocks, 1, 8L * task.architecture.multiprocessors)),
             launch};
   }
 
@@ -91,9 +93,10 @@ class RecurrenceTactic : public Tactic {
     out.line("#define EXCHANGE_IN_{}", kMacros[static_cast<int>(l.exchange)]);
     out.line("using T = {};", step.dtype);
     out.line("using W = {};", step.operand(Role::w).dtype);
-    out.line("constexpr kiln::smem::Recurrence L{{kiln::smem::Exchange::{}, {}}};", name_of(l.exchange),
-             fmt::join(std::array{l.gates, l.element_bytes, l.blocks, l.units, l.rows, l.turns, l.splits,
-                        l.held_chunks},
+    out.line("constexpr kiln::smem::Recurrence L{{kiln::smem::Exchange::{}, {}}};",
+             name_of(l.exchange),
+             fmt::join(std::array{l.gates, l.element_bytes, l.blocks, l.units, l.rows, l.turns,
+                                  l.splits, l.held_chunks},
                        ", "));
     out.line("constexpr int UNITS = {}, DIRECTIONS = {};", problem.units, problem.directions);
     out.line("constexpr bool IS_RELU = {}, ON_TENSOR_CORES = {}, IS_QUICK = {};",

@@ -88,7 +88,8 @@ std::vector<Layout> RecurrenceProblem::layouts(int64_t batch) const {
 
 int64_t RecurrenceProblem::resident_teams(const Layout& layout) const {
   const bool is_large_cluster = layout.exchange == Exchange::cluster && layout.blocks > 2;
-  const double usable = gpu.multiprocessors * (is_large_cluster ? gpu.rates.recurrence_cluster_fit : 1);
+  const double usable =
+      gpu.multiprocessors * (is_large_cluster ? gpu.rates.recurrence_cluster_fit : 1);
   return std::max<int64_t>(static_cast<int64_t>(usable) / layout.blocks, 1);
 }
 
@@ -97,8 +98,8 @@ double RecurrenceProblem::cycles_of_turn(const Layout& layout) const {
   const Rates& r = gpu.rates;
   const double tiles = layout.warp_tiles(), chunks = layout.warp_chunks();
   const double groups = row_groups(layout), warps_in_turn = Layout::kWarps / kSchedulers;
-  const double issue = on_tensor_cores ? 2 * groups * r.recurrence_mma
-                                       : 2.0 * layout.rows * layout.units_in_piece();
+  const double issue =
+      on_tensor_cores ? 2 * groups * r.recurrence_mma : 2.0 * layout.rows * layout.units_in_piece();
   const double latency = chunks * r.recurrence_mma_latency * (tiles * groups < 4 ? 1 : 2);
   const double output_loads = on_tensor_cores ? 4 * groups : 2.0 * layout.rows;
   const double weight_loads =
@@ -126,7 +127,8 @@ double RecurrenceProblem::microseconds(const Layout& layout, int64_t steps, int6
   const int64_t jobs = directions * ceil_div(batch, layout.rows * layout.turns);
   const auto waves = static_cast<double>(ceil_div(jobs, resident_teams(layout)));
   const double weights = static_cast<double>(units) * gates * layout.units * element_bytes;
-  const double job = weights / r.recurrence_fetch + static_cast<double>(steps) * cycles_of_step(layout);
+  const double job =
+      weights / r.recurrence_fetch + static_cast<double>(steps) * cycles_of_step(layout);
   const double launch =
       r.recurrence_launch + (layout.exchange == Exchange::grid ? r.recurrence_grid_launch : 0);
   return launch + waves * job / r.clock;
@@ -145,12 +147,15 @@ bool is_worth_fusing(const Node& recurrence, const Architecture& architecture) {
 
   const Rates& r = architecture.rates;
   const double tensor_cores = architecture.has_wgmma ? r.vendor_wgmma : r.vendor_tensor_cores;
-  const double rate = problem.on_tensor_cores ? tensor_cores / problem.element_bytes : r.vendor_scalar;
+  const double rate =
+      problem.on_tensor_cores ? tensor_cores / problem.element_bytes : r.vendor_scalar;
   const auto gates = static_cast<double>(numel(x).hint());
-  const double multiplying = gates * static_cast<double>(problem.units) /
-                             (r.recurrence_spelled_share * rate * architecture.multiprocessors * r.clock);
+  const double multiplying =
+      gates * static_cast<double>(problem.units) /
+      (r.recurrence_spelled_share * rate * architecture.multiprocessors * r.clock);
   const double moving = 3 * gates * problem.element_bytes / r.loops_bandwidth;
-  const double launching = static_cast<double>(steps * problem.directions) * r.recurrence_spelled_step;
+  const double launching =
+      static_cast<double>(steps * problem.directions) * r.recurrence_spelled_step;
   return least < launching + multiplying + moving;
 }
 
