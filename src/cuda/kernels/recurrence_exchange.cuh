@@ -83,8 +83,7 @@ struct Exchange {
 // with kBlank. No output is that word, so a reader sees what has come without a flag or a fence.
 struct Exchange {
   static constexpr u32 kBlank = ~0u, kOtherNan = 0x7fff7fff;  // Both are NaN in every float type.
-  // So many loads of a thread are under way at a time.
-  static constexpr int kLoads = smaller(ceil_div(kPlaces, THREADS), 8);
+  static constexpr int kLoads = L.polled_pieces();
 
   Exchange(const Args& a, Index job) : start_(scratch(a) + i64(job) * steps(a) * kPlaces) {}
   void begin() const {}

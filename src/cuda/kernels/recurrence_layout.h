@@ -41,6 +41,11 @@ struct Recurrence {
   // The outputs of a turn lie chunk by chunk, and in a chunk row by row.
   constexpr int output_bytes() const { return splits * warp_chunks() * rows * kChunkBytes; }
   constexpr int output_buffers() const { return exchange == Exchange::cluster ? 2 * turns : 1; }
+  // In a grid, a thread waits for so many pieces at a time.
+  constexpr int polled_pieces() const {
+    const int all = padded(output_bytes() / kPieceBytes, kThreads) / kThreads;
+    return all < 8 ? all : 8;
+  }
   // Each split has a row of sums for each row. The pitch spreads a warp's stores over the banks.
   constexpr int sums_in_row() const { return warp_tiles() * 16 * kWarps / splits + 4; }
   constexpr int sum_bytes() const { return splits * rows * sums_in_row() * 4; }

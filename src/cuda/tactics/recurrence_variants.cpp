@@ -49,13 +49,14 @@ std::vector<Layout> RecurrenceProblem::teams() const {
 
 // What is left of a thread's 255. It is negative if the rest is too much already.
 int RecurrenceProblem::registers_for_weights(const Layout& layout) const {
-  constexpr int kUsable = 208, kForCell = 8, kForPolling = 32;
+  constexpr int kUsable = 208, kForCell = 8, kForPolledPiece = 7;
   const int tiles = layout.warp_tiles(), cells = layout.thread_cells() * layout.turns;
   const int sums = on_tensor_cores ? 4 * tiles * row_groups(layout) : 2 * tiles * layout.rows;
   if (cells > kMostCells || sums > kMostSums) return -1;
   // The next chunk of outputs is loaded while one is multiplied.
   const int outputs = 8 * (on_tensor_cores ? row_groups(layout) : layout.rows);
-  const int passing = std::max(sums + outputs, layout.exchange == Exchange::grid ? kForPolling : 0);
+  const int polled = layout.exchange == Exchange::grid ? layout.polled_pieces() : 0;
+  const int passing = std::max(sums + outputs, polled * kForPolledPiece);
   return std::min(kUsable - passing - cells * (kForCell + gates), kMostHeld);
 }
 
