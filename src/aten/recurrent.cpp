@@ -10,6 +10,16 @@ namespace {
 // fit on the chip, and each step would then read more than the layer has.
 constexpr int64_t kMostFoldedBytes = 8 << 20;
 
+// Even where TF32 is allowed, cuDNN computes a small product in float32. So one that may have fewer
+// rows or terms than these stays float32 here too.
+constexpr int64_t kLeastTf32Rows = 16, kLeastTf32Depth = 128;
+
+Rounding rounding_for(const Call& c, Expr rows, Expr depth) {
+  Rounding rounding = c.context.options.for_recurrence(depth);
+  rounding.tf32 &= provably_le(kLeastTf32Rows, rows) && provably_le(kLeastTf32Depth, depth);
+  return rounding;
+}
+
 Cell cell_of(const Call& c) {
   if (c.op.starts_with("lstm")) return Cell::lstm;
   if (c.op.starts_with("gru")) return Cell::gru;
@@ -58,7 +68,7 @@ class Layer {
     const Val rows = x.reshape({1, x.size(0) * x.size(1), x.size(2)});
     const Val all = {b_, b_.matmul(rows.node(), w.unsqueeze(0).node(),
                                    biases[0] ? concat(biases, 0).node() : nullptr,
-                                   c_.context.options.for_recurrence(x.size(2)))};
+                                   rounding_for(c_, rows.size(1), x.size(2)))};
     return all.reshape({x.size(0), x.size(1), directions(), weights_[0].input.size(0)});
   }
 
@@ -77,9 +87,8 @@ class Layer {
 
  private:
   int64_t directions() const { return std::ssize(weights_); }
-  Rounding rounding() const {
-    return c_.context.options.for_recurrence(weights_[0].hidden.size(1));
-  }
+  // Of the products of a step, for x[T, B, ...].
+  Rounding rounding(Val x) const { return rounding_for(c_, x.size(1), weights_[0].hidden.size(1)); }
 
   // a[D, M, K] b[D, N, K]^T
   Val product(Val a, Val b, Rounding how) const {
@@ -91,7 +100,7 @@ class Layer {
     const Vals biases = mapped(weights_, [&](const Weights& own) { return own.inner_bias(cell_); });
     Value bias = biases[0] ? stack(biases, 0).node() : nullptr;
     const Val all(
-        b_, recurrence(b_, cell_, x.node(), w.node(), bias, stack(state, 0).node(), rounding()));
+        b_, recurrence(b_, cell_, x.node(), w.node(), bias, stack(state, 0).node(), rounding(x)));
     if (cell_ == Cell::lstm) state[1] = all.select(0, x.size(0));
     return all.slice(0, 0, x.size(0));
   }
@@ -110,7 +119,7 @@ class Layer {
     const Val w = stack(mapped(weights_, std::mem_fn(&Weights::hidden)), 0);
     const Val p = stack(mapped(weights_, std::mem_fn(&Weights::projection)), 0);
     const Expr steps = x.size(0), batch = x.size(1);
-    const Val from_initial = product(state[0].move_axis(1, 0), w, rounding()).move_axis(0, 1);
+    const Val from_initial = product(state[0].move_axis(1, 0), w, rounding(x)).move_axis(0, 1);
     const Val time = x.positions(0);
     const Val is_first = eq(time, x.positions(2) * time.like_size(steps - 1));
     x = (x.widen() + where(is_first, from_initial.widen(), 0)).narrow(x.dtype());
@@ -118,7 +127,7 @@ class Layer {
 
     const Val wide = recur(x, product(w, transposed(p), {.full_precision = true}), state);
     const Val rows = wide.move_axis(2, 0).reshape({directions(), steps * batch, p.size(2)});
-    const Val outputs = product(rows, p, rounding())
+    const Val outputs = product(rows, p, rounding(x))
                             .reshape({directions(), steps, batch, p.size(1)})
                             .move_axis(0, 2);
     state[0] = last_of(outputs);
@@ -130,7 +139,7 @@ class Layer {
     std::vector<Values> finals(state.size());
     for (int64_t k = 0; k < directions(); ++k) {
       Values own = mapped(state, [&](Val part) { return part.select(1, k).node(); });
-      const Direction direction = weights_[k].spelled_out(cell_, rounding(), k == 1);
+      const Direction direction = weights_[k].spelled_out(cell_, rounding(x), k == 1);
       outputs.push_back(direction.run(b_, x.select(2, k).node(), own));
       for (size_t part = 0; part < own.size(); ++part) finals[part].push_back(own[part]);
     }

@@ -24,10 +24,10 @@ double distance(const Kind& kind, const Sizes& a, const Sizes& b) {
   return sum;
 }
 
-// False if the tactic's library is missing or declines these sizes, or the GPU has no room for it.
-// That is an error if the tactic was asked for.
+// False if the tactic's library is missing or declines these sizes. That is an error if the tactic
+// was asked for.
 bool is_planned(const Toolkit& toolkit, const Built& built, const Task& task, const Sizes& sizes) {
-  if (!(built.tactic->is_vendor || built.tactic->may_not_fit) || !toolkit.device) return true;
+  if (!built.tactic->is_vendor || !toolkit.device) return true;
   try {
     built.tactic->launches(task, built.kernels, sizes);
     return true;

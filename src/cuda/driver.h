@@ -29,7 +29,6 @@ struct Driver {
   KILN_IMPORT(cuModuleLoadData);
   KILN_IMPORT(cuModuleGetFunction);
   KILN_IMPORT(cuFuncSetAttribute);
-  KILN_IMPORT(cuOccupancyMaxActiveClusters);
   KILN_IMPORT(cuLaunchKernelEx);
   KILN_IMPORT(cuStreamCreate);
   KILN_IMPORT(cuStreamSynchronize);

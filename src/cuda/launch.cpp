@@ -28,15 +28,6 @@ double magnitude(Expr e, const Sizes& sizes, double& peak) {
   return sum;
 }
 
-CUlaunchConfig config_of(const Launch& launch) {
-  CUlaunchConfig config{};
-  config.gridDimX = launch.blocks;
-  config.blockDimX = launch.kernel->threads;
-  config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
-  config.sharedMemBytes = launch.shared_bytes;
-  return config;
-}
-
 }  // namespace
 
 bool Kernel::fits(const Sizes& sizes) const {
@@ -55,21 +46,6 @@ Launch::Launch(const Kernel& kernel, const Sizes& sizes, int64_t blocks, int sha
   const Ints values = sizes(kernel.symbols);
   arguments_.resize(round_up(static_cast<int64_t>(before + values.size() * 8), 64));
   std::ranges::copy(std::as_bytes(std::span(values)), arguments_.data() + before);
-}
-
-void Launch::allow_large_clusters() const {
-  const OutsideCapture outside;
-  KILN_CU(cuFuncSetAttribute, kernel->function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
-          1);
-  CUlaunchAttribute size{.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
-  size.value.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
-  CUlaunchConfig config = config_of(*this);
-  config.attrs = &size;
-  config.numAttrs = 1;
-  int count = 0;
-  const CUresult result = driver().cuOccupancyMaxActiveClusters(&count, kernel->function, &config);
-  if (result != CUDA_SUCCESS || count == 0)
-    fail<Unsupported>("this GPU has no room for a cluster of {} blocks", cluster);
 }
 
 void Launch::place(const Addresses& slots) {
@@ -105,7 +81,11 @@ void Launch::enqueue(CUstream stream, bool overlaps) {
     next->id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
     next++->value.cooperative = 1;
   }
-  CUlaunchConfig config = config_of(*this);
+  CUlaunchConfig config{};
+  config.gridDimX = blocks;
+  config.blockDimX = kernel->threads;
+  config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
+  config.sharedMemBytes = shared_bytes;
   config.hStream = stream;
   config.attrs = attributes;
   config.numAttrs = next - attributes;

@@ -67,8 +67,6 @@ struct Launch {
   } streamed;                // Constants that it reads once, and that take most of its time.
   bool looks_ahead = false;  // Whether the kernel heeds `control.ahead`.
 
-  // Permits clusters of more than 8 blocks. Throws Unsupported if this GPU cannot hold one.
-  void allow_large_clusters() const;
   // Points the launch at its step's slots, which are followed by the scratch memory.
   void place(const Addresses& slots);
   // With `overlaps`, it may start before the kernel before it has ended.

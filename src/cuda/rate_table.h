@@ -140,20 +140,20 @@ KILN_RATE(scan_launch, 1.5, "us")
 KILN_RATE(scan_round, 0.6, "us")
 KILN_RATE(scan_strided_round, 2, "us")
 
-// tactics/recurrence_variants.cpp. A turn is one step for some rows of the batch.
+// tactics/recurrence_variants.cpp. Most are a fit to the times of ten layers on an H200.
 KILN_RATE(recurrence_launch, 3, "us")
 KILN_RATE(recurrence_grid_launch, 5, "us")  // More for a cooperative launch, and the one before it.
-KILN_RATE(recurrence_fetch, 35, "bytes/cycle")  // From L2: the weights, and outputs of a grid.
-KILN_RATE(recurrence_mma, 6.5, "cycles")        // For a scheduler to issue one.
-KILN_RATE(recurrence_mma_latency, 30, "cycles")
-KILN_RATE(recurrence_turn, 400, "cycles")
-KILN_RATE(recurrence_cell, 150, "cycles")  // For each of a thread's cells.
-KILN_RATE(recurrence_cluster_latency, 500, "cycles")
-KILN_RATE(recurrence_cluster_send, 14, "bytes/cycle")
-KILN_RATE(recurrence_cluster_fit, 0.85, "share")  // Of the multiprocessors that clusters can use.
-KILN_RATE(recurrence_grid_latency, 1400, "cycles")
+KILN_RATE(recurrence_fetch, 29, "bytes/cycle")  // Of a block: its weights, and others' outputs.
+KILN_RATE(recurrence_mma, 6.1, "cycles")        // For a scheduler to issue one.
+KILN_RATE(recurrence_fma, 1.6, "cycles")        // The same without tensor cores.
+KILN_RATE(recurrence_mma_latency, 60, "cycles")
+KILN_RATE(recurrence_step, 255, "cycles")
+KILN_RATE(recurrence_gate, 73, "cycles")  // For each gate of a thread's cells.
+KILN_RATE(recurrence_cluster_latency, 230, "cycles")
+KILN_RATE(recurrence_cluster_fit, 0.91, "share")  // Of the multiprocessors that clusters can use.
+KILN_RATE(recurrence_grid_latency, 780, "cycles")
 // A step that is spelled out as a matmul and a loop, in one direction.
-KILN_RATE(recurrence_spelled_step, 5, "us")
+KILN_RATE(recurrence_spelled_step, 6, "us")
 KILN_RATE(recurrence_spelled_share, 0.6, "share")  // Of the rates of the vendor's matmuls.
 
 // tactics/sort.cpp

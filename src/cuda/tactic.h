@@ -42,7 +42,6 @@ class Tactic {
   // What the catalog and the tuner need to know of it.
   bool runs_prologue = false;  // Otherwise a step's prologue gets a kernel of its own.
   bool is_vendor = false;      // It needs a library, which may be missing or may decline the work.
-  bool may_not_fit = false;    // Only the GPU itself can tell whether it has room for the launch.
   // It is seldom slower than a library, so a short search need not open one.
   bool rivals_libraries = false;
   // It runs beside the kernels of the steps around it, so its time depends on their tactics.

@@ -125,7 +125,7 @@ def stack_bytes(cubin):
 @pytest.mark.parametrize(
     ("arch", "tactic", "problem"),
     [
-        ("sm_90a", "cluster of 16 rows 2x8", ("lstm", "f16", 256, 32, 2, 512)),
+        ("sm_90a", "cluster of 8 rows 8", ("lstm", "f16", 256, 32, 2, 512)),
         ("sm_90a", "block", ("gru", "f32", 256, 32, 1, 128, "tf32")),
         ("sm_80", "grid", ("lstm", "bf16", 256, 64, 2, 1024)),
         ("sm_89", "grid", ("gru", "f32", 256, 8, 1, 1000)),

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from ir_cases import EMULATED, EMULATES_HOPPER, HAS_GPU, IS_HOPPER, Case, on_gpu, proposed_tactics
+from ir_cases import EMULATED, HAS_GPU, IS_HOPPER, Case, on_gpu, proposed_tactics
 from problems import recurrence
 
 from comparing import assert_same
@@ -48,7 +48,7 @@ def test_any_length_and_batch(exchange):
 
 def test_a_team_of_a_grid_takes_several_jobs():
     case = recurrence("relu", "f16", 4, 45, 2, 16)
-    case.check(family="recurrence grid of 2 rows 1x1")
+    case.check(family="recurrence grid of 2 rows 1")
 
 
 def test_weights_that_the_registers_cannot_hold():
@@ -78,26 +78,12 @@ def test_nan_and_infinity_stay_in_their_rows(cell, dtype, exchange):
     g.check(exact=False, family=f"recurrence {exchange}")
 
 
-@pytest.mark.skipif(not IS_HOPPER, reason="it needs clusters")
-def test_clusters_of_16_blocks():
-    recurrence("relu", "f16", 5, 3, 1, 120).check(family="recurrence cluster of 16 rows 2x2")
-
-
-@pytest.mark.skipif(not EMULATES_HOPPER, reason="only the emulated GPU can be made smaller")
-def test_a_gpu_without_room_for_large_clusters_takes_another_tactic(monkeypatch):
-    case = recurrence("lstm", "f16", 40, 1, 1, 400)
-    assert proposed_tactics(case)[0].startswith("recurrence cluster of 16")
-    monkeypatch.setenv("KILN_EMULATOR_SMALL_CLUSTERS", "1")
-    (step,) = case.engine().profile(*case.arguments({}))
-    assert re.match("recurrence (grid|cluster of 8)", step["tactic"])
-
-
 def test_a_recurrence_is_tuned():
     recurrence("gru", "f16", 9, 5, 2, 16).check(exact=False, optimization_level=2)
 
 
 @pytest.mark.skipif(EMULATED, reason="emulated streams take turns")
-@pytest.mark.parametrize("exchange", ["grid of 64", *["cluster of 16"] * IS_HOPPER])
+@pytest.mark.parametrize("exchange", ["grid of 64", *["cluster of 8"] * IS_HOPPER])
 def test_captured_calls_on_several_streams_give_the_same_bits(exchange):
     """Each launch wants most of the GPU, and its blocks wait for each other."""
     case = recurrence("lstm", "f16", 50, 6, 2, 512)

@@ -91,10 +91,14 @@ def test_a_lower_precision_narrows_only_the_weights(device):
 
 
 def test_tf32_follows_cudnn(monkeypatch):
-    model, args = with_initial_state("gru", 3)
-    assert " tf32" not in lowered(build(model, args))
+    def uses_tf32(batch, units):
+        return "cell=gru tf32" in lowered(
+            build(nn.GRU(4, units).eval(), [torch.randn(3, batch, 4)])
+        )
+
+    assert not uses_tf32(32, 256)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    assert "cell=gru tf32" in lowered(build(model, args))
+    assert uses_tf32(32, 256) and not uses_tf32(1, 256) and not uses_tf32(32, 50)
 
 
 @pytest.mark.parametrize("kind", ["projected", "gru"])

@@ -1,5 +1,5 @@
 // All steps of an LSTM, a GRU or a plain recurrent layer. The weights stay in registers and shared
-// memory. recurrence_layout.h says how the work is divided. In each turn the warps multiply, and
+// memory. recurrence_layout.h says how the work is divided. In each step the warps multiply, and
 // then each thread sums the gates of its cells, a cell being one unit of one row.
 //
 // The generator defines:
@@ -26,7 +26,7 @@ struct Job {
   Job(const Args& a, Index number)
       : direction(number % DIRECTIONS),
         first_unit(blockIdx.x % L.blocks * L.units),
-        first_row(number / DIRECTIONS * L.turns * L.rows),
+        first_row(number / DIRECTIONS * L.rows),
         last_step(steps(a) - 1) {}
 
   Index time_of(Index step) const { return direction ? last_step - step : step; }
@@ -35,15 +35,15 @@ struct Job {
   Index first_row, last_step;
 };
 
-// A block numbers the cells of a turn row by row. A cell beyond the end of the block, the batch or
+// A block numbers its cells row by row. A cell beyond the end of the block, the batch or
 // the units repeats the work of the last one, and stores nothing.
 class Cell {
  public:
   static constexpr int kCount = L.rows * L.units;
 
-  void start(const Args& a, const Job& job, int turn, int number) {
+  void start(const Args& a, const Job& job, int number) {
     const int own = smaller(number, kCount - 1);
-    const Index row = job.first_row + turn * L.rows + own / L.units;
+    const Index row = job.first_row + own / L.units;
     const int unit = job.first_unit + own % L.units;
     is_unit_ = unit < UNITS;
     is_stored_ = number < kCount && is_unit_ && row < batch(a);
@@ -105,10 +105,10 @@ class Cell {
 
 // Writes the outputs that the first step reads, and the zeros that follow the units in all buffers.
 inline void place_initial_outputs(const Args& a, const Job& job) {
-  for (int k = threadIdx.x; k < L.output_buffers() * kPlaces; k += THREADS) {
-    const int round = k / kPlaces, place = k % kPlaces;
-    if (round >= L.turns && piece_at(place) < L.pieces()) continue;  // Other blocks write there.
-    const Index row = smaller<Index>(job.first_row + round * L.rows + row_at(place), batch(a) - 1);
+  for (int k = threadIdx.x; k < L.buffers() * kPlaces; k += THREADS) {
+    const int buffer = k / kPlaces, place = k % kPlaces;
+    if (buffer > 0 && piece_at(place) < L.pieces()) continue;  // Other blocks write there.
+    const Index row = smaller<Index>(job.first_row + row_at(place), batch(a) - 1);
     float values[L.units_in_piece()];
     EACH(l, L.units_in_piece()) {
       const int unit = piece_at(place) * L.units_in_piece() + l;
@@ -117,12 +117,12 @@ inline void place_initial_outputs(const Args& a, const Job& job) {
     Piece piece;
     piece.set(values);
     EACH(l, 4) piece.words[l] = as_factor(piece.words[l]);
-    piece.store<16>(output_buffer(round) + place * L.kPieceBytes);
+    piece.store<16>(output_buffer(buffer) + place * L.kPieceBytes);
   }
 }
 
 // Packs the outputs of a warp's cells into pieces, and sends them. `number` is the lane's cell.
-inline void hand_on(const Exchange& exchange, Index round, int number, float output) {
+inline void hand_on(const Exchange& exchange, Index step, int number, float output) {
   constexpr int kWarpPieces = 32 / L.units_in_piece(), kUnitsInWord = 4 / sizeof(W);
   u32 word = bit_cast<u32>(output);
   if constexpr (kUnitsInWord == 2) {
@@ -137,8 +137,13 @@ inline void hand_on(const Exchange& exchange, Index round, int number, float out
   const int first = number - lane + first_lane;
   const int unit = blockIdx.x % L.blocks * L.units + first % L.units;
   if (first < Cell::kCount)
-    exchange.send(round, place_of(first / L.units, unit / L.units_in_piece()), piece,
+    exchange.send(step, place_of(first / L.units, unit / L.units_in_piece()), piece,
                   lane / kWarpPieces);
+}
+
+inline float* sum_buffer(u32 step) {
+  return reinterpret_cast<float*>(shared_memory() + L.sums_start() +
+                                  step % L.buffers() * L.sum_bytes());
 }
 
 inline void run_job(const Args& a, Index number) {
@@ -147,33 +152,26 @@ inline void run_job(const Args& a, Index number) {
   const Exchange exchange(a, number);
   place_initial_outputs(a, job);
   const Weights weights(a, job.direction, job.first_unit);
-  Cell cells[L.turns][kCells];
-  EACH(turn, L.turns)
-    EACH(k, kCells) cells[turn][k].start(a, job, turn, k * THREADS + threadIdx.x);
+  Cell cells[kCells];
+  EACH(k, kCells) cells[k].start(a, job, k * THREADS + threadIdx.x);
   exchange.begin();
 
   _Pragma("unroll 1") for (Index step = 0; step <= job.last_step; step++) {
     const bool is_last = step == job.last_step;
-    EACH(turn, L.turns) {
-      const Index round = step * L.turns + turn;
-      float* const sums = reinterpret_cast<float*>(shared_memory() + L.sums_start() +
-                                                   u32(round) % L.sum_buffers() * L.sum_bytes());
-      weights.multiply(exchange.receive(round, is_last), sums);
-      __syncthreads();
-      if (Cell::kCount < THREADS && threadIdx.x / 32 * 32 >= Cell::kCount) continue;
-      float outputs[kCells];
-      EACH(k, kCells) outputs[k] = cells[turn][k].advance(sums);
-      if (!is_last) {
-        EACH(k, kCells) hand_on(exchange, round + L.turns, k * THREADS + threadIdx.x, outputs[k]);
-        EACH(k, kCells) cells[turn][k].fetch(a, job, step + 1);
-      }
-      EACH(k, kCells) cells[turn][k].store(a, job, job.time_of(step), outputs[k]);
+    float* const sums = sum_buffer(step);
+    weights.multiply(exchange.receive(step, is_last), sums);
+    __syncthreads();
+    if (Cell::kCount < THREADS && threadIdx.x / 32 * 32 >= Cell::kCount) continue;
+    float outputs[kCells];
+    EACH(k, kCells) outputs[k] = cells[k].advance(sums);
+    if (!is_last) {
+      EACH(k, kCells) hand_on(exchange, step + 1, k * THREADS + threadIdx.x, outputs[k]);
+      EACH(k, kCells) cells[k].fetch(a, job, step + 1);
     }
+    EACH(k, kCells) cells[k].store(a, job, job.time_of(step), outputs[k]);
   }
-  if constexpr (kIsLstm) {
-    EACH(turn, L.turns)
-      EACH(k, kCells) cells[turn][k].store(a, job, steps(a), cells[turn][k].memory());
-  }
+  if constexpr (kIsLstm)
+    EACH(k, kCells) cells[k].store(a, job, steps(a), cells[k].memory());
   exchange.end();
 }
 

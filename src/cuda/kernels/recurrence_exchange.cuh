@@ -1,9 +1,9 @@
 // The ways in which the outputs of a step reach all blocks of a team, for recurrence.cuh.
 //
-// Each way has the same members. A `round` counts turns: step * L.turns + turn.
-//  - `begin` comes after the initial outputs are in the buffers of the first step's rounds.
-//  - `receive` waits for the outputs that a round reads, and gives their buffer.
-//  - `send` hands on a piece for a round. Each of kSenders lanes calls it with the same piece.
+// Each way has the same members:
+//  - `begin` comes after the initial outputs are in the first buffer.
+//  - `receive` waits for the outputs that a step reads, and gives their buffer.
+//  - `send` hands on a piece for a step. Each of kSenders lanes calls it with the same piece.
 #pragma once
 
 #include "recurrence_product.cuh"
@@ -16,8 +16,8 @@ inline int place_of(int row, int piece) { return (piece / 4 * L.rows + row) * 4 
 inline int row_at(int place) { return place / 4 % L.rows; }
 inline int piece_at(int place) { return place / (4 * L.rows) * 4 + place % 4; }
 
-inline char* output_buffer(u32 round) {
-  return shared_memory() + round % L.output_buffers() * L.output_bytes();
+inline char* output_buffer(u32 step) {
+  return shared_memory() + step % L.buffers() * L.output_bytes();
 }
 
 #if defined(EXCHANGE_IN_BLOCK)
@@ -25,11 +25,11 @@ inline char* output_buffer(u32 round) {
 struct Exchange {
   Exchange(const Args&, Index /*job*/) {}
   void begin() const {}
-  const char* receive(Index /*round*/, bool /*is_last_step*/) const {
+  const char* receive(Index /*step*/, bool /*is_last_step*/) const {
     __syncthreads();
     return output_buffer(0);
   }
-  void send(Index /*round*/, int place, const Piece& piece, int sender) const {
+  void send(Index /*step*/, int place, const Piece& piece, int sender) const {
     if (sender == 0) piece.store<16>(output_buffer(0) + place * L.kPieceBytes);
   }
   void end() const {}
@@ -37,31 +37,31 @@ struct Exchange {
 
 #elif defined(EXCHANGE_IN_CLUSTER)
 
-// Each turn has two buffers. A block writes one again only after it has the outputs of the step
+// There are two buffers. A block writes one again only after it has the outputs of the step
 // between, which all blocks send after they have read it.
 struct Exchange {
   Exchange(const Args&, Index /*job*/) {}
 
   void begin() const {
-    if (threadIdx.x < L.output_buffers()) barrier_init(barrier(threadIdx.x), 1);
+    if (threadIdx.x < L.buffers()) barrier_init(barrier(threadIdx.x), 1);
     barrier_publish();
     __syncthreads();
     cluster_arrive();
     cluster_wait();
   }
 
-  const char* receive(Index round, bool is_last_step) const {
+  const char* receive(Index step, bool is_last_step) const {
     if (threadIdx.x == 0 && !is_last_step)
-      barrier_expect(barrier(round + L.turns), L.rows * L.pieces() * L.kPieceBytes);
-    if (round >= L.turns) barrier_wait(barrier(round), u32(round - L.turns) / (2 * L.turns) % 2);
-    return output_buffer(round);
+      barrier_expect(barrier(step + 1), L.rows * L.pieces() * L.kPieceBytes);
+    if (step > 0) barrier_wait(barrier(step), u32(step - 1) / 2 % 2);
+    return output_buffer(step);
   }
 
-  void send(Index round, int place, const Piece& piece, int sender) const {
-    const u32 to = shared_address(output_buffer(round)) + place * L.kPieceBytes;
+  void send(Index step, int place, const Piece& piece, int sender) const {
+    const u32 to = shared_address(output_buffer(step)) + place * L.kPieceBytes;
     EACH(k, ceil_div(L.blocks, kSenders)) {
       const int rank = k * kSenders + sender;
-      if (rank < L.blocks) ::send(in_block(rank, to), in_block(rank, barrier(round)), piece.words);
+      if (rank < L.blocks) ::send(in_block(rank, to), in_block(rank, barrier(step)), piece.words);
     }
   }
 
@@ -71,15 +71,15 @@ struct Exchange {
     cluster_wait();
   }
 
-  static u32 barrier(u32 round) {
+  static u32 barrier(u32 step) {
     return shared_address(shared_memory()) + L.barriers_start() +
-           round % L.output_buffers() * kiln::smem::kBarrierBytes;
+           step % L.buffers() * kiln::smem::kBarrierBytes;
   }
 };
 
 #else
 
-// Each round has a buffer of its own in the scratch memory, which recurrence_blank.cuh has filled
+// Each step has a buffer of its own in the scratch memory, which recurrence_blank.cuh has filled
 // with kBlank. No output is that word, so a reader sees what has come without a flag or a fence.
 struct Exchange {
   static constexpr u32 kBlank = ~0u, kOtherNan = 0x7fff7fff;  // Both are NaN in every float type.
@@ -88,27 +88,27 @@ struct Exchange {
   Exchange(const Args& a, Index job) : start_(scratch(a) + i64(job) * steps(a) * kPlaces) {}
   void begin() const {}
 
-  const char* receive(Index round, bool is_last_step) const {
-    for (int first = 0; round > 0 && first < kPlaces; first += kLoads * THREADS)
-      fetch(buffer(round), first + threadIdx.x);
+  const char* receive(Index step, bool is_last_step) const {
+    for (int first = 0; step > 0 && first < kPlaces; first += kLoads * THREADS)
+      fetch(buffer(step), first + threadIdx.x);
     // The blanks of a long sequence may have left the cache.
-    if (!is_last_step && blockIdx.x % L.blocks == round % L.blocks) {
+    if (!is_last_step && blockIdx.x % L.blocks == step % L.blocks) {
       for (int place = 2 * threadIdx.x; place < kPlaces; place += 2 * THREADS)
-        prefetch_to_l2(buffer(round + 1) + place);
+        prefetch_to_l2(buffer(step + 1) + place);
     }
     __syncthreads();
     return output_buffer(0);
   }
 
-  void send(Index round, int place, Piece piece, int sender) const {
+  void send(Index step, int place, Piece piece, int sender) const {
     EACH(l, 4) piece.words[l] = piece.words[l] == kBlank ? kOtherNan : piece.words[l];
-    if (sender == 0) store_for_grid(buffer(round) + place, piece.words);
+    if (sender == 0) store_for_grid(buffer(step) + place, piece.words);
   }
 
   void end() const {}
 
  private:
-  uint4* buffer(Index round) const { return start_ + i64(round) * kPlaces; }
+  uint4* buffer(Index step) const { return start_ + i64(step) * kPlaces; }
 
   // Traps rather than hangs if the pieces never come.
   static void fetch(const uint4* from, int first) {

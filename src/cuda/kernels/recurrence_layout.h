@@ -24,9 +24,8 @@ struct Recurrence {
   Exchange exchange;
   int gates, element_bytes;  // Of a unit; of a weight.
   int blocks, units;         // Of a team; of a block, in whole pieces.
-  // A team has `turns` sets of `rows` rows. It computes one while the outputs of the other travel.
-  int rows, turns;
-  int splits;       // So many warps share the depth of a tile.
+  int rows;                  // Of a team.
+  int splits;                // So many warps share the depth of a tile.
   int held_chunks;  // So many of a warp's chunks are in registers, and the rest in shared memory.
 
   constexpr int units_in_piece() const { return kPieceBytes / element_bytes; }
@@ -38,9 +37,10 @@ struct Recurrence {
   }
   constexpr int thread_cells() const { return padded(rows * units, kThreads) / kThreads; }
 
-  // The outputs of a turn lie chunk by chunk, and in a chunk row by row.
+  // The outputs of a step lie chunk by chunk, and in a chunk row by row.
   constexpr int output_bytes() const { return splits * warp_chunks() * rows * kChunkBytes; }
-  constexpr int output_buffers() const { return exchange == Exchange::cluster ? 2 * turns : 1; }
+  // Of outputs, and of sums. In a cluster one step's may come while the last one's are read.
+  constexpr int buffers() const { return exchange == Exchange::cluster ? 2 : 1; }
   // In a grid, a thread waits for so many pieces at a time.
   constexpr int polled_pieces() const {
     const int all = padded(output_bytes() / kPieceBytes, kThreads) / kThreads;
@@ -49,15 +49,14 @@ struct Recurrence {
   // Each split has a row of sums for each row. The pitch spreads a warp's stores over the banks.
   constexpr int sums_in_row() const { return warp_tiles() * 16 * kWarps / splits + 4; }
   constexpr int sum_bytes() const { return splits * rows * sums_in_row() * 4; }
-  constexpr int sum_buffers() const { return exchange == Exchange::cluster ? 2 : 1; }
 
   // Outputs, sums, weights, and a barrier for each buffer of outputs.
-  constexpr int sums_start() const { return output_buffers() * output_bytes(); }
-  constexpr int weights_start() const { return sums_start() + sum_buffers() * sum_bytes(); }
+  constexpr int sums_start() const { return buffers() * output_bytes(); }
+  constexpr int weights_start() const { return sums_start() + buffers() * sum_bytes(); }
   constexpr int barriers_start() const {
     return weights_start() + kWarps * warp_tiles() * (warp_chunks() - held_chunks) * kTileBytes;
   }
-  constexpr int bytes() const { return barriers_start() + output_buffers() * kBarrierBytes; }
+  constexpr int bytes() const { return barriers_start() + buffers() * kBarrierBytes; }
 };
 
 }  // namespace kiln::smem

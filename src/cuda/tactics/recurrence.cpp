@@ -24,11 +24,10 @@ class RecurrenceTactic : public Tactic {
       : layout_(layout),
         steps_(task.step.operand(Role::x).shape[0]),
         batch_(task.step.shape[1]),
-        jobs_(task.step.shape[2] * ceil_div(batch_, Expr(layout.rows * layout.turns))) {
+        jobs_(task.step.shape[2] * ceil_div(batch_, Expr(layout.rows))) {
     family = "recurrence";
     likeness = fmt::format("recurrence {} of {}", name_of(layout.exchange), layout.blocks);
-    name = fmt::format("{} rows {}x{}", likeness, layout.turns, layout.rows);
-    may_not_fit = cuda::may_not_fit(layout);
+    name = fmt::format("{} rows {}", likeness, layout.rows);
     estimate = microseconds(task, sizes);
   }
 
@@ -51,7 +50,6 @@ class RecurrenceTactic : public Tactic {
     if (is_grid()) teams = std::min(teams, problem_of(task).resident_teams(layout_));
     Launch launch(kernels.back(), sizes, teams * layout_.blocks, layout_.bytes());
     if (layout_.exchange == Exchange::cluster) launch.cluster = layout_.blocks;
-    if (may_not_fit) launch.allow_large_clusters();
     if (!is_grid()) return {launch};
     launch.is_cooperative = true;
     const int64_t blocks =
@@ -95,8 +93,8 @@ class RecurrenceTactic : public Tactic {
     out.line("using W = {};", step.operand(Role::w).dtype);
     out.line("constexpr kiln::smem::Recurrence L{{kiln::smem::Exchange::{}, {}}};",
              name_of(l.exchange),
-             fmt::join(std::array{l.gates, l.element_bytes, l.blocks, l.units, l.rows, l.turns,
-                                  l.splits, l.held_chunks},
+             fmt::join(std::array{l.gates, l.element_bytes, l.blocks, l.units, l.rows, l.splits,
+                                  l.held_chunks},
                        ", "));
     out.line("constexpr int UNITS = {}, DIRECTIONS = {};", problem.units, problem.directions);
     out.line("constexpr bool IS_RELU = {}, ON_TENSOR_CORES = {}, IS_QUICK = {};",

@@ -6,7 +6,8 @@ namespace {
 using Layout = smem::Recurrence;
 using smem::Exchange;
 
-constexpr int kLargestCluster = 16;
+constexpr int kLargestCluster =
+    8;  // One of 16, which not every GPU holds, is no faster than a grid.
 constexpr int64_t kMostUnits = 1 << 14;  // No GPU holds more. It keeps a layout's sizes in an int.
 // These bound a thread's registers, and the length of the unrolled code.
 constexpr int kMostCells = 4, kMostSums = 64, kMostHeld = 160;
@@ -49,8 +50,8 @@ std::vector<Layout> RecurrenceProblem::teams() const {
 
 // What is left of a thread's 255. It is negative if the rest is too much already.
 int RecurrenceProblem::registers_for_weights(const Layout& layout) const {
-  constexpr int kUsable = 208, kForCell = 8, kForPolledPiece = 7;
-  const int tiles = layout.warp_tiles(), cells = layout.thread_cells() * layout.turns;
+  constexpr int kUsable = 208, kForCell = 11, kForPolledPiece = 7;
+  const int tiles = layout.warp_tiles(), cells = layout.thread_cells();
   const int sums = on_tensor_cores ? 4 * tiles * row_groups(layout) : 2 * tiles * layout.rows;
   if (cells > kMostCells || sums > kMostSums) return -1;
   // The next chunk of outputs is loaded while one is multiplied.
@@ -66,7 +67,7 @@ std::optional<Layout> RecurrenceProblem::completed(Layout layout) const {
     const int room = registers_for_weights(layout) / (kTileRegisters * layout.warp_tiles());
     layout.held_chunks = std::min(room, layout.warp_chunks());
     if (layout.held_chunks < 1 || layout.bytes() > gpu.shared_bytes) continue;
-    if (!best || cycles_of_turn(layout) < cycles_of_turn(*best)) best = layout;
+    if (!best || cycles_of_work(layout) < cycles_of_work(*best)) best = layout;
   }
   return best;
 }
@@ -76,12 +77,9 @@ std::vector<Layout> RecurrenceProblem::layouts(int64_t batch) const {
   const int most_rows = on_tensor_cores ? 32 : 8;
   std::vector<Layout> all;
   for (Layout layout : teams()) {
-    const int most_turns = layout.exchange == Exchange::cluster ? 2 : 1;
-    for (layout.turns = 1; layout.turns <= most_turns; layout.turns++) {
-      for (layout.rows = 1; layout.rows <= most_rows; layout.rows *= 2) {
-        if (layout.rows * layout.turns / 2 >= std::max<int64_t>(batch, 1)) break;
-        if (const auto whole = completed(layout)) all.push_back(*whole);
-      }
+    for (layout.rows = 1; layout.rows <= most_rows; layout.rows *= 2) {
+      if (const auto whole = completed(layout)) all.push_back(*whole);
+      if (layout.rows >= batch) break;
     }
   }
   return all;
@@ -95,41 +93,39 @@ int64_t RecurrenceProblem::resident_teams(const Layout& layout) const {
 }
 
 // From the arrival of the outputs until the next are sent.
-double RecurrenceProblem::cycles_of_turn(const Layout& layout) const {
+double RecurrenceProblem::cycles_of_work(const Layout& layout) const {
   const Rates& r = gpu.rates;
   const double tiles = layout.warp_tiles(), chunks = layout.warp_chunks();
   const double groups = row_groups(layout), warps_in_turn = Layout::kWarps / kSchedulers;
-  const double issue =
-      on_tensor_cores ? 2 * groups * r.recurrence_mma : 2.0 * layout.rows * layout.units_in_piece();
+  const double issue = on_tensor_cores
+                           ? 2 * groups * r.recurrence_mma
+                           : 2 * r.recurrence_fma * layout.rows * layout.units_in_piece();
   const double latency = chunks * r.recurrence_mma_latency * (tiles * groups < 4 ? 1 : 2);
   const double output_loads = on_tensor_cores ? 4 * groups : 2.0 * layout.rows;
   const double weight_loads =
       tiles * (chunks - layout.held_chunks) * Layout::kTileBytes / kSharedBytesPerCycle;
-  const double product = std::max({warps_in_turn * tiles * chunks * issue, latency,
-                                   Layout::kWarps * (chunks * output_loads + weight_loads)});
+  const double product = std::hypot(std::max(warps_in_turn * tiles * chunks * issue, latency),
+                                    Layout::kWarps * (chunks * output_loads + weight_loads));
   const double summing = 2 * layout.sum_bytes() / kSharedBytesPerCycle;
-  return product + summing + r.recurrence_turn + layout.thread_cells() * r.recurrence_cell;
+  return product + summing + r.recurrence_step + layout.thread_cells() * gates * r.recurrence_gate;
 }
 
-double RecurrenceProblem::cycles_of_step(const Layout& layout) const {
+double RecurrenceProblem::cycles_of_exchange(const Layout& layout) const {
+  if (layout.exchange == Exchange::block) return 0;
   const Rates& r = gpu.rates;
-  const double turn = cycles_of_turn(layout);
+  const bool is_grid = layout.exchange == Exchange::grid;
   const double bytes = layout.rows * layout.pieces() * Layout::kPieceBytes;
-  if (layout.exchange == Exchange::block) return turn;
-  if (layout.exchange == Exchange::grid)
-    return turn + r.recurrence_grid_latency + bytes / r.recurrence_fetch;
-  const double sending = bytes / r.recurrence_cluster_send;
-  return std::max(turn + r.recurrence_cluster_latency + sending,
-                  layout.turns * std::max(turn, sending));
+  return (is_grid ? r.recurrence_grid_latency : r.recurrence_cluster_latency) +
+         bytes / r.recurrence_fetch;
 }
 
 double RecurrenceProblem::microseconds(const Layout& layout, int64_t steps, int64_t batch) const {
   const Rates& r = gpu.rates;
-  const int64_t jobs = directions * ceil_div(batch, layout.rows * layout.turns);
+  const int64_t jobs = directions * ceil_div(batch, layout.rows);
   const auto waves = static_cast<double>(ceil_div(jobs, resident_teams(layout)));
   const double weights = static_cast<double>(units) * gates * layout.units * element_bytes;
-  const double job =
-      weights / r.recurrence_fetch + static_cast<double>(steps) * cycles_of_step(layout);
+  const double step = cycles_of_work(layout) + cycles_of_exchange(layout);
+  const double job = weights / r.recurrence_fetch + static_cast<double>(steps) * step;
   const double launch =
       r.recurrence_launch + (layout.exchange == Exchange::grid ? r.recurrence_grid_launch : 0);
   return launch + waves * job / r.clock;
@@ -142,7 +138,7 @@ bool is_worth_fusing(const Node& recurrence, const Architecture& architecture) {
                                   architecture);
   const int64_t steps = x[0].hint(), batch = x[1].hint();
   const std::vector<Layout> layouts = problem.layouts(batch);
-  if (std::ranges::all_of(layouts, may_not_fit)) return false;
+  if (layouts.empty()) return false;
   const double least = std::ranges::min(
       mapped(layouts, [&](const Layout& l) { return problem.microseconds(l, steps, batch); }));
 

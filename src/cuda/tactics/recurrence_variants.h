@@ -7,11 +7,6 @@
 
 namespace kiln::cuda {
 
-// Not every GPU that has clusters has room for one of more than 8 blocks.
-inline bool may_not_fit(const smem::Recurrence& layout) {
-  return layout.exchange == smem::Exchange::cluster && layout.blocks > 8;
-}
-
 struct RecurrenceProblem {
   // `weights` is their dtype. The result is [.., batch, directions, units].
   RecurrenceProblem(const Attributes& attributes, DType weights, const Shape& result,
@@ -34,8 +29,8 @@ struct RecurrenceProblem {
   // Sets how the warps share the product. Gives nothing if no way fits.
   std::optional<smem::Recurrence> completed(smem::Recurrence layout) const;
   int registers_for_weights(const smem::Recurrence& layout) const;
-  double cycles_of_turn(const smem::Recurrence& layout) const;
-  double cycles_of_step(const smem::Recurrence& layout) const;
+  double cycles_of_work(const smem::Recurrence& layout) const;
+  double cycles_of_exchange(const smem::Recurrence& layout) const;
 };
 
 // Whether the kernel can run this recurrence, and is about as fast as its steps are when they are

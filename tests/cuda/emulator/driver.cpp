@@ -19,7 +19,7 @@ struct CUctx_st {};
 struct CUfunc_st : emulator::Owned {
   void (*entry)(const void*);
   int argument_bytes;
-  unsigned threads, shared_limit = 48 << 10, largest_cluster = 8;
+  unsigned threads, shared_limit = 48 << 10;
 };
 struct CUgraphNode_st {
   CUgraph graph;
@@ -102,7 +102,7 @@ std::function<void(unsigned cluster)> kernel_work(CUfunction f, const Shape& s, 
     if (cluster == kCooperative) {
       cluster = s.gridDimX;
       if (cluster > processors()) emulator::trap("a cooperative launch has too many blocks");
-    } else if (cluster > f->largest_cluster || s.gridDimX % cluster) {
+    } else if (cluster > 8 || s.gridDimX % cluster) {
       emulator::trap("the grid has no such clusters");
     }
     // Arguments may be aligned to this much.
@@ -241,17 +241,9 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*)
                             static_cast<unsigned>(number("kThreads"))});
 }
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) {
-  if (which == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED)
-    return give(&function->largest_cluster, value ? 16 : 8);
   if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_SUCCESS;
   return value > kSharedBytes[function->owner - primaries] ? kInvalid
                                                            : give(&function->shared_limit, value);
-}
-// KILN_EMULATOR_SMALL_CLUSTERS makes it a GPU that has no room for a cluster of more than 8.
-CUresult cuOccupancyMaxActiveClusters(int* count, CUfunction f, const CUlaunchConfig* config) {
-  const unsigned cluster = config->attrs[0].value.clusterDim.x;
-  const unsigned most = std::getenv("KILN_EMULATOR_SMALL_CLUSTERS") ? 8 : f->largest_cluster;
-  return give(count, cluster <= most ? processors() / cluster : 0);
 }
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction f, void** arguments, void**) {
   unsigned cluster = 1;
