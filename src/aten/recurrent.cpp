@@ -10,13 +10,15 @@ namespace {
 // fit on the chip, and each step would then read more than the layer has.
 constexpr int64_t kMostFoldedBytes = 8 << 20;
 
-// Even where TF32 is allowed, cuDNN computes a small product in float32. So one that may have fewer
-// rows or terms than these stays float32 here too.
-constexpr int64_t kLeastTf32Rows = 16, kLeastTf32Depth = 128;
+// Even where TF32 is allowed, cuDNN 9 computes small products in float32. On an H200 it used TF32
+// in each product that had at least so many rows and terms. Any that may have fewer stays float32
+// here.
+constexpr int64_t kTf32Rows = 17, kTf32InputTerms = 128, kTf32GatedTerms = 250,
+                  kTf32PlainTerms = 512;
 
-Rounding rounding_for(const Call& c, Expr rows, Expr depth) {
-  Rounding rounding = c.context.options.for_recurrence(depth);
-  rounding.tf32 &= provably_le(kLeastTf32Rows, rows) && provably_le(kLeastTf32Depth, depth);
+Rounding rounding_for(const Call& c, Expr rows, Expr terms, int64_t tf32_terms) {
+  Rounding rounding = c.context.options.for_recurrence(terms);
+  rounding.tf32 &= provably_le(kTf32Rows, rows) && provably_le(tf32_terms, terms);
   return rounding;
 }
 
@@ -51,6 +53,8 @@ struct Weights {
   }
 };
 
+bool is_zero(Val x) { return x.node()->op == Op::constant && x.node()->value.real() == 0; }
+
 Vals operands(const Call& c, const Args& given) {
   return mapped(given, [&](const Arg& x) { return x ? c.as(x, c.dtype()) : Val(); });
 }
@@ -68,7 +72,7 @@ class Layer {
     const Val rows = x.reshape({1, x.size(0) * x.size(1), x.size(2)});
     const Val all = {b_, b_.matmul(rows.node(), w.unsqueeze(0).node(),
                                    biases[0] ? concat(biases, 0).node() : nullptr,
-                                   rounding_for(c_, rows.size(1), x.size(2)))};
+                                   rounding_for(c_, rows.size(1), x.size(2), kTf32InputTerms))};
     return all.reshape({x.size(0), x.size(1), directions(), weights_[0].input.size(0)});
   }
 
@@ -88,7 +92,10 @@ class Layer {
  private:
   int64_t directions() const { return std::ssize(weights_); }
   // Of the products of a step, for x[T, B, ...].
-  Rounding rounding(Val x) const { return rounding_for(c_, x.size(1), weights_[0].hidden.size(1)); }
+  Rounding rounding(Val x) const {
+    return rounding_for(c_, x.size(1), weights_[0].hidden.size(1),
+                        gates_of(cell_) > 1 ? kTf32GatedTerms : kTf32PlainTerms);
+  }
 
   // a[D, M, K] b[D, N, K]^T
   Val product(Val a, Val b, Rounding how) const {
@@ -119,10 +126,12 @@ class Layer {
     const Val w = stack(mapped(weights_, std::mem_fn(&Weights::hidden)), 0);
     const Val p = stack(mapped(weights_, std::mem_fn(&Weights::projection)), 0);
     const Expr steps = x.size(0), batch = x.size(1);
-    const Val from_initial = product(state[0].move_axis(1, 0), w, rounding(x)).move_axis(0, 1);
-    const Val time = x.positions(0);
-    const Val is_first = eq(time, x.positions(2) * time.like_size(steps - 1));
-    x = (x.widen() + where(is_first, from_initial.widen(), 0)).narrow(x.dtype());
+    if (!is_zero(state[0])) {
+      const Val from_initial = product(state[0].move_axis(1, 0), w, rounding(x)).move_axis(0, 1);
+      const Val time = x.positions(0);
+      const Val is_first = eq(time, x.positions(2) * time.like_size(steps - 1));
+      x = (x.widen() + where(is_first, from_initial.widen(), 0)).narrow(x.dtype());
+    }
     state[0] = x.like(0).broadcast(state[1].shape());
 
     const Val wide = recur(x, product(w, transposed(p), {.full_precision = true}), state);

@@ -67,6 +67,13 @@ def test_float64(device):
     assert_same(build(model, args, device)(*args), model(*args))
 
 
+def test_a_projection_without_an_initial_state_takes_one_more_matmul(device):
+    model, (x, _) = with_initial_state("projected", 6, device)
+    module = build(model, [x], device)
+    assert_same(module(x), model(x))
+    assert lowered(module).count("= matmul(") == 3 * model.num_layers  # One folds the weights.
+
+
 def test_a_projection_that_is_too_large_to_fold(device):
     model = nn.LSTM(3, 730, proj_size=2, bidirectional=True).eval().to(device)
     x = torch.randn(3, 2, 3, device=device)

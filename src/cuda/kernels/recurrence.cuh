@@ -15,7 +15,13 @@
 constexpr int kSharedBytes = L.bytes();
 constexpr bool kIsLstm = L.gates == 4, kIsGru = L.gates == 3;
 
-inline float sigmoid(float x) { return IS_QUICK ? quick::sigmoid(x) : fn::sigmoid(x); }
+// A division would branch, and the gates would then wait for each other. One step of Newton's
+// method makes the reciprocal as good.
+inline float sigmoid(float x) {
+  if (IS_QUICK) return quick::sigmoid(x);
+  const float total = 1 + fn::exp(-x), guess = quick_reciprocal(total);
+  return guess == 0 ? 0 : fmaf(guess, fmaf(-total, guess, 1), guess);
+}
 
 struct alignas(kIsLstm ? 16 : 4) Gates {
   float of[L.gates];

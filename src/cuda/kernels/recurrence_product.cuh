@@ -21,6 +21,12 @@ inline u32 as_factor(u32 word) {
   return word;
 }
 
+// A lane's part of a tile's chunk: a piece for each of its two gates. For tensor cores their words
+// are interleaved instead, so that each piece is a LeftFragment.
+struct Pair {
+  Piece of[2];
+};
+
 // A warp's tiles and chunks of the weights. A block numbers its gates unit by unit. Quad q of a
 // warp has the gates 2q and 2q + 1 of each tile.
 class Weights {
@@ -31,13 +37,12 @@ class Weights {
     // Shared memory comes first, while there are registers to spare.
     EACH(tile, kTiles) {
       for (int chunk = kHeld; chunk < kChunks; chunk++) {
-        EACH(half, 2)
-          fetch(a, direction, first_unit, tile, chunk, half).store<16>(place_of(tile, chunk, half));
+        const Pair pair = fetch(a, direction, first_unit, tile, chunk);
+        EACH(half, 2) pair.of[half].store<16>(place_of(tile, chunk, half));
       }
     }
     EACH(tile, kTiles)
-      EACH(chunk, kHeld)
-        EACH(half, 2) held_[tile][chunk][half] = fetch(a, direction, first_unit, tile, chunk, half);
+      EACH(chunk, kHeld) held_[tile][chunk] = fetch(a, direction, first_unit, tile, chunk);
   }
 
   // Writes the warp's part of sums[split][row][gate].
@@ -56,13 +61,20 @@ class Weights {
   static int first_chunk() { return split() * kChunks; }
   static int first_gate() { return threadIdx.x / 32 / L.splits * kTiles * 16 + 2 * quad_of_lane(); }
 
-  static Piece fetch(const Args& a, int direction, int first_unit, int tile, int chunk, int half) {
-    const int gate = first_gate() + 16 * tile + half;
-    const int unit = smaller(first_unit + gate / L.gates, UNITS - 1);
+  static Pair fetch(const Args& a, int direction, int first_unit, int tile, int chunk) {
     const int k = (4 * (first_chunk() + chunk) + place_in_quad()) * L.units_in_piece();
-    Piece piece = load_piece(w_at(a, direction, gate % L.gates * UNITS + unit) + k, k < UNITS);
-    EACH(l, 4) piece.words[l] = as_factor(piece.words[l]);
-    return piece;
+    Pair pair;
+    EACH(half, 2) {
+      const int gate = first_gate() + 16 * tile + half;
+      const int unit = smaller(first_unit + gate / L.gates, UNITS - 1);
+      const Piece piece =
+          load_piece(w_at(a, direction, gate % L.gates * UNITS + unit) + k, k < UNITS);
+      EACH(l, 4) {
+        const int to = ON_TENSOR_CORES ? 2 * l + half : 4 * half + l;
+        pair.of[to / 4].words[to % 4] = as_factor(piece.words[l]);
+      }
+    }
+    return pair;
   }
 
   // Only the thread itself reads it.
@@ -72,7 +84,7 @@ class Weights {
   }
 
   Piece piece(int tile, int chunk, int half) const {
-    return chunk < kHeld ? held_[tile][chunk][half] : load_piece(place_of(tile, chunk, half));
+    return chunk < kHeld ? held_[tile][chunk].of[half] : load_piece(place_of(tile, chunk, half));
   }
 
   static void store_pair(float* sums, int row, int tile, float first, float second) {
@@ -91,16 +103,14 @@ class Weights {
       Piece right[kGroups];
       EACH(group, kGroups)
         right[group] = load_piece(outputs + (chunk * L.rows + 8 * group) * L.kChunkBytes);
-      EACH(tile, kTiles) {
-        const Piece upper = piece(tile, chunk, 0), lower = piece(tile, chunk, 1);
-        EACH(k, 2)
+      EACH(k, 2)
+        EACH(tile, kTiles) {
+          const Piece left = piece(tile, chunk, k);
           EACH(group, kGroups) {
-            const LeftFragment left = {upper.words[2 * k], lower.words[2 * k],
-                                       upper.words[2 * k + 1], lower.words[2 * k + 1]};
-            mma(all[tile][group][k % kChains], left, right[group].words[2 * k],
-                right[group].words[2 * k + 1], Factor{});
+            const u32* words = right[group].words + 2 * k;
+            mma(all[tile][group][k % kChains], left.words, words[0], words[1], Factor{});
           }
-      }
+        }
     }
     EACH(tile, kTiles)
       EACH(group, kGroups) {
@@ -136,5 +146,5 @@ class Weights {
       }
   }
 
-  Piece held_[kTiles][kHeld][2];
+  Pair held_[kTiles][kHeld];
 };
