@@ -67,7 +67,7 @@ void Launch::place(const Addresses& slots) {
 
 void Launch::enqueue(CUstream stream, bool overlaps) {
   if (vendor) return vendor(slots_, stream);
-  CUlaunchAttribute attributes[2] = {};
+  CUlaunchAttribute attributes[3] = {};
   CUlaunchAttribute* next = attributes;
   if (overlaps) {
     next->id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -76,6 +76,10 @@ void Launch::enqueue(CUstream stream, bool overlaps) {
   if (cluster > 1) {
     next->id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     next++->value.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
+  }
+  if (is_cooperative) {
+    next->id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+    next++->value.cooperative = 1;
   }
   CUlaunchConfig config{};
   config.gridDimX = blocks;
@@ -110,6 +114,11 @@ CUgraphNode Launch::append_to(CUgraph graph, CUgraphNode before, bool overlaps) 
     CUkernelNodeAttrValue value{};
     value.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
     KILN_CU(cuGraphKernelNodeSetAttribute, node, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &value);
+  }
+  if (is_cooperative) {
+    CUkernelNodeAttrValue value{};
+    value.cooperative = 1;
+    KILN_CU(cuGraphKernelNodeSetAttribute, node, CU_LAUNCH_ATTRIBUTE_COOPERATIVE, &value);
   }
   CUgraphEdgeData edge{};
   if (overlaps) {

@@ -60,6 +60,8 @@ struct Launch {
   VendorCall vendor;
   int64_t blocks = 0;
   int shared_bytes = 0, cluster = 1;
+  // Its blocks wait for each other, so the GPU must start all of them or none.
+  bool is_cooperative = false;
   Control control;
   std::vector<Map> maps;
   struct {

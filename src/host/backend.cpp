@@ -62,6 +62,8 @@ class HostLauncher : public Launcher {
       for (const Loop& loop : step.loops) run_copies(job, loop);
     } else if (step.op == Op::attention) {
       run_attention(job);
+    } else if (step.op == Op::recurrence) {
+      run_recurrence(job);
     } else if (step.op == Op::scan) {
       run_scan(job);
     } else if (step.op == Op::sort) {
@@ -98,11 +100,16 @@ class HostLauncher : public Launcher {
   mutable std::unordered_set<int> seen_;
 };
 
+// run_recurrence takes one row at a time, so a large batch is faster as a matmul for each step.
+bool has_few_rows(const Node& recurrence) { return recurrence.shape[1].hint() <= 8; }
+
 class HostBackend : public Backend {
  public:
   explicit HostBackend(int threads) : threads_(threads) {}
 
-  PassOptions pass_options() const override { return {.fuses_attention = has_attention_kernel}; }
+  PassOptions pass_options() const override {
+    return {.fuses_attention = has_attention_kernel, .fuses_recurrence = has_few_rows};
+  }
   void compile(const Plan& plan, std::vector<Sizes>) override {
     for (const auto* steps : {&plan.prepare, &plan.run})
       for (const Step& step : *steps)

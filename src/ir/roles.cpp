@@ -26,9 +26,11 @@ std::span<const Roles> forms_of(Op op) {
       {query, key, value, spans, sinks},
       {query, key, value, mask, spans, sinks},
   };
+  static const Roles kRecurrence[] = {{x, w, state}, {x, w, bias, state}};
   if (op == Op::matmul || op == Op::conv) return kContraction;
   if (op == Op::grouped_matmul) return kGrouped;
   if (op == Op::attention) return kAttention;
+  if (op == Op::recurrence) return kRecurrence;
   return {};
 }
 

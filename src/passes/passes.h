@@ -17,6 +17,7 @@ Graph drop_unread(const Graph&, const PassOptions&);
 Graph lower_precision(const Graph&, const PassOptions&);
 Graph decompose_attention(const Graph&, const PassOptions&);
 Graph find_spans(const Graph&, const PassOptions&);
+Graph decompose_recurrences(const Graph&, const PassOptions&);
 Graph hoist_multipliers(const Graph&, const PassOptions&);
 Graph fuse_dequantize(const Graph&, const PassOptions&);
 Graph pack_sparse(const Graph&, const PassOptions&);

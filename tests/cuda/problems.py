@@ -3,7 +3,7 @@
 import math
 
 import torch
-from ir_cases import DTYPES, Case, among, ascending, two_of_four
+from ir_cases import DTYPES, GATES, Case, among, ascending, two_of_four, whole
 
 # (input, filter, window)
 CONVOLUTIONS = [
@@ -148,6 +148,15 @@ def top_k(dtype, shape, kept):
     g = Case()
     result = [shape[0], kept, shape[2]]
     return g.output(g.node("sort", [g.input(dtype, shape)], "i64", result, "fn=max axes=[1]"))
+
+
+def recurrence(
+    cell, dtype, steps, batch, directions, units, attributes="", weights=None, **symbols
+):
+    g = Case(**symbols)
+    fill = whole if cell == "relu" else torch.randn
+    x = g.input(dtype, [steps, batch, directions, GATES[cell] * units], fill)
+    return g.output(g.recurrence(cell, x, attributes, weights))
 
 
 def attention(g, dtype, heads, queries, keys, size, mask=None, causal=False, extras=""):

@@ -46,6 +46,9 @@ const bool kHopper = std::getenv("KILN_EMULATOR_HOPPER");
 const int kCapability[] = {kHopper ? 90 : 80, 86};
 const int kSharedBytes[] = {(kHopper ? 227 : 163) << 10, 99 << 10};
 constexpr CUresult kInvalid = CUDA_ERROR_INVALID_VALUE;
+constexpr unsigned kCooperative = 0;  // In place of the size of a cluster.
+
+unsigned processors() { return std::atoi(std::getenv("KILN_EMULATOR_PROCESSORS")); }
 
 CUctx_st primaries[std::size(kCapability)];
 thread_local std::vector<CUcontext> contexts;
@@ -96,7 +99,12 @@ std::function<void(unsigned cluster)> kernel_work(CUfunction f, const Shape& s, 
   for (int at = 0; at + sizeof(CUdeviceptr) <= f->argument_bytes; at += sizeof(CUdeviceptr))
     check_memory(*reinterpret_cast<const CUdeviceptr*>(first + at));
   return [f, s, bytes = std::vector<char>(first, first + f->argument_bytes)](unsigned cluster) {
-    if (cluster > 8 || s.gridDimX % cluster) emulator::trap("the grid has no such clusters");
+    if (cluster == kCooperative) {
+      cluster = s.gridDimX;
+      if (cluster > processors()) emulator::trap("a cooperative launch has too many blocks");
+    } else if (cluster > 8 || s.gridDimX % cluster) {
+      emulator::trap("the grid has no such clusters");
+    }
     // Arguments may be aligned to this much.
     alignas(64) char arguments[4096];
     std::memcpy(arguments, bytes.data(), bytes.size());
@@ -148,7 +156,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice dev
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
       return give(value, kCapability[device] % 10);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
-      return give(value, std::atoi(std::getenv("KILN_EMULATOR_PROCESSORS")));
+      return give(value, processors());
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
       return give(value, kSharedBytes[device]);
     default:
@@ -238,10 +246,12 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int
                                                            : give(&function->shared_limit, value);
 }
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction f, void** arguments, void**) {
-  if (config->numAttrs && !kHopper) return CUDA_ERROR_NOT_SUPPORTED;
   unsigned cluster = 1;
-  for (const CUlaunchAttribute& x : std::span(config->attrs, config->numAttrs))
+  for (const CUlaunchAttribute& x : std::span(config->attrs, config->numAttrs)) {
+    if (x.id != CU_LAUNCH_ATTRIBUTE_COOPERATIVE && !kHopper) return CUDA_ERROR_NOT_SUPPORTED;
+    if (x.id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) cluster = kCooperative;
     if (x.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) cluster = x.value.clusterDim.x;
+  }
   const auto work = kernel_work(f, *config, arguments);
   return work ? submit(config->hStream, [=] { work(cluster); }) : kInvalid;
 }
@@ -298,6 +308,7 @@ CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNod
 }
 CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUkernelNodeAttrID which,
                                        const CUkernelNodeAttrValue* value) {
+  if (which == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) return give(&node->cluster, kCooperative);
   if (!kHopper || which != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) return CUDA_ERROR_NOT_SUPPORTED;
   return give(&node->cluster, value->clusterDim.x);
 }
