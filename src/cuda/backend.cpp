@@ -99,6 +99,11 @@ class CudaBackend : public Backend {
     const Step& s = plan_->run[step];
     if (s.op == Op::read || sizes(s.work()) <= 0) return "no kernel";
     const Device::Scope scope(device_);
+    int first = step;
+    while (plan_->run[first].joins) first--;
+    if (const Built* run = run_->select_run(first, sizes);
+        run && step < first + run->tactic->parts_served)
+      return step == first ? run->tactic->name : "no kernel";
     return run_->select(step, sizes).tactic->name;
   }
 
@@ -201,6 +206,9 @@ std::vector<TacticList> list_tactics(const Plan& plan, const Options& options) {
     if (plan.run[i].op == Op::read) continue;
     for (const auto& tactic : catalog.shortlist(catalog.kind_of(i), sizes, Catalog::kAll))
       lists[i].emplace_back(tactic->name, tactic->estimate);
+    if (!catalog.kind_of_run(i)) continue;
+    for (const auto& tactic : catalog.shortlist(*catalog.kind_of_run(i), sizes, Catalog::kAll))
+      if (tactic->parts_served) lists[i].emplace_back(tactic->name, tactic->estimate);
   }
   return lists;
 }

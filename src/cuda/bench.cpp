@@ -91,12 +91,18 @@ Bench::Sequences Bench::line_up(const std::vector<Lineup>& lineups, bool times_s
   for (const Lineup& lineup : lineups) {
     Sequence& sequence =
         made.all.emplace_back(*toolkit_.device, toolkit_.architecture.has_dependent_launch());
-    for (int i : steps_) {
-      const Kind& kind = catalog_.kind_of(i);
-      const Built* built = lineup.at(&kind);
+    std::vector<size_t>& launched = made.launched.emplace_back();
+    for (size_t k = 0; k < steps_.size(); k++) {
+      const int i = steps_[k];
+      const Kind* kind = catalog_.kind_of_run(i);
+      if (!lineup.contains(kind) || !lineup.at(kind)->tactic->parts_served)
+        kind = &catalog_.kind_of(i);
+      const Built* built = lineup.at(kind);
       sequence.add(plan_.run[i],
-                   patterns.try_emplace(built, kind.task, *built, sizes_).first->second,
+                   patterns.try_emplace(built, kind->task, *built, sizes_).first->second,
                    {.fault = fault_, .worst_case = true});
+      launched.push_back(k);
+      k += std::max(built->tactic->parts_served, 1) - 1;
     }
     if (times_steps) sequence.time_steps(marker_);
     scratch_bytes = std::max(scratch_bytes, sequence.scratch_bytes());
@@ -124,7 +130,9 @@ std::vector<Times> Bench::time_steps(const std::vector<Lineup>& lineups, int tur
     for (size_t k = 0; k < lineups.size(); k++, phase.advance()) {
       allow_interrupt();
       if (length_ < kLongRun) measure(sequences.all[k]);  // Its code may stay in the caches.
-      runs[k].push_back(measure(sequences.all[k]));
+      Times& times = runs[k].emplace_back(steps_.size());
+      for (size_t n = 0; double time : measure(sequences.all[k]))
+        times[sequences.launched[k][n++]] = time;
     }
   }
   return mapped(runs, medians);

@@ -5,6 +5,7 @@
 
 namespace kiln::cuda {
 
+// A run of steps that it leaves out stays apart.
 using Lineup = std::map<const Kind*, const Built*>;
 using Times = std::vector<double>;  // Microseconds.
 
@@ -21,7 +22,7 @@ class Bench {
   void allocate(const Addresses& constants);
 
   // For each lineup, the median time of each of `steps()`. They take turns, since the GPU's clock
-  // drifts under load.
+  // drifts under load. The time of a kernel for several steps goes to the first.
   std::vector<Times> time_steps(const std::vector<Lineup>& lineups, int turns);
   // For each lineup, the median time of a whole run, among others back to back.
   Times time_runs(const std::vector<Lineup>& lineups, int turns);
@@ -30,6 +31,7 @@ class Bench {
   struct Sequences {
     Memory scratch;
     std::deque<Sequence> all;
+    std::vector<std::vector<size_t>> launched;  // For each, which of `steps()` it was given.
   };
   Sequences line_up(const std::vector<Lineup>& lineups, bool times_steps) const;
   Times measure(Sequence& sequence);

@@ -2,6 +2,7 @@
 
 #include "base/parallel.h"
 #include "cuda/families.h"
+#include "plan/runs.h"
 
 namespace kiln::cuda {
 namespace {
@@ -66,10 +67,16 @@ bool has_choice(const Kind& kind, const Sizes& sizes) {
       kind.choices, [&](const Kind::Choice& c) { return has_same_sizes(kind, c.sizes, sizes); });
 }
 
+bool has_work_in_all_parts(const Kind& run, const Sizes& sizes) {
+  return std::ranges::all_of(run.task.step.parts,
+                             [&](const Step& part) { return sizes(part.work()) > 0; });
+}
+
 Catalog::Catalog(const Toolkit& toolkit, std::span<const Step> steps,
                  std::span<const Buffer> buffers, bool has_constants)
     : toolkit_(toolkit) {
-  const auto families = mapped(kFamilies, [](const NamedFamily& f) { return std::string(f.name); });
+  auto name_of = [](const NamedFamily& f) { return std::string(f.name); };
+  const auto families = joined(mapped(kFamilies, name_of), mapped(kFamiliesOfRuns, name_of));
   for (const std::string& name : toolkit.preferred) {
     if (!contains(families, name.substr(0, name.find(' '))))
       fail<InputError>("the tactic '{}' is of no family. There are {}", name,
@@ -77,20 +84,22 @@ Catalog::Catalog(const Toolkit& toolkit, std::span<const Step> steps,
   }
   std::unordered_map<std::string, Kind*> by_key;
   std::vector<bool> is_prepared(buffers.size());  // By the first steps of a call.
-  for (const Step& step : steps) {
+  auto kind_for = [&](const Step& step, int position) {
     const auto roles = mapped(step.slots, [&](Access a) {
       if (step.prepares && a.writes) is_prepared[a.buffer] = true;
       if (!step.prepares && is_prepared[a.buffer]) return Task::kConstant;
       return role_of(buffers[a.buffer], has_constants);
     });
     const Task task{step, roles, toolkit.architecture, toolkit.library_dirs};
-    Kind* kind = nullptr;
-    if (step.op != Op::read) {
-      Kind*& known = by_key[task.key()];
-      kind = known = known ? known : &kinds_.emplace_back(Kind{task, {}, step.symbols()});
-      kind->steps.push_back(static_cast<int>(kind_of_.size()));
-    }
-    kind_of_.push_back(kind);
+    Kind*& known = by_key[task.key()];
+    if (!known) known = &kinds_.emplace_back(Kind{task, {}, step.symbols()});
+    known->steps.push_back(position);
+    return known;
+  };
+  for (int i = 0; i < steps.size(); i++) {
+    kind_of_.push_back(steps[i].op == Op::read ? nullptr : kind_for(steps[i], i));
+    const std::span<const Step> run = run_at(steps, i);
+    kind_of_run_.push_back(run.empty() ? nullptr : kind_for(runs_.emplace_back(as_one_step(run)), i));
   }
 }
 
@@ -101,6 +110,9 @@ Tactics Catalog::shortlist(const Kind& kind, const Sizes& sizes, int kernels) co
   auto is_named = [&](const auto& tactic) { return contains(toolkit_.preferred, tactic->name); };
   if (std::ranges::any_of(all, is_named)) std::erase_if(all, std::not_fn(is_named));
   if (std::ranges::any_of(all, is_preferred)) std::erase_if(all, std::not_fn(is_preferred));
+  // Tactics that are asked for may be those of a run's steps, so it stays apart unless one is its own.
+  if (!kind.task.step.parts.empty() && !toolkit_.preferred.empty() && !is_preferred(all[0]))
+    all.resize(1);
   ensure(!all.empty(), "there is no tactic for\n{}", kind.task.step.text());
   return best_tactics(std::move(all), kernels);
 }
@@ -160,9 +172,16 @@ void Catalog::choose_by_estimate(std::span<Kind* const> kinds, const Sizes& size
   }
 }
 
-const Built& Catalog::select(int step, const Sizes& sizes) {
+const Built* Catalog::select_run(int step, const Sizes& sizes) {
+  Kind* kind = kind_of_run_[step];
+  if (!kind || !has_work_in_all_parts(*kind, sizes)) return nullptr;
+  const Built& built = select(*kind, sizes);
+  return built.tactic->parts_served ? &built : nullptr;
+}
+
+const Built& Catalog::select(Kind& wanted, const Sizes& sizes) {
   const std::scoped_lock lock(selecting_);
-  Kind* kind = kind_of_[step];
+  Kind* kind = &wanted;
   std::multimap<double, const Built*> by_distance;
   for (const Kind::Choice& c : kind->choices)
     by_distance.emplace(kind->symbols.empty() ? 0 : distance(*kind, c.sizes, sizes), c.built);

@@ -18,7 +18,7 @@ struct Built {
   bool serves(const Task& task, const Sizes& sizes) const;
 };
 
-// Steps that differ only in their buffers.
+// Steps, or runs of steps, that differ only in their buffers.
 struct Kind {
   struct Choice {
     Sizes sizes;
@@ -26,7 +26,7 @@ struct Kind {
     std::string timings;  // Of its rivals too, if it was tuned in this build.
   };
   Task task;
-  std::vector<int> steps;
+  std::vector<int> steps;  // For runs, the first step of each.
   std::vector<Expr> symbols;
   std::vector<Choice> choices;
   std::deque<Built> built;
@@ -55,6 +55,8 @@ class Catalog {
 
   std::deque<Kind>& kinds() { return kinds_; }
   Kind& kind_of(int step) const { return *kind_of_[step]; }
+  // Of the run that begins with this step, or null.
+  Kind* kind_of_run(int step) const { return kind_of_run_[step]; }
 
   // The `best_tactics` of those that the user prefers, or of all if there are none.
   Tactics shortlist(const Kind& kind, const Sizes& sizes, int kernels) const;
@@ -73,17 +75,22 @@ class Catalog {
 
   // The choice that was made for the nearest sizes, unless another's estimate for these is better.
   // Builds one if none serves them. Thread-safe.
-  const Built& select(int step, const Sizes& sizes);
+  const Built& select(Kind& kind, const Sizes& sizes);
+  const Built& select(int step, const Sizes& sizes) { return select(kind_of(step), sizes); }
+  // The same for the run that begins with this step. Null if there is none, or it stays apart.
+  const Built* select_run(int step, const Sizes& sizes);
 
  private:
   const Toolkit& toolkit_;
   std::deque<Kind> kinds_;
-  std::vector<Kind*> kind_of_;
+  std::deque<Step> runs_;  // Each as one step.
+  std::vector<Kind*> kind_of_, kind_of_run_;
   std::mutex selecting_;
 };
 
 // Whether the kind's steps are the same at both.
 bool has_same_sizes(const Kind& kind, const Sizes& a, const Sizes& b);
 bool has_choice(const Kind& kind, const Sizes& sizes);
+bool has_work_in_all_parts(const Kind& run, const Sizes& sizes);
 
 }  // namespace kiln::cuda

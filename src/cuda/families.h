@@ -21,6 +21,7 @@ Tactics flash_tactics(const Task& task, const Sizes& sizes);
 Tactics wgmma_flash_tactics(const Task& task, const Sizes& sizes);  // Part of flash_tactics.
 Tactics cublaslt_tactics(const Task& task, const Sizes& sizes);
 Tactics cudnn_tactics(const Task& task, const Sizes& sizes);
+Tactics depthwise_tactics(const Task& task, const Sizes& sizes);
 
 struct NamedFamily {
   const char* name;  // The first word of its tactics' names, by which users can ask for it.
@@ -35,5 +36,8 @@ inline constexpr NamedFamily kFamilies[] = {
     {"cufft", cufft_tactics}, {"user", user_tactics},   {"stem", stem_tactics},
     {"thin", thin_tactics},   {"nccl", nccl_tactics},
 };
+
+// These are asked about runs of steps, and the others only about single steps.
+inline constexpr NamedFamily kFamiliesOfRuns[] = {{"depthwise", depthwise_tactics}};
 
 }  // namespace kiln::cuda

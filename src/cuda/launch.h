@@ -39,6 +39,8 @@ struct Control {
   // It needs nothing of the kernel before it, which starts it only once all earlier ones have
   // ended. So it waits at its own end instead, for the sake of those after it.
   bool overtakes = false;
+  // A loop's blocks take its last points first, which the step before it may have left in L2.
+  bool backwards = false;
 };
 
 struct Launch {

@@ -43,28 +43,37 @@ class GraphLauncher : public Launcher {
     }
     timed_->place(buffers, scratch);
     const std::vector<double> measured = timed_->measure(static_cast<CUstream>(stream));
-    std::vector<double> times;
-    for (int i = stage_.begin, k = 0; i < stage_.end; i++)
-      times.push_back(runs(i) ? measured[k++] : 0);
+    std::vector<double> times(stage_.end - stage_.begin);
+    for (size_t k = 0; k < measured.size(); k++) times[launched_[k] - stage_.begin] = measured[k];
     return times;
   }
 
  private:
   Device& device() const { return *kit_.toolkit.device; }
-  bool runs(int i) const {
-    return kit_.steps[i].op != Op::read && sizes_(kit_.steps[i].work()) > 0;
+
+  // The kernel that serves step i and some after it. Streamed weights may cut a stage within a run.
+  const Built* run_at(int i) const {
+    const Built* built = kit_.catalog.select_run(i, sizes_);
+    const bool is_whole =
+        built && i + std::ssize(kit_.catalog.kind_of_run(i)->task.step.parts) <= stage_.end;
+    return is_whole ? built : nullptr;
   }
 
   void fill(Sequence& sequence) {
     std::map<const Kind*, std::optional<Pattern>> patterns;  // Empty if it has no work.
+    launched_.clear();
     for (int i = stage_.begin; i < stage_.end; i++) {
       if (kit_.steps[i].op == Op::read) continue;
-      const Kind& kind = kit_.catalog.kind_of(i);
+      const Built* run = run_at(i);
+      Kind& kind = run ? *kit_.catalog.kind_of_run(i) : kit_.catalog.kind_of(i);
       const auto [entry, is_new] = patterns.try_emplace(&kind);
       std::optional<Pattern>& pattern = entry->second;
-      if (is_new && runs(i)) pattern.emplace(kind.task, kit_.catalog.select(i, sizes_), sizes_);
-      if (pattern)
-        sequence.add(kit_.steps[i], *pattern, {.fault = fault_, .fault_code = fault_code(i)});
+      if (is_new && sizes_(kit_.steps[i].work()) > 0)
+        pattern.emplace(kind.task, run ? *run : kit_.catalog.select(i, sizes_), sizes_);
+      if (!pattern) continue;
+      sequence.add(kit_.steps[i], *pattern, {.fault = fault_, .fault_code = fault_code(i)});
+      launched_.push_back(i);
+      if (run) i += run->tactic->parts_served - 1;
     }
   }
 
@@ -74,6 +83,7 @@ class GraphLauncher : public Launcher {
   Sizes sizes_;
   FaultWord fault_;
   bool has_run_ = false;
+  std::vector<int> launched_;  // The steps that a sequence was given.
   Sequence sequence_;
   Kernel marker_;
   std::optional<Sequence> timed_;

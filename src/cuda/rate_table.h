@@ -48,6 +48,13 @@ KILN_RATE(stem_issue, 3, "instructions/cycle")    // Of all of a multiprocessor'
 KILN_RATE(stem_latency, 3, "cycles/instruction")  // Of one warp.
 KILN_RATE(stem_bandwidth, 2.8e6, "bytes/us")
 
+// tactics/depthwise.cpp
+KILN_RATE(depthwise_launch, 2, "us")
+KILN_RATE(depthwise_issue, 0.75, "instructions/cycle")  // Of a scheduler with enough warps.
+KILN_RATE(depthwise_latency, 2, "cycles/instruction")   // Of one warp.
+KILN_RATE(depthwise_start, 1500, "cycles")              // Until a block has its first line.
+KILN_RATE(depthwise_bandwidth, 3e6, "bytes/us")
+
 // tactics/thin.cpp
 KILN_RATE(thin_launch, 1.7, "us")
 KILN_RATE(thin_bandwidth, 3e6, "bytes/us")

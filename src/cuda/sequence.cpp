@@ -4,6 +4,7 @@
 
 #include "cuda/codegen/source.h"
 #include "cuda/look_ahead.h"
+#include "plan/runs.h"
 
 namespace kiln::cuda {
 
@@ -20,7 +21,8 @@ Kernel make_marker(const Toolkit& toolkit) {
 Pattern::Pattern(const Task& task, const Built& built, const Sizes& sizes)
     : launches(built.tactic->launches(task, built.kernels, sizes)),
       scratch_bytes(round_up(built.tactic->scratch_bytes(task, sizes), 256)),
-      moves(contains(task.roles, Task::kMoving)) {}
+      moves(contains(task.roles, Task::kMoving)),
+      parts(task.step.parts.size()) {}
 
 void Sequence::add(const Step& step, const Pattern& pattern, Control control) {
   const size_t first = launches_.size();
@@ -46,8 +48,10 @@ void Sequence::add(const Step& step, const Pattern& pattern, Control control) {
   can_fault_ |= last_wave_can_fault_;
   has_collective_ |= is_collective(step);
   last_step_ = &step;
-  steps_.push_back({mapped(step.slots, std::mem_fn(&Access::buffer)),
-                    Addresses(step.slots.size() + 1), first, launches_.size(), pattern.moves,
+  const std::vector<Access> slots =
+      pattern.parts ? slots_of({&step, pattern.parts}) : step.slots;
+  steps_.push_back({mapped(slots, std::mem_fn(&Access::buffer)),
+                    Addresses(slots.size() + 1), first, launches_.size(), pattern.moves,
                     step.origin.get()});
   step_scratch_ = std::max(step_scratch_, pattern.scratch_bytes);
 }

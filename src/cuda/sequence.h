@@ -12,7 +12,8 @@ struct Pattern {
 
   std::vector<Launch> launches;
   int64_t scratch_bytes;
-  bool moves;  // Whether an address may change from call to call.
+  bool moves;    // Whether an address may change from call to call.
+  size_t parts;  // If it is for a run, the steps of that.
 };
 
 class Sequence {
@@ -21,6 +22,7 @@ class Sequence {
   Sequence(Device& device, bool overlaps) : device_(device), overlaps_(overlaps) {}
 
   // Steps come in their order in one list. `control` holds the fault word and the step's code.
+  // For the pattern of a run, `step` is its first.
   void add(const Step& step, const Pattern& pattern, Control control);
   // After the last step: makes the launch fail if one of them has written to `word`.
   void assert_no_fault(const Assertion& assertion, FaultWord word);

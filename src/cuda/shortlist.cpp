@@ -1,6 +1,7 @@
 #include "cuda/shortlist.h"
 
 #include "cuda/families.h"
+#include "cuda/runs.h"
 
 namespace kiln::cuda {
 namespace {
@@ -47,6 +48,7 @@ std::set<std::string> kernels_to_time_anyway(const Tactics& ranked) {
 }  // namespace
 
 Tactics propose_tactics(const Task& task, const Sizes& sizes) {
+  if (!task.step.parts.empty()) return tactics_of_run(task, sizes);
   Tactics all;
   for (const NamedFamily& family : kFamilies) all = joined(all, family.propose(task, sizes));
   add_prologues(task, sizes, all);

@@ -48,6 +48,9 @@ class Tactic {
   bool depends_on_neighbours = false;
   // For a matmul of few rows, it may beat a tactic that `depends_on_neighbours`, or is one.
   bool suits_few_rows = false;
+  // For a run of steps: how many of them it carries out, from the first on. The others keep their
+  // own tactics. A family leaves their time out of its `estimate`.
+  int parts_served = 0;
 
   const std::string& code_name() const { return code.empty() ? name : code; }
 

@@ -18,6 +18,8 @@ constexpr int kReach = 2;  // How many later steps a tactic is scored with.
 constexpr double kSpan = 28;
 constexpr double kNoisy = 60;  // A step of more microseconds varies by more than it is affected.
 constexpr size_t kFinalists = 4;
+// A kernel for a run of steps is large, and comes on top of theirs.
+constexpr int kKernelsOfRunsByLevel[] = {1, 1, 2, 3, 5, 12};
 constexpr double kLongestRun = 2e5;  // Microseconds.
 // A step that is alone and this short costs a call less than launching it does.
 constexpr double kNegligible = 1.8;
@@ -36,6 +38,97 @@ std::string key_of(const Tuner& t, const Kind& kind, const Sizes& sizes) {
   return fmt::format("{}{} level {} prefers {} sizes {}\n{}", t.toolkit.jit.identity(),
                      t.toolkit.device->name(), t.level, t.toolkit.preferred, sizes(kind.symbols),
                      kind.task.key());
+}
+
+// The tactics that a search at the tuner's level times.
+Tactics contenders(const Tuner& t, const Kind& kind, const Sizes& sizes) {
+  if (kind.task.step.parts.empty()) return t.catalog.shortlist(kind, sizes, kKernelsByLevel[t.level]);
+  // The steps always get their chance apart.
+  Tactics chosen;
+  std::set<std::string> kernels;
+  for (const auto& tactic : t.catalog.shortlist(kind, sizes, Catalog::kAll)) {
+    if (tactic->parts_served && kernels.size() < kKernelsOfRunsByLevel[t.level])
+      kernels.insert(tactic->code_name());
+    if (!tactic->parts_served || kernels.contains(tactic->code_name())) chosen.push_back(tactic);
+  }
+  return chosen;
+}
+
+std::vector<Tactics> contenders(const Tuner& t, const std::vector<Kind*>& kinds, const Sizes& sizes) {
+  std::vector<Tactics> lists(kinds.size());
+  parallel_for(std::ssize(kinds), hardware_threads(),
+               [&](int64_t k) { lists[k] = contenders(t, *kinds[k], sizes); });
+  return lists;
+}
+
+// Compiles the tactics that `lists` has for each kind.
+std::vector<Contest> open_contests(const Tuner& t, const std::vector<Kind*>& kinds,
+                                   const std::vector<Tactics>& lists, const Sizes& sizes) {
+  std::vector<Catalog::Order> orders;
+  for (size_t k = 0; k < kinds.size(); k++)
+    for (const auto& tactic : lists[k]) orders.push_back({kinds[k], tactic, &sizes});
+  std::vector<Contest> contests;
+  for (size_t i = 0; const Built* built : t.catalog.build(orders)) {
+    Kind* kind = orders[i++].kind;
+    if (!built) continue;
+    if (contests.empty() || contests.back().kind != kind) contests.push_back({kind});
+    contests.back().candidates.push_back({built});
+  }
+  return contests;
+}
+
+bool has_rivals(const std::vector<Contest>& contests) {
+  return std::ranges::any_of(contests, [](const Contest& c) { return c.candidates.size() > 1; });
+}
+
+// Makes each winner its kind's choice, here and in the cache.
+void close_contests(const Tuner& t, const std::vector<Contest>& contests, const Sizes& sizes) {
+  for (const auto& [kind, candidates] : contests) {
+    std::string record;
+    for (const Candidate& c : candidates)
+      record += fmt::format("{}\testimate {:.2f}\talone {:.2f}\tscore {:.2f}\n",
+                            c.built->tactic->name, c.built->tactic->estimate, c.alone, c.score);
+    kind->choices.push_back({sizes, candidates[0].built, record});
+    t.cache.put("tactics", key_of(t, *kind, sizes), record);
+  }
+}
+
+// Ranks the candidates for runs of steps, by the time of all steps of the run. Single steps have
+// their choices already. Runs are long enough to be varied all at once.
+void time_runs_of_steps(const Tuner& t, Bench& bench, std::vector<Contest>& contests,
+                        const Sizes& sizes) {
+  const std::vector<int>& steps = bench.steps();
+  Lineup apart;
+  for (int i : steps) apart[&t.catalog.kind_of(i)] = &t.catalog.select(i, sizes);
+  std::vector<Lineup> rounds;
+  for (const Contest& c : contests) {
+    rounds.resize(std::max(rounds.size(), c.candidates.size()), apart);
+    for (size_t k = 0; k < c.candidates.size(); k++) rounds[k][c.kind] = c.candidates[k].built;
+  }
+  const std::vector<Times> times = bench.time_steps(rounds, 7);
+  for (auto& [kind, candidates] : contests) {
+    std::vector<size_t> starts;
+    for (size_t n = 0; n < steps.size(); n++)
+      if (t.catalog.kind_of_run(steps[n]) == kind) starts.push_back(n);
+    for (size_t k = 0; k < candidates.size(); k++) {
+      double total = 0;
+      for (size_t start : starts)
+        for (size_t n = 0; n < kind->task.step.parts.size(); n++) total += times[k][start + n];
+      candidates[k].score = candidates[k].alone = total / static_cast<double>(starts.size());
+    }
+    std::ranges::stable_sort(candidates, {}, &Candidate::score);
+  }
+}
+
+// The kinds of the bench's runs of steps that have no choice yet.
+std::vector<Kind*> open_runs(const Catalog& catalog, const Bench& bench, const Sizes& sizes) {
+  std::vector<Kind*> open;
+  for (int i : bench.steps()) {
+    Kind* kind = catalog.kind_of_run(i);
+    if (kind && has_work_in_all_parts(*kind, sizes) && !has_choice(*kind, sizes) && !contains(open, kind))
+      open.push_back(kind);
+  }
+  return open;
 }
 
 class Search {
@@ -204,7 +297,7 @@ void Tuner::recall(const Sizes& sizes) const {
   parallel_for(std::ssize(orders), hardware_threads(), [&](int64_t i) {
     const auto record = cache.get("tactics", key_of(*this, *orders[i].kind, sizes));
     if (!record) return;
-    for (const auto& tactic : catalog.shortlist(*orders[i].kind, sizes, kKernelsByLevel[level]))
+    for (const auto& tactic : contenders(*this, *orders[i].kind, sizes))
       if (record->starts_with(tactic->name + "\t")) orders[i].tactic = tactic;
   });
   std::erase_if(orders, [](const Catalog::Order& order) { return !order.tactic; });
@@ -221,27 +314,15 @@ void Tuner::tune(const Sizes& sizes, bool is_typical, const Addresses& constants
   for (int i : bench.steps())
     if (Kind* kind = &catalog.kind_of(i); !has_choice(*kind, sizes) && !contains(open, kind))
       open.push_back(kind);
-  std::vector<Tactics> lists(open.size());
-  parallel_for(std::ssize(open), hardware_threads(), [&](int64_t k) {
-    lists[k] = catalog.shortlist(*open[k], sizes, kKernelsByLevel[level]);
-  });
+  const std::vector<Tactics> lists = contenders(*this, open, sizes);
   double total = 0;
   for (size_t k = 0; k < open.size(); k++)
     total += lists[k][0]->estimate * static_cast<double>(open[k]->steps.size());
 
+  const bool can_time = total < kLongestRun && bench.fits_in_memory();
   std::vector<Contest> contests;
-  if (total > kNegligible && total < kLongestRun && bench.fits_in_memory()) {
-    std::vector<Catalog::Order> orders;
-    for (size_t k = 0; k < open.size(); k++)
-      for (const auto& tactic : lists[k]) orders.push_back({open[k], tactic, &sizes});
-    for (size_t i = 0; const Built* built : catalog.build(orders)) {
-      Kind* kind = orders[i++].kind;
-      if (!built) continue;
-      if (contests.empty() || contests.back().kind != kind) contests.push_back({kind});
-      contests.back().candidates.push_back({built});
-    }
-  }
-  if (std::ranges::any_of(contests, [](const Contest& c) { return c.candidates.size() > 1; })) {
+  if (can_time && total > kNegligible) contests = open_contests(*this, open, lists, sizes);
+  if (has_rivals(contests)) {
     bench.allocate(constants);
     Search search(*this, bench, sizes, contests);
     // Steps of few rows share multiprocessors, so each choice changes which others are best.
@@ -259,14 +340,16 @@ void Tuner::tune(const Sizes& sizes, bool is_typical, const Addresses& constants
       Exploration(bench, contests, search.best())
           .run(std::chrono::seconds(kSecondsToExplore[level]));
   }
-  for (const auto& [kind, candidates] : contests) {
-    kind->choices.push_back({sizes, candidates[0].built});
-    std::string record;
-    for (const Candidate& c : candidates)
-      record += fmt::format("{}\testimate {:.2f}\talone {:.2f}\tscore {:.2f}\n",
-                            c.built->tactic->name, c.built->tactic->estimate, c.alone, c.score);
-    kind->choices.back().timings = record;
-    cache.put("tactics", key_of(*this, *kind, sizes), record);
+  close_contests(*this, contests, sizes);
+
+  if (const std::vector<Kind*> runs = open_runs(catalog, bench, sizes); can_time && !runs.empty()) {
+    const bool is_allocated = has_rivals(contests);
+    contests = open_contests(*this, runs, contenders(*this, runs, sizes), sizes);
+    if (has_rivals(contests)) {
+      if (!is_allocated) bench.allocate(constants);
+      time_runs_of_steps(*this, bench, contests, sizes);
+    }
+    close_contests(*this, contests, sizes);
   }
   std::vector<Kind*> all;
   for (Kind& kind : catalog.kinds()) all.push_back(&kind);

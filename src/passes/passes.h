@@ -18,6 +18,8 @@ Graph pack_sparse(const Graph&, const PassOptions&);
 Graph fold_affine(const Graph&, const PassOptions&);
 Graph scale_filters(const Graph&, const PassOptions&);
 Graph reshape_contractions(const Graph&, const PassOptions&);
+Graph order_columns(const Graph&, const PassOptions&);
+Graph align_columns(const Graph&, const PassOptions&);
 Graph interleave_gates(const Graph&, const PassOptions&);
 Graph merge_siblings(const Graph&, const PassOptions&);
 Graph pair_rotations(const Graph&, const PassOptions&);

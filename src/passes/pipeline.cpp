@@ -44,6 +44,8 @@ constexpr Pass kPipeline[] = {
     {"decompose-attention", decompose_attention},
     {"scale-filters", scale_filters},
     {"reshape-contractions", reshape_contractions},
+    {"order-columns", order_columns, kCopiesWeights},
+    {"align-columns", align_columns, kCopiesWeights},
     {"interleave-gates", interleave_gates},
     {"merge-siblings", merge_siblings, kCopiesWeights},
     {"pair-rotations", pair_rotations, kCopiesWeights},

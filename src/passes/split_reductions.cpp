@@ -12,6 +12,7 @@ constexpr int64_t kColumnsPerBlock = 32;
 // Fewer neighbouring terms than this are read badly as part of a row.
 constexpr int64_t kShortRun = 64;
 constexpr int64_t kRowChunk = 2048, kColumnChunk = 128, kMaxChunks = 512;
+constexpr int64_t kLongestChunkInOnePass = 8192;  // See `recentred`.
 
 // Roughly how far apart each node's neighbours along each axis lie in the memory that it is
 // computed from. Planning lays a value out like its largest source, and this foresees that.
@@ -106,6 +107,12 @@ bool is_variance(Value sum) {
          total->in[0] == x;
 }
 
+// Whether x is a float32 that comes from 16 bits, so that its statistics have bits to spare.
+bool has_16_bits(Value x) {
+  while (x->op == Op::view) x = x->in[0];
+  return x->op == Op::cast && x->dtype == DType::f32 && is_half(x->in[0]->dtype);
+}
+
 // Values in the first stage have a new first axis, which counts the chunks.
 class Stages {
  public:
@@ -155,6 +162,18 @@ class Stages {
     return b_.reshape(b_.add(b_.mul(winner, b_.index(split_.length)), within), sum_->shape);
   }
 
+  // Turns the squares around p into those around the mean: it takes away (total - n p)^2 / n. That
+  // needs no second pass over x. Since p is one of the n terms, at most log2(n + 1) bits cancel,
+  // however far the mean is from zero, and mostly one or two.
+  Value recentred(Value squares, Value p, Value total, Value n) {
+    auto number = [&](double value) { return b_.constant(value, p->dtype); };
+    Value excess = b_.sub(total, b_.mul(n, p));
+    Value surplus = b_.mul(excess, b_.div(excess, n));
+    // Squares that have overflowed stay infinite.
+    surplus = b_.map(Fn::min, {surplus, number(std::numeric_limits<float>::max())});
+    return b_.map(Fn::max, {b_.sub(squares, surplus), number(0)});
+  }
+
   // sum((x - m)^2) is, for each chunk with n terms and the mean c, sum((x - c)^2) + n (c - m)^2.
   // So the first stage need not wait for m, and a variance reads x in one step.
   Value sum_of_squared_deviations(Value x, Value m) {
@@ -164,8 +183,20 @@ class Stages {
     const Expr count = max(min(left, split_.length), 0);
     Value centre = b_.div(total, number(max(count, 1), total->shape));
     Value inside = b_.map(Fn::lt, {b_.index(position(), shape_), b_.index(split_.terms)});
-    Value deviation = b_.select(inside, b_.sub(chunks, centre), b_.constant(0, x->dtype));
-    Value own = b_.reduce(Fn::add, b_.mul(deviation, deviation), {along_});
+    auto squares_around = [&](Value pivot) {
+      Value deviation = b_.select(inside, b_.sub(chunks, pivot), b_.constant(0, x->dtype));
+      return b_.reduce(Fn::add, b_.mul(deviation, deviation), {along_});
+    };
+    Value own = nullptr;
+    if (has_16_bits(x) && split_.length.hint() <= kLongestChunkInOnePass) {
+      // Not the first term, which often lies on an image's edge and is unlike the rest.
+      Index inward = axes_of(total->shape);
+      inward[along_] = count * 2 / 5;
+      Value pivot = b_.view(chunks, total->shape, inward);
+      own = recentred(squares_around(pivot), pivot, total, number(max(count, 1), total->shape));
+    } else {
+      own = squares_around(centre);
+    }
     Value apart = b_.sub(centre, b_.view(m, sum_->shape, axes_of(sum_->shape)));
     return second(Fn::add, b_.add(own, b_.mul(b_.mul(number(count, total->shape), apart), apart)));
   }

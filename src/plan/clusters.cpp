@@ -27,6 +27,15 @@ bool has_room(const Cluster& c, const Group& group, const Layouts& layouts) {
          c.reads.size() + buffers.size() <= kMaxBuffersRead + uncounted;
 }
 
+// Whether `other` is a reduction like the group's, and has that read too.
+bool reduces_alike(const Group& other, const Group& group, const Read& read) {
+  auto is_same = [&](const Read& x) { return x.source == read.source && x.index == read.index; };
+  return other.value->op == Op::reduce && other.value == other.target &&
+         other.value->axes == group.value->axes &&
+         other.value->in[0]->shape == group.value->in[0]->shape &&
+         std::ranges::any_of(other.reads, is_same);
+}
+
 class Clusterer {
  public:
   Clusterer(const Graph& graph, const Grouping& grouping, const Layouts& layouts, bool fuse)
@@ -114,6 +123,7 @@ class Clusterer {
     // Such a group needs no step. Those who read its target wait for its producers instead.
     if (layouts_.is_in_place(group)) return writers_[group.target->id].merge(producers);
     int draft = may_fuse(group) ? fuse_into_one_of(producers, group) : kNone;
+    if (draft == kNone && may_fuse(group)) draft = fuse_with_sibling(producers, group);
     if (draft == kNone) {
       draft = new_draft(group.target);
       start_loop(drafts_[draft], group, layouts_);
@@ -169,6 +179,20 @@ class Clusterer {
       if (!try_fuse(c, candidate_for(k, group), layouts_)) continue;
       if (must_move) c.rank = next_rank_++;
       return k;
+    }
+    return kNone;
+  }
+
+  // Reductions of the same elements share a loop, and so one pass over memory.
+  int fuse_with_sibling(Drafts producers, const Group& group) {
+    if (group.value->op != Op::reduce) return kNone;
+    for (const Read& read : group.reads) {
+      if (read.plain || grouping_.constant[read.source->id]) continue;
+      for (const Group* other : readers_[read.source]) {
+        if (other >= &group || !reduces_alike(*other, group, read)) continue;
+        producers.merge(Drafts(writers_[other->target->id]));
+        return fuse_into_one_of(producers, group);
+      }
     }
     return kNone;
   }

@@ -211,6 +211,7 @@ class Emitter {
 
   int load(Value x, const Index& index, int guard) {
     const Place place = layouts_.locate(x, index).value();
+    if (guard == row_end_ && std::ranges::equal(index, x->shape, provably_within)) guard = kNone;
     return add({.kind = Instruction::load,
                 .dtype = x->dtype,
                 .guard = guard,
@@ -283,12 +284,22 @@ class Emitter {
                 .exact = x->exact});
   }
 
+  // Whether the pad only lengthens rows to a whole number of vectors.
+  static bool fills_vectors(Value x) {
+    Shape shape = x->in[0]->shape;
+    if (shape.empty() || x->index != axes_of(x->shape)) return false;
+    shape.back() = ceil_div(shape.back(), Expr(8)) * 8;
+    return shape == x->shape;
+  }
+
   int pad(Value x, const Index& index, int guard) {
     const Index source = at(x->index, x->shape, index);
     int inside = kNone;
     for (size_t k = 0; k < source.size(); k++)
       inside = both(inside, within(source[k], x->in[0]->shape[k]));
+    const int outer_end = std::exchange(row_end_, fills_vectors(x) ? inside : kNone);
     const int value = evaluate(x->in[0], source, both(guard, inside));
+    row_end_ = outer_end;
     const Instruction& made = loop_.code[value];
     // A load whose guard fails gives zero by itself.
     if (made.kind == Instruction::load && x->value.to(x->dtype) == Scalar(0).to(x->dtype) &&
@@ -366,6 +377,9 @@ class Emitter {
   std::unordered_map<Value, int> held_;      // Members' results.
   std::unordered_map<Value, Expr> held_at_;  // Their row-major positions.
   int store_domain_ = kNone;
+  // Under a pad that `fills_vectors`, its guard. That differs between the lanes of a vector, so a
+  // load that stays inside its tensor is faster without it.
+  int row_end_ = kNone;
   bool stores_anchor_ = false;
   std::unordered_map<Value, std::vector<Known>> known_;
   std::map<std::tuple<int, int, uint64_t>, int> sites_;  // By position, guard and extent.

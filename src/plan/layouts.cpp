@@ -2,6 +2,7 @@
 // writes (channels last, for a convolution) carries through the loops that follow it.
 #include <ranges>
 
+#include "ir/alignment.h"
 #include "plan/planner.h"
 
 namespace kiln::planning {
@@ -18,6 +19,17 @@ int64_t stride_along(Expr address, Expr variable) {
 
 }  // namespace
 
+// Kernels without TMA then copy 8 bytes at a time. That costs less than a padded copy only if there
+// are many rows and few columns.
+bool takes_pitched_rows(const Node& matmul) {
+  constexpr int64_t kManyElements = 1 << 20, kFewColumns = 1024;
+  if (matmul.op != Op::matmul) return false;
+  Value x = matmul.operand(Role::x), w = matmul.operand(Role::w);
+  return is_half(x->dtype) && w->dtype == x->dtype && x->shape[0] == 1 && x->shape[2].constant() &&
+         x->shape[2] % 8 == 4 &&
+         numel(x->shape).hint() >= kManyElements && w->shape[1].hint() <= kFewColumns;
+}
+
 Ints sort_by_stride(Expr address, const Shape& shape, Ints axes) {
   const Index variables = axes_of(shape);
   // An axis along which the address stays put keeps its place after the axis before it.
@@ -33,6 +45,7 @@ Ints sort_by_stride(Expr address, const Shape& shape, Ints axes) {
 
 Layouts::Layouts(const Graph& graph, const Grouping& grouping)
     : grouping_(grouping), places_(graph.nodes.size()) {
+  find_pitched(graph);
   // A concat takes its order from its parts, and only then can they move into it.
   assign(graph);
   find_homes(graph);
@@ -74,11 +87,25 @@ void Layouts::assign(const Graph& graph) {
       places_[x->id] = place(x->in[0]->in[x->axes[0]]);
     } else if (x->op != Op::copy || !try_alias(x)) {
       const Buffer kind = outside.contains(x) ? outside[x] : Buffer{};
-      places_[x->id] = {add_buffer(x, kind.storage, kind.position),
-                        dense_address(x->shape, order_for(x))};
+      places_[x->id] = add_place(x, kind.storage, kind.position);
     }
     // Of two equal tensors, an activation sets the order rather than an input or a weight.
     footprint_[x->id] = static_cast<double>(numel(x->shape).hint()) * (x->in.empty() ? 0.99 : 1);
+  }
+}
+
+// If what the matmul's operand is a view of has the pitch too, the operand needs no copy.
+void Layouts::find_pitched(const Graph& graph) {
+  for (const auto& node : graph.nodes) {
+    if (!takes_pitched_rows(*node)) continue;
+    for (Role role : {Role::x, Role::w}) {
+      Value x = node->operand(role);
+      const Expr depth = x->shape.back();
+      for (; x->op == Op::view || (x->op == Op::copy && x->name.empty()); x = x->in[0])
+        if (x->op == Op::copy) pitched_[x] = depth;
+      const bool is_computed = x->op == Op::map || x->op == Op::cast || has_epilogue(x->op);
+      if (is_computed && x->rank() > 0) pitched_[x] = depth;
+    }
   }
 }
 
@@ -159,6 +186,19 @@ int Layouts::add_buffer(Value x, Storage storage, int position) {
   return static_cast<int>(buffers.size()) - 1;
 }
 
+// Gives x a buffer of its own.
+Place Layouts::add_place(Value x, Storage storage, int position) {
+  const int buffer = add_buffer(x, storage, position);
+  const Ints order = order_for(x);
+  Shape room = x->shape;
+  if (const auto row = pitched_.find(x); row != pitched_.end()) {
+    Expr& innermost = order.empty() ? room.back() : room[order.back()];
+    if (innermost == row->second) innermost = aligned_length(innermost.hint());
+    buffers[buffer].elements = numel(room);
+  }
+  return {buffer, dot(axes_of(x->shape), dense_strides(room, order))};
+}
+
 // The order of x's axes in memory, outermost first. Empty means row-major.
 Ints Layouts::order_for(Value x) const {
   if (x->op == Op::input || x->op == Op::weight || x->op == Op::copy) return x->axes;
@@ -200,7 +240,7 @@ bool Layouts::try_alias(Value copy) {
       return false;
   const Operand as_is{0, copy->dtype, copy->shape, affine->strides, affine->offset};
   const Operand copied{0, copy->dtype, copy->shape, dense_strides(copy->shape), 0};
-  if (copied.has_aligned_rows() && !as_is.has_aligned_rows()) return false;
+  if ((copied.has_aligned_rows() || pitched_.contains(copy)) && !as_is.has_aligned_rows()) return false;
   places_[copy->id] = *source;
   alias_[copy->id] = true;
   return true;

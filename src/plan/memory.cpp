@@ -27,10 +27,11 @@ std::vector<Stage> stages_of(std::span<const Step> steps) {
 Arena::Arena(std::span<const Step> steps, std::span<const Buffer> buffers)
     : steps_(steps), buffers_(buffers), blocks_(buffers.size()) {
   std::vector<int> loops;
-  // The steps of a wave use their buffers all at once.
+  // The steps of a wave, or of a run, use their buffers all at once.
+  auto goes_on = [&](int i) { return i < steps.size() && (steps[i].overtakes || steps[i].joins); };
   for (int i = 0, wave = 0, wave_end = 0; i < steps.size(); i++) {
     if (i == wave_end) {
-      for (wave = wave_end++; wave_end < steps.size() && steps[wave_end].overtakes;) wave_end++;
+      for (wave = wave_end++; goes_on(wave_end);) wave_end++;
     }
     for (const Access& slot : steps[i].slots) {
       if (buffers[slot.buffer].storage != Storage::arena) continue;

@@ -49,7 +49,7 @@ class Copier {
     node.in = r[old->in];
     switch (old->op) {
       case Op::matmul:
-        align_depth(node);
+        if (!takes_pitched_rows(node)) align_depth(node);
         return anchor(node, {1, 1});
       case Op::grouped_matmul:
         return anchor(node, {});

@@ -69,6 +69,10 @@ struct Step : Attributes {
   bool overtakes = false;
   // It prepares live weights. Such steps come first in `run`, and no other starts until they end.
   bool prepares = false;
+  // It is in one run with the step before it: a target may carry them out as one. See runs.h.
+  bool joins = false;
+  // Only in a step that stands for a run. It has no code of its own, and they share its slots.
+  std::vector<Step> parts;
 
   enum class Flow : uint8_t {
     read,  // Waits for its operand, and gives the symbol index[0] that value.

@@ -34,6 +34,10 @@ inline bool forms_pairs(const Node& concat) {
          concat.in[0]->shape.back() == 1 && concat.in[1]->shape.back() == 1;
 }
 
+// Whether a matmul's rows, which do not end on a multiple of kAlignment, are to start on one by a
+// pitch in memory. The alternative is to pad them with zeros, which takes a copy.
+bool takes_pitched_rows(const Node& matmul);
+
 // Puts a `copy` under each operand of an anchor, each output and each update, which forces that
 // value into memory. A copy that has a `name` is never merged with another or left out.
 Graph insert_copies(const Graph& graph);
@@ -98,7 +102,9 @@ class Layouts {
   void assign(const Graph& graph);
   void find_homes(const Graph& graph);
   void offer_home(Value x, Value concat, const Index& element);
+  void find_pitched(const Graph& graph);
   int add_buffer(Value x, Storage storage, int position);
+  Place add_place(Value x, Storage storage, int position);
   Ints order_for(Value x) const;
   std::optional<Expr> address_in_copy(Value x) const;
   bool try_alias(Value copy);
@@ -108,6 +114,7 @@ class Layouts {
   std::vector<Place> places_;
   std::vector<bool> alias_;
   std::unordered_map<Value, Home> homes_;
+  std::unordered_map<Value, Expr> pitched_;  // Values whose rows of this length are to be aligned.
   std::unordered_map<Value, Value> copy_of_;  // For a value, a `copy` of it or of a view of it.
   std::vector<int> host_steps_;               // By node id: how many host steps precede it.
   std::vector<double> footprint_;  // By node id: the elements of its largest stored source.
@@ -175,6 +182,9 @@ class WaveOrder {
 
 // Orders the steps so that independent ones run side by side.
 void form_waves(std::vector<Step>& steps, size_t buffers);
+
+// Marks the runs of steps that a target may have one kernel for. See runs.h.
+void offer_runs(std::vector<Step>& steps, std::span<const Buffer> buffers);
 
 // Replaces the step of each loop and branch by the steps of its bodies. The slots of such a step
 // are its operands, and then those of a branch's results that its `axes` lists.

@@ -45,6 +45,7 @@ void Step::append_loop_of(Step other) {
 
 std::string Step::text() const {
   std::string out;
+  for (const Step& part : parts) out += "part " + part.text();
   if (op != Op::map) {
     out = fmt::format("{} {}[{}] {} {}{}{}", kind_of(*this), dtype, fmt::join(shape, ", "),
                       name_of(fn), value_in_text(*this).text(), causal ? " causal" : "",
@@ -67,6 +68,8 @@ std::string Step::text() const {
 }
 
 std::string Step::title() const {
+  if (!parts.empty())
+    return fmt::format("{}", fmt::join(mapped(parts, std::mem_fn(&Step::title)), ", then "));
   auto describe = [](const Loop& loop) {
     const Shape extents = mapped(joined(loop.outer, loop.inner), std::mem_fn(&Dimension::extent));
     return fmt::format("{} {}", loop.copies > 1 ? fmt::format("{} loops", loop.copies) : "loop",
@@ -104,6 +107,7 @@ double Step::flops(const Sizes& sizes) const {
 Expr Step::work() const {
   if (op != Op::map) return numel(shape);
   Expr total = 0;
+  for (const Step& part : parts) total = total + part.work();
   for (const Loop& loop : loops) total = total + loop.outer[0].extent;
   return total;
 }
@@ -114,6 +118,7 @@ std::vector<Expr> Step::symbols() const {
     for (Expr leaf : e.leaves())
       if (leaf.atom()->kind == Atom::kSymbol && !contains(found, leaf)) found.push_back(leaf);
   };
+  for (const Step& part : parts) std::ranges::for_each(part.symbols(), visit);
   for (Expr size : op == Op::call ? joined(shape, index) : shape) visit(size);
   for (const Operand& x : operands) {
     for (Expr e : joined(x.shape, x.strides)) visit(e);

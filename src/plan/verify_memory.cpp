@@ -32,12 +32,13 @@ class MemoryChecker {
         if (buffers[slot.buffer].storage == Storage::arena) uses_[slot.buffer].push_back(i);
   }
 
+  // It may also be a run, whose steps read each other's results.
   void check(Interval wave) const {
     for (int i = wave.first; i <= wave.last; i++) {
       check_placement(steps_[i]);
       check_operands(steps_[i]);
       for (int other = wave.first; other <= wave.last; other++)
-        if (other != i) check_independent(steps_[i], steps_[other]);
+        if (other != i && !steps_[wave.last].joins) check_independent(steps_[i], steps_[other]);
     }
     check_live_buffers(wave);
   }
@@ -122,7 +123,7 @@ void verify_memory(std::span<const Step> steps, std::span<const Buffer> buffers,
                    const Sizes& sizes, const MemoryLayout& layout) {
   const MemoryChecker checker(steps, buffers, sizes, layout);
   for (int first = stage.begin, last = first; first < stage.end; first = ++last) {
-    while (last + 1 < stage.end && steps[last + 1].overtakes) last++;
+    while (last + 1 < stage.end && (steps[last + 1].overtakes || steps[last + 1].joins)) last++;
     checker.check({first, last});
   }
 }

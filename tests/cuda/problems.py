@@ -61,6 +61,18 @@ def conv(dtype, x, w, affine=1, residual=False, **window):
     return g.output(y)
 
 
+def inverted(dtype, x, channels, taps, stride=1, pools=False, padding=None, **symbols):
+    """A pointwise convolution and a depthwise one, each with an activation, and perhaps a pool."""
+    g = Case(**symbols)
+    y = g.conv(g.input(dtype, x), g.weight(dtype, [channels, 1, 1, x[3]]), affine=2)
+    # The bounds keep every sum exact in 16 bits. The lower one tells padding from pixels.
+    y = g.cast(g.map("min", g.map("max", y, g.constant(1, y)), g.constant(3, y)), dtype)
+    padding = taps // 2 if padding is None else padding
+    y = g.conv(y, g.weight(dtype, [channels, taps, taps, 1]), stride, padding, affine=1)
+    y = g.cast(g.map("abs", y), dtype)
+    return g.output(y, g.reduce("add", y, [1, 2])) if pools else g.output(y)
+
+
 def every_value(dtype, stored, rows):
     """Each row of the result is a column of the decoded weights, which hold all finite values."""
     g = Case()

@@ -7,7 +7,18 @@ import os
 import pytest
 import torch
 from ir_cases import EMULATES_HOPPER, Case, among, on_gpu, variants
-from problems import attend, conv, eight_bit, grouped, matmul, reduction, scan, sparse, weight_only
+from problems import (
+    attend,
+    conv,
+    eight_bit,
+    grouped,
+    inverted,
+    matmul,
+    reduction,
+    scan,
+    sparse,
+    weight_only,
+)
 
 from torch_kiln import _core
 
@@ -42,6 +53,8 @@ SMALL = [
     (conv, "f16", [2, 1501, 80], [72, 3, 80], 1, False, {"stride": 2, "padding": 1}),
     (conv, "f16", [2, 29, 31, 48], [48, 5, 5, 1], 2, False, {"padding": 2}),
     (conv, "f16", [2, 29, 31, 48], [48, 3, 3, 1], 2, True, {"stride": 2, "padding": 1}),
+    (inverted, "f16", [3, 14, 14, 24], 72, 5, 1, True),
+    (inverted, "bf16", [2, 19, 23, 48], 136, 3, 2),
     (weight_only, "bf16", 1, 1000, 3072, "u8", 64),
     (weight_only, "f16", 13, 203, 1056, "u8", 32, 2),
     (weight_only, "bf16", 3, 131, 1040, "i8"),

@@ -141,6 +141,22 @@ std::optional<VectorLoop::Shuffle> VectorLoop::shuffle_of(int i) const {
   return std::nullopt;
 }
 
+std::vector<int> VectorLoop::loads_across(int i) const {
+  const Instruction& x = loop.code[i];
+  if (x.kind != Instruction::load || !varies_along(i) || byte_size(x.dtype) == 1) return {};
+  const int64_t count = kAlignment / byte_size(x.dtype);
+  const std::optional<int64_t> place = (x.expr % count).constant();
+  if (!place) return {};
+  std::vector<int> loads;
+  for (Instruction wanted = x; loads.size() < count;) {
+    wanted.expr = x.expr - *place + std::ssize(loads);
+    const auto found = std::ranges::find(loop.code, wanted);
+    if (found == loop.code.end()) return {};
+    loads.push_back(static_cast<int>(found - loop.code.begin()));
+  }
+  return loads;
+}
+
 std::string combiner(Fn fn) {
   return fmt::format("[](auto x, auto y) {{ return fn::{}(x, y); }}", name_of(fn));
 }
@@ -259,6 +275,7 @@ void Body::write(int i) {
     return fill(i);
   }
   if (const auto shuffle = vectors_.shuffle_of(i)) return write_shuffled(i, *shuffle);
+  if (const auto loads = vectors_.loads_across(i); !loads.empty()) return write_across(loads);
   const VectorLoop::Axis* axis = vectors_.varies_along(i);
   auto define = [&](std::string_view type, const std::string& name, const std::string& text) {
     if (!axis) return out_.line("const {} {} = {};", type, name, text);
@@ -295,6 +312,22 @@ void Body::write_shuffled(int i, const VectorLoop::Shuffle& shuffle) {
   }
   out_.line("{0} {1}[{2}]; EACH(l, {2}) {1}[l] = {3}[{4}];", compute_type(x.dtype), name_of(i),
             axis.width, vector, index(x.expr - shuffle.start));
+}
+
+// Each lane loads one vector, and each of `loads` takes one element from every lane's.
+void Body::write_across(const std::vector<int>& loads) {
+  const Instruction& x = loop_.code[loads[0]];
+  const int width = vectors_.varies_along(loads[0])->width;
+  const std::string vectors = name_of(loads[0]) + "_across";
+  out_.line("Pack<{}, {}> {}[{}];", x.dtype, loads.size(), vectors, width);
+  out_.line("EACH(l, {}) {}[l].load<16>({} + ({}){});", width, vectors,
+            out_.pointer(x.slot, x.dtype), index(x.expr),
+            x.guard == kNone ? "" : ", " + value(x.guard));
+  for (int k = 0; int i : loads) {
+    out_.line("{0} {1}[{2}]; EACH(l, {2}) {1}[l] = {3}[l][{4}];", compute_type(x.dtype), name_of(i),
+              width, vectors, k++);
+    written_[i] = true;
+  }
 }
 
 void Body::store(int i) {

@@ -31,6 +31,9 @@ class VectorLoop {
     int elements, bytes;  // In the vector, and in each access.
   };
   std::optional<Shuffle> shuffle_of(int i) const;
+  // For a load whose lanes lie apart: the loads, itself among them, that in each lane take the
+  // elements of one aligned vector, in their order. Empty if there are none.
+  std::vector<int> loads_across(int i) const;
   // The namespace of functions.cuh that holds the form of a map that its users can bear.
   const char* precision(int i) const;
 
@@ -71,6 +74,7 @@ class Body {
  private:
   void write(int i);
   void write_shuffled(int i, const VectorLoop::Shuffle& shuffle);
+  void write_across(const std::vector<int>& loads);
   std::string expression(int i);
   std::string index(Expr e);
   std::string variable(const Atom* x);

@@ -233,7 +233,7 @@ LoopKernel write_loops(const Task& task, std::span<const Loop> loops,
     shared_bytes = std::max(shared_bytes, write_loop(out, k, loops[k], mappings[k], threads));
   out.line("KERNEL({}) {{", resident);
   out.line("a.control.release_if(kAtEntry);");
-  out.line("const Index block = blockIdx.x;");
+  out.line("const Index block = a.control.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;");
   Expr first = 0;
   for (size_t k = 0; k < loops.size(); k++) {
     const Expr end = first + blocks_of(loops[k], mappings[k], threads);

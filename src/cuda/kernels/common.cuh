@@ -23,7 +23,7 @@ struct Control {
   u32 bytes_ahead, fault_code;
   Release release;
   int stages;
-  bool worst_case, overtakes;
+  bool worst_case, overtakes, backwards;
 
   void release_if(Release now) const {
     if (release == now) release_next_kernel();

@@ -65,6 +65,16 @@ struct Stem {
   }
 };
 
+// depthwise.cuh: stages with lines of x. A line has the pixels of four strips.
+struct Depthwise {
+  int pixels, depth, lines, stages;
+
+  constexpr int pitch() const { return odd_pitch(padded(depth, 16) * 2); }
+  constexpr int line_bytes() const { return 4 * padded(pixels, 4) * pitch(); }
+  constexpr int stage_bytes() const { return lines * line_bytes(); }
+  constexpr int bytes() const { return stages * stage_bytes(); }
+};
+
 // thin.cuh: room for a prologue's reductions; each warp's stages of weights, and their barriers;
 // the rows of x; the warps' sums; and the scales and offsets of quantized weights.
 struct Thin {

@@ -5,6 +5,7 @@
 
 #include "cuda/codegen/body.h"
 #include "cuda/codegen/dots.h"
+#include "cuda/codegen/repeats.h"
 #include "cuda/codegen/windows.h"
 #include "cuda/families.h"
 
@@ -15,7 +16,9 @@ struct Style {
   int vectors = 0;  // Of an inner dimension, for each thread. 0 chooses by the amount of work.
   bool other_direction = false, other_cache = false;
   int width = 8;
-  int run = 1;  // Windows for each thread.
+  int run = 1;      // Windows for each thread.
+  int repeats = 1;  // Vectors of a pointwise loop for each thread.
+  bool transposes = false;
 };
 
 struct Schedule {
@@ -23,7 +26,8 @@ struct Schedule {
   std::vector<Mapping> mappings;
   int threads = 256, run = 1;
   Expr line = 1;  // As in WindowRun.
-  bool prefers_l1 = false;
+  bool prefers_l1 = false, backwards = false;
+  std::string form;  // For the name, if a pointwise loop was rewritten.
 };
 
 int64_t power_of_two_above(int64_t n) {
@@ -82,6 +86,20 @@ int width_for(const Loop& loop, Mapping mapping) {
   return std::min(width, mapping.width);
 }
 
+// Whether some access that is no vector with 8 lanes becomes one with 4, as in rows of 180.
+bool is_better_narrow(const Task& task, const Loop& loop, const Sizes& sizes) {
+  auto scalars = [&](int width) {
+    const Mapping m{!loop.inner.empty() && runs_along_rows(task, loop, sizes), width};
+    const VectorLoop vectors(loop, widths_of(loop, m));
+    int count = 0;
+    for (int i = 0; i < loop.code.size(); i++)
+      count += accesses_memory(loop.code[i]) && !task.is_constant(loop.code[i].slot) &&
+               vectors.varies_along(i) && !vectors.vector_bytes(i) && !vectors.shuffle_of(i);
+    return count;
+  };
+  return scalars(8) > 0 && scalars(4) == 0;
+}
+
 Schedule schedule(const Task& task, std::span<const Loop> loops, const Sizes& sizes, Style style) {
   const int64_t processors = task.architecture.multiprocessors;
   const bool alone = loops.size() == 1;
@@ -93,6 +111,12 @@ Schedule schedule(const Task& task, std::span<const Loop> loops, const Sizes& si
     if (run && sizes(run->line) >= style.run && style.width * (run->taps + style.run) <= kRegisters)
       std::tie(result.loops[0], result.line, result.run) =
           std::tie(run->loop, run->line, style.run);
+  }
+  if (alone && (style.transposes || style.repeats > 1)) {
+    if (auto loop = style.transposes ? transposed(loops[0]) : repeated(loops[0], style.repeats)) {
+      result.loops[0] = std::move(*loop);
+      result.form = style.transposes ? " transposed" : fmt::format(" of {} vectors", style.repeats);
+    }
   }
   for (const Loop& loop : result.loops) {
     Mapping m{.width = style.width};
@@ -167,8 +191,8 @@ class LoopTactic : public Tactic {
       blocks_ = blocks_ + blocks_of(schedule_.loops[k++], m, schedule_.threads);
     }
     if (schedule_.run > 1) code += fmt::format(" of {} windows", schedule_.run);
-    code += fmt::format(" in {}", schedule_.threads);
-    name = code + (schedule_.prefers_l1 ? "; L1" : "");
+    code += fmt::format("{} in {}", schedule_.form, schedule_.threads);
+    name = code + (schedule_.prefers_l1 ? "; L1" : "") + (schedule_.backwards ? "; backwards" : "");
     likeness = fmt::format("loops {} {}", with_prologue, schedule_.run);
   }
 
@@ -182,7 +206,9 @@ class LoopTactic : public Tactic {
 
   std::vector<Launch> launches(const Task&, std::span<const Kernel> kernels,
                                const Sizes& sizes) const override {
-    return {Launch(kernels[0], sizes, sizes(blocks_), kernels[0].shared_limit)};
+    Launch launch(kernels[0], sizes, sizes(blocks_), kernels[0].shared_limit);
+    launch.control.backwards = schedule_.backwards;
+    return {launch};
   }
 
  private:
@@ -213,6 +239,16 @@ std::vector<Style> styles_for(bool has_windows) {
   return styles;
 }
 
+// Those that come before the others for a pointwise loop. They leave fewer threads, so a small
+// loop has them last.
+std::vector<Style> pointwise_styles(std::vector<Style> others, int64_t points, int processors) {
+  constexpr int64_t kFull = 8 * 2048;  // The points of a multiprocessor's threads.
+  if (points >= 4 * kFull * processors)
+    return joined({{.transposes = true}, {.repeats = 4}, {.repeats = 2}}, others);
+  if (points >= kFull * processors / 4) others.insert(others.begin(), {.transposes = true});
+  return joined(std::move(others), {{.transposes = true}, {.repeats = 2}});
+}
+
 // The cost model cannot tell most styles apart, so each ranks this much lower than the one before.
 constexpr double kLaterStyle = 1.02;
 
@@ -220,14 +256,30 @@ void add_tactics(const Task& task, const std::vector<Loop>& loops, const Sizes& 
                  double estimate, bool runs_prologue, Tactics& to) {
   const bool has_windows = task.step.op == Op::map && loops.size() == 1 && loops[0].copies == 1 &&
                            run_of_windows(loops[0], 2) && !runs_along_rows(task, loops[0], sizes);
+  std::vector<Style> styles = styles_for(has_windows);
+  if (task.step.op == Op::map && loops.size() == 1 && loops[0].inner.empty())
+    styles = pointwise_styles(std::move(styles), sizes(loops[0].outer[0].extent),
+                              task.architecture.multiprocessors);
+  // Where L2 cannot hold all of a loop's operands, it matters which end the loop starts at.
+  const bool is_large = task.step.op == Op::map && bytes_moved(task, loops, sizes) > 16e6;
+  if (is_large && !has_windows && loops.size() == 1 && is_better_narrow(task, loops[0], sizes)) {
+    for (Style& style : styles) style.width = std::min(style.width, 4);
+    styles.emplace_back();
+  }
   std::set<std::string> names;
-  for (const Style& style : styles_for(has_windows)) {
-    const Schedule chosen = schedule(task, loops, sizes, style);
+  for (const Style& style : styles) {
+    Schedule chosen = schedule(task, loops, sizes, style);
+    if (chosen.form.empty() && (style.transposes || style.repeats > 1)) continue;
     auto tactic = std::make_shared<LoopTactic>(chosen, runs_prologue);
     if (!names.insert(tactic->name).second) continue;
     estimate *= kLaterStyle;
     tactic->estimate = has_windows ? window_estimate(task, chosen, sizes) : estimate;
-    to.push_back(std::move(tactic));
+    to.push_back(tactic);
+    if (!is_large) continue;
+    chosen.backwards = true;
+    auto reversed = std::make_shared<LoopTactic>(chosen, runs_prologue);
+    reversed->estimate = tactic->estimate + kTieBreak;
+    to.push_back(std::move(reversed));
   }
 }
 

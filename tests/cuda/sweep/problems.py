@@ -150,6 +150,23 @@ def convolution(p, *_):
     p.finish(convolve(p, dtype, channels, filters, groups, rank, attributes=attributes))
 
 
+def inverted_residual(p, *_):
+    """A run of steps: a pointwise convolution, a depthwise one, and perhaps a pool."""
+    dtype, depth = p.one_of("f16", "bf16"), p.size(72, 8)
+    channels = p.size(140, p.one_of(2, 8, 8))
+    taps = tuple(p.one_of(2, 3, 3, 3, 5) for _ in range(2))
+    stride = tuple(p.one_of(1, 1, 2) for _ in range(2))
+    before = tuple(p.one_of(k // 2, k // 2, 0, k - 1) for k in taps)
+    after = p.one_of(before, before, (0, 1))
+    image = [p.varying(20, least=k + 2) for k in taps]
+    x = p.strided(dtype, [p.one_of(1, 2, p.varying(5)), *image, depth])
+    y = p.conv(x, p.weight(dtype, [channels, 1, 1, depth]), affine=p.one_of(0, 1, 2))
+    y = p.cast(p.map("min", p.map("max", y, p.constant(1, y)), p.constant(2, y)), dtype)
+    w = p.weight(dtype, [channels, *taps, 1])
+    y = p.conv(y, w, stride, before, after=after, affine=p.one_of(0, 1, 2))
+    p.output(y, p.reduce("add", y, [1, 2])) if p.chance(0.5) else p.finish(y)
+
+
 def quantized_weights(p, *_):
     dtype, stored = (
         p.one_of("f16", "bf16", "f16", "bf16", "f32"),
@@ -229,6 +246,16 @@ def pointwise(p, *_):
     p.finish(x)
 
 
+def whole_vectors(p, *_):
+    """Pointwise work whose sizes let a thread take several vectors, or a square of them."""
+    dtype = any_type(p)
+    shape = [p.varying(3), 8 * p.one_of(1, 3, 4, 16), 4 * p.one_of(1, 3, 8, 32), p.one_of(1, 8, 32)]
+    order = p.random.sample(range(4), 4)
+    x = p.permute(p.input(dtype, [shape[order.index(k)] for k in range(4)]), order)
+    factors = p.spread(p.weight(dtype, [1, 1, *shape[2:]]), shape)
+    p.finish(p.cast(p.map("max", p.one_of(x, p.strided(dtype, shape)), factors), dtype))
+
+
 def scan(p, *_):
     dtype, (shape, axis) = any_type(p), lines(p, 2500)
     fn = p.one_of("add", "add", "mul", "min", "max")
@@ -261,11 +288,13 @@ KINDS = {
     "matmul": (matmul, 18),
     "grouped_matmul": (grouped_matmul, 6),
     "convolution": (convolution, 18),
+    "inverted_residual": (inverted_residual, 4),
     "quantized_weights": (quantized_weights, 12),
     "eight_bit": (eight_bit, 6),
     "sparse": (sparse, 3),
     "reduction": (reduction, 6),
     "pointwise": (pointwise, 3),
+    "whole_vectors": (whole_vectors, 2),
     "scan": (scan, 2),
     "sort": (sort, 1.5),
     "suppression": (suppression, 0.5),

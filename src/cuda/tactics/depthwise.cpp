@@ -1,0 +1,267 @@
+// The tactics of kernels/depthwise.cuh.
+#include "plan/depthwise.h"
+
+#include "cuda/codegen/body.h"
+#include "cuda/codegen/contraction.h"
+#include "cuda/families.h"
+
+namespace kiln::cuda {
+namespace {
+
+using Stage = ExpandedDepthwise::Stage;
+
+constexpr int64_t kMaxRegisters = 224, kMaxRounds = 10;
+
+// Defines a struct for the stage. `load` takes what depends only on the pair of channels. `apply`
+// takes the sums x, gives the stage's result in y, and with `stores` does its stores.
+void write_stage(Source& out, const char* name, const Stage& stage, bool stores) {
+  const size_t last = stage.loop.outer.size() - 1;
+  std::vector<int> widths(last + 1, 1);
+  widths[last] = 2;
+  const VectorLoop vectors(stage.loop, widths);
+  Body early(out, vectors), late(out, vectors);
+  auto needs_only_channel = [&](const Instruction& x) {
+    for (size_t k = 0; k < last; k++)
+      for (Expr digit : vectors.axes[k].digits)
+        if (x.expr.depends_on(digit)) return false;
+    return x.guard == kNone;
+  };
+  std::vector<int> held;
+  out.line("struct {} {{", name);
+  for (int i = 0; i < vectors.loop.code.size(); i++) {
+    if (!early.is_plain_load(i) || !vectors.vector_bytes(i) ||
+        !needs_only_channel(vectors.loop.code[i]))
+      continue;
+    held.push_back(i);
+    late.assume(i);
+    out.line("{} {};", early.pack_type(i), early.name_of(i));
+  }
+  out.line("void load(const Args& a, Index pair) {{");
+  early.enter(vectors.axes[last], "pair");
+  for (int i : held) early.fill(i);
+  out.line("}}");
+
+  std::string parameters;
+  for (size_t k = 0; k < last; k++) parameters += fmt::format("Index at{}, ", k);
+  out.line("void apply(const Args& a, {}Index pair, const f32* x, f32* y) const {{", parameters);
+  for (size_t k = 0; k < last; k++) late.enter(vectors.axes[k], fmt::format("at{}", k));
+  late.enter(vectors.axes[last], "pair");
+  if (stores) late.store_all("");
+  if (stage.result != kNone) out.line("EACH(l, 2) y[l] = {};", late.value(stage.result));
+  out.line("}}");
+  out.line("}};");
+}
+
+// Roughly, for each element.
+double instructions_of(const Stage& stage) {
+  double count = 0;
+  for (const Instruction& x : stage.loop.code) {
+    if (x.kind == Instruction::map) count += arity(x.fn) == 1 ? 5 : 0.85;
+    if (x.kind == Instruction::cast || x.kind == Instruction::store) count += 1.5;
+  }
+  return count;
+}
+
+// What is compiled into a kernel.
+struct Variant {
+  int64_t run = 0, warps = 0;
+  bool pools = false;
+};
+
+// A variant's figures for one problem.
+struct Geometry : Variant {
+  Geometry(const ExpandedDepthwise& p, int64_t depth, const Variant& v)
+      : Variant(v), whole(p.x.results == v.run && p.x.size.constant()) {
+    pixels = (run - 1) * p.x.stride + p.x.taps;
+    if (whole) pixels = std::min(pixels - p.x.padding, p.x.size.hint());
+    const Expr past = (p.x.results - 1) * p.x.stride + p.x.taps - p.x.padding - p.x.size;
+    overhang = provably_le(past, p.x.padding) ? p.x.padding : pixels;
+    if (past.constant()) overhang = std::clamp<int64_t>(past.hint(), 0, pixels);
+
+    layout = {static_cast<int>(pixels), static_cast<int>(depth), static_cast<int>(p.y.stride), 3};
+    if (layout.bytes() > 24 << 10) layout.stages = 2;
+    steps = ceil_div(depth, 16);
+    rounds = ceil_div(ceil_div(pixels, 2) * 16 * steps, 32 * warps);
+    open_lines = ceil_div(p.y.taps, p.y.stride);
+    registers = 2 * (open_lines * run + p.y.taps * p.x.taps) + 4 * steps + 2 * rounds + 52;
+  }
+
+  int64_t resident(const Architecture& gpu) const {
+    // Each of a multiprocessor's four schedulers has a quarter of its registers.
+    const int64_t warps_that_fit = 4 * (512 / round_up(registers, 8));
+    return std::min<int64_t>(warps_that_fit / warps, gpu.shared_bytes / (layout.bytes() + 1024));
+  }
+
+  bool whole;
+  int64_t pixels, overhang, steps, rounds, open_lines, registers;
+  smem::Depthwise layout{};
+};
+
+class DepthwiseTactic : public Tactic {
+ public:
+  DepthwiseTactic(const Task& task, std::shared_ptr<const ExpandedDepthwise> problem,
+                  const Geometry& g, int64_t lines, const Sizes& sizes)
+      : p_(std::move(problem)), g_(g), lines_(lines) {
+    family = "depthwise";
+    code = fmt::format("depthwise {} pixels, {} warps{}", g.run, g.warps, g.pools ? ", pools" : "");
+    name = fmt::format("{}; {} lines", code, lines);
+    likeness = fmt::format("depthwise {} {}", g.run, g.pools);
+    parts_served = g.pools ? 3 : 2;
+    estimate = microseconds(task, sizes);
+  }
+
+  std::vector<Kernel> generate(const Task& task, bool wide) const override {
+    const ExpandedDepthwise& p = *p_;
+    const Step& matmul = task.step.parts[0];
+    const Operand &x = matmul.operand(Role::x), &w = matmul.operand(Role::w);
+    Source out(task, wide);
+    out.line("using Operand = {};", x.dtype);
+    out.line("constexpr int DEPTH = {}, CHANNELS = {};", x.shape[2], p.channels);
+    out.line("constexpr int2 TAPS{{{}, {}}}, STRIDE{{{}, {}}}, PADDING{{{}, {}}};", p.x.taps,
+             p.y.taps, p.x.stride, p.y.stride, p.x.padding, p.y.padding);
+    out.line("constexpr int RUN = {}, PIXELS = {}, OVERHANG = {}, POOLED_STRIPS = {};", g_.run,
+             g_.pixels, g_.overhang, g_.pools ? p.x.results.hint() / g_.run : 0);
+    out.line("constexpr int STAGES = {}, RESIDENT = {};", g_.layout.stages,
+             g_.resident(task.architecture));
+    out.line("constexpr bool WHOLE = {}, EARLY = {};", g_.whole, loads_only_constants(task));
+    out.size_function("images", p.images);
+    out.size_function("height", p.y.results);
+    out.size_function("width", p.x.results);
+    out.size_function("x_height", p.y.size);
+    out.size_function("x_width", p.x.size);
+    out.size_function("x_pitch", x.strides[1]);
+    write_accessor(out, "x_at", x, 2);
+    write_accessor(out, "w_at", w, 2);
+    write_stage(out, "Activation", p.activation, false);
+    write_stage(out, "Filter", p.filter, false);
+    write_stage(out, "Tail", p.tail, true);
+    const Stage nothing{{.outer = {p.tail.loop.outer[0], p.tail.loop.outer[3]}}};
+    write_stage(out, "Pool", g_.pools ? *p.pool : nothing, true);
+    return {out.finish("functions.cuh", "depthwise.cuh", 32 * static_cast<int>(g_.warps),
+                       g_.layout.bytes())};
+  }
+
+  bool accepts(const Task&, const Sizes& sizes) const override {
+    return sizes(p_->x.results) >= g_.run && (!g_.pools || sizes(p_->y.results) <= lines_);
+  }
+
+  std::vector<Launch> launches(const Task&, std::span<const Kernel> kernels,
+                               const Sizes& sizes) const override {
+    Launch launch(kernels[0], sizes, blocks(sizes), kernels[0].shared_limit);
+    launch.control.stages = static_cast<int>(lines_);
+    return {launch};
+  }
+
+ private:
+  int64_t blocks(const Sizes& sizes) const {
+    const int64_t strips = sizes(p_->images) * ceil_div(sizes(p_->x.results), g_.run);
+    return ceil_div(strips, 4) * ceil_div(sizes(p_->y.results), lines_) *
+           ceil_div(p_->channels.hint(), 16 * g_.warps);
+  }
+
+  // Whether a thread may fill its registers before the dependency wait.
+  bool loads_only_constants(const Task& task) const {
+    for (const Stage* stage : {&p_->activation, &p_->filter, &p_->tail})
+      for (const Instruction& x : stage->loop.code)
+        if (x.kind == Instruction::load && !task.is_constant(x.slot)) return false;
+    return task.is_constant(task.step.parts[0].operand(Role::w).slot);
+  }
+
+  // A warp's, for one band.
+  double instructions(const Sizes& sizes) const {
+    const ExpandedDepthwise& p = *p_;
+    const int64_t taps = p.y.taps * p.x.taps;
+    const int64_t lines_read = std::min((lines_ - 1) * p.y.stride + p.y.taps, sizes(p.y.size));
+    // An mma and its share of an ldmatrix keep a scheduler for about as long as this many.
+    constexpr int kProduct = 4, kCopy = 6, kTurn = 40, kSetup = 200;
+    const int64_t products = ceil_div(g_.pixels, 2) * g_.steps * kProduct + g_.rounds * kCopy;
+    const double expanding = static_cast<double>(products) +
+                             static_cast<double>(2 * g_.pixels) * instructions_of(p.activation);
+    const int64_t summing = 2 * g_.run * taps / p.y.stride;
+    const double finishing = static_cast<double>(2 * g_.run) * (instructions_of(p.tail) + g_.pools);
+    const int64_t other = (lines_ + g_.open_lines - 1) * kTurn + kSetup + 3 * taps + 8 * g_.steps +
+                          20 * g_.rounds;
+    return static_cast<double>(lines_read) * (expanding + static_cast<double>(summing)) +
+           static_cast<double>(lines_) * finishing + static_cast<double>(other);
+  }
+
+  double microseconds(const Task& task, const Sizes& sizes) const {
+    const Architecture& gpu = task.architecture;
+    const Rates& r = gpu.rates;
+    const int64_t on_busiest = ceil_div(blocks(sizes), gpu.multiprocessors);
+    const auto warps_of_scheduler = static_cast<double>(ceil_div(on_busiest * g_.warps, 4));
+    const auto waves = static_cast<double>(ceil_div(on_busiest, g_.resident(gpu)));
+    const double each = instructions(sizes);
+    const double cycles = std::max(warps_of_scheduler * each / r.depthwise_issue + r.depthwise_start,
+                                   waves * (each * r.depthwise_latency + r.depthwise_start));
+    const Expr elements = numel(task.step.parts[0].operand(Role::x).shape) +
+                          p_->images * p_->y.results * p_->x.results * p_->channels;
+    const auto bytes = static_cast<double>(2 * sizes(elements));
+    return r.depthwise_launch + std::hypot(cycles / r.clock, bytes / r.depthwise_bandwidth);
+  }
+
+  std::shared_ptr<const ExpandedDepthwise> p_;
+  Geometry g_;
+  int64_t lines_;
+};
+
+bool suits_kernel(const Task& task, const ExpandedDepthwise& p) {
+  const Operand &x = task.step.parts[0].operand(Role::x), &w = task.step.parts[0].operand(Role::w);
+  auto is_small = [](const ExpandedDepthwise::Axis& axis) {
+    return axis.taps <= 7 && axis.stride <= 2;
+  };
+  return is_half(x.dtype) && task.architecture.multiplies(x.dtype) && x.has_aligned_rows() &&
+         w.has_aligned_rows() && x.shape[2].constant() && x.shape[2] % 8 == 0 &&
+         x.shape[2].hint() <= 16 * kMaxRegisters / 4 && p.channels.constant() &&
+         p.channels % 2 == 0 && is_small(p.y) && is_small(p.x);
+}
+
+std::vector<Variant> variants_for(const ExpandedDepthwise& p, const Sizes& sizes) {
+  const int64_t width = sizes(p.x.results), groups = ceil_div(p.channels.hint(), 16);
+  // Strips that share the width evenly.
+  std::set<int64_t> runs;
+  for (int64_t most : {4, 8, 16}) runs.insert(ceil_div(width, ceil_div(width, most)));
+  if (width % 7 == 0) runs.insert(7);
+  std::set<int64_t> warps;
+  for (int64_t most : {4, 6, 8}) warps.insert(ceil_div(groups, ceil_div(groups, most)));
+
+  std::vector<Variant> all;
+  for (int64_t run : runs) {
+    // The strips of an image must lie in one quad.
+    const bool can_pool =
+        p.pool && p.x.results.constant() && width % run == 0 && 4 % (width / run) == 0;
+    for (int64_t count : warps) {
+      all.push_back({run, count, false});
+      if (can_pool) all.push_back({run, count, true});
+    }
+  }
+  return all;
+}
+
+}  // namespace
+
+Tactics depthwise_tactics(const Task& task, const Sizes& sizes) {
+  std::optional<ExpandedDepthwise> found = match_depthwise(task.step.parts);
+  if (!found || !suits_kernel(task, *found) || sizes(task.step.parts[1].work()) <= 0) return {};
+  const auto p = std::make_shared<const ExpandedDepthwise>(std::move(*found));
+  const int64_t depth = task.step.parts[0].operand(Role::x).shape[2].hint();
+  const int64_t height = sizes(p->y.results);
+  Tactics tactics;
+  for (const Variant& variant : variants_for(*p, sizes)) {
+    const Geometry g(*p, depth, variant);
+    if (g.registers > kMaxRegisters || g.rounds > kMaxRounds || g.resident(task.architecture) < 1)
+      continue;
+    std::set<int64_t> heights{height};
+    for (int64_t bands : {2, 3, 4, 7, 14, 28, 56})
+      if (!g.pools) heights.insert(ceil_div(height, bands));
+    Tactics own;
+    for (int64_t lines : heights)
+      own.push_back(std::make_shared<DepthwiseTactic>(task, p, g, lines, sizes));
+    std::ranges::stable_sort(own, {}, &Tactic::estimate);
+    own.resize(std::min<size_t>(own.size(), 4));
+    tactics = joined(std::move(tactics), own);
+  }
+  return tactics;
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,246 @@
+// The window is guessed from the strides of a loop's addresses. The guess is then checked, by
+// writing the address and the guard that it implies, and comparing them with the loop's own.
+#include "plan/depthwise.h"
+
+namespace kiln {
+namespace {
+
+using Stage = ExpandedDepthwise::Stage;
+
+constexpr int kFirstAxisId = 6000, kFirstTapId = 6010, kFirstDigitId = 6020;
+
+bool depends_on_any(Expr e, std::span<const Expr> variables) {
+  return std::ranges::any_of(variables, [&](Expr v) { return v.atom() && e.depends_on(v); });
+}
+
+std::vector<Dimension> dimensions(const Index& variables, const Shape& extents) {
+  std::vector<Dimension> all;
+  for (size_t k = 0; k < extents.size(); k++) all.push_back({variables[k], extents[k]});
+  return all;
+}
+
+int only(const Loop& loop, Instruction::Kind kind) {
+  if (std::ranges::count(loop.code, kind, &Instruction::kind) != 1) return kNone;
+  return static_cast<int>(std::ranges::find(loop.code, kind, &Instruction::kind) -
+                          loop.code.begin());
+}
+
+// If the step is one loop around one float32 sum, that instruction.
+int only_sum(const Step& step) {
+  if (step.op != Op::map || step.loops.size() != 1 || !step.indexing.empty()) return kNone;
+  const Loop& loop = step.loops[0];
+  const int sum = only(loop, Instruction::reduce);
+  if (sum == kNone || loop.inner.size() != 1 || loop.copies != 1) return kNone;
+  if (!loop.outer[0].variable.atom() || !loop.inner[0].variable.atom()) return kNone;
+  return loop.code[sum].fn == Fn::add && loop.code[sum].dtype == DType::f32 ? sum : kNone;
+}
+
+Loop substituted(Loop loop, const Substitution& variables) {
+  for (Instruction& x : loop.code) x.expr = substitute(x.expr, variables);
+  return loop;
+}
+
+// What the loop does with its sum, unless that needs the inner dimension again.
+std::optional<Stage> after_sum(Loop loop, int sum, std::vector<Dimension> outer) {
+  loop.code[sum] = {.kind = Instruction::anchor, .slot = 0};
+  loop.outer = std::move(outer);
+  loop.inner.clear();
+  loop.sweep();
+  auto is_plain = [](const Instruction& x) {
+    return x.domain == kNone && (x.kind != Instruction::store || x.fn == Fn::none);
+  };
+  return std::ranges::all_of(loop.code, is_plain) ? std::optional(Stage{loop}) : std::nullopt;
+}
+
+// The expressions that a guard tests, if it does nothing else.
+bool collect_margins(const Loop& loop, int guard, Index& margins) {
+  if (guard == kNone) return true;
+  const Instruction& x = loop.code[guard];
+  if (x.kind == Instruction::holds) margins.push_back(x.expr);
+  if (x.kind != Instruction::map || x.fn != Fn::bit_and) return x.kind == Instruction::holds;
+  return collect_margins(loop, x.in[0], margins) && collect_margins(loop, x.in[1], margins);
+}
+
+class Matcher {
+ public:
+  explicit Matcher(std::span<const Step> parts) : parts_(parts) {}
+
+  std::optional<ExpandedDepthwise> run() {
+    if (only_sum(parts_[1]) == kNone || !match_expansion(parts_[0]) || !match_depthwise(parts_[1]))
+      return std::nullopt;
+    if (parts_.size() > 2) match_pool(parts_[2]);
+    if (reads_what_it_writes()) return std::nullopt;
+    return std::move(found_);
+  }
+
+ private:
+  // The matmul must store one dense image, and treat all of its pixels alike.
+  bool match_expansion(const Step& matmul) {
+    if (matmul.op != Op::matmul || matmul.shape[0] != 1 || matmul.prologue() ||
+        matmul.dequantizes() || matmul.is_sparse() || !matmul.indexing.empty())
+      return false;
+    const Loop& epilogue = matmul.loops[0];
+    const Dimension &row = epilogue.outer[0], &column = epilogue.outer[1];
+    if (epilogue.gated || only(epilogue, Instruction::store) == kNone || !column.variable.atom())
+      return false;
+    const Instruction& store = epilogue.code.back();
+    if (store.guard != kNone || store.fn != Fn::none || !is_half(store.dtype) ||
+        store.expr != row.variable * column.extent + column.variable)
+      return false;
+    pixels_ = row.extent;
+    found_.channels = column.extent;
+    found_.expanded_slot = store.slot;
+
+    Loop& loop = found_.activation.loop = {.outer = {column}};
+    auto add = [&](const Instruction& x) {
+      loop.code.push_back(x);
+      return static_cast<int>(loop.code.size()) - 1;
+    };
+    int sum = add({.kind = Instruction::anchor, .slot = 0});
+    for (auto [role, fn] : {std::pair(Role::scale, Fn::mul), std::pair(Role::bias, Fn::add)}) {
+      const Operand& x = matmul.operand(role);
+      if (!x) continue;
+      const Expr address = x.offset + column.variable * x.strides[0];
+      const int operand =
+          add({.kind = Instruction::load, .dtype = x.dtype, .expr = address, .slot = x.slot});
+      sum = add({Instruction::map, DType::f32, fn, {sum, operand}});
+    }
+    std::vector<int> moved_to;
+    for (Instruction x : epilogue.code) {
+      if (x.kind == Instruction::store) x.expr = column.variable;
+      if (depends_on_any(x.expr, {&row.variable, 1})) return false;
+      for (int& operand : x.in) operand = moved_to[operand];
+      if (x.guard != kNone) x.guard = moved_to[x.guard];
+      moved_to.push_back(x.kind == Instruction::anchor ? sum : add(x));
+    }
+    found_.activation.result = loop.code.back().in[0];
+    return true;
+  }
+
+  bool match_depthwise(const Step& step) {
+    const Loop& given = step.loops[0];
+    const int sum = only_sum(step);
+    const Instruction& product = given.code[given.code[sum].in[0]];
+    if (product.kind != Instruction::map || product.fn != Fn::mul) return false;
+    int pixel = product.in[0], weight = product.in[1];
+    if (given.code[pixel].slot != found_.expanded_slot) std::swap(pixel, weight);
+    if (given.code[pixel].kind != Instruction::load || given.code[weight].kind != Instruction::load ||
+        given.code[pixel].slot != found_.expanded_slot || given.code[weight].guard != kNone)
+      return false;
+    if (!find_axes(given, pixel, weight)) return false;
+
+    const Loop loop = substituted(given, {{given.outer[0].variable, flatten(at_, results_)},
+                                          {given.inner[0].variable, flatten(tap_, window_)}});
+    Instruction load = loop.code[weight];
+    load.domain = kNone;
+    if (!match_window(loop, pixel) || depends_on_any(load.expr, std::span(at_).first(3)))
+      return false;
+    const auto taps = dimensions(joined(tap_, {at_[3]}), joined(window_, {results_[3]}));
+    found_.filter = {{.outer = taps, .code = {load}}, 0};
+    std::optional<Stage> tail = after_sum(loop, sum, dimensions(at_, results_));
+    if (tail) found_.tail = std::move(*tail);
+    return tail.has_value();
+  }
+
+  // Cuts the loop's two flat dimensions into the four of the results and the two of the window.
+  bool find_axes(const Loop& loop, int pixel, int weight) {
+    Index used{loop.code[pixel].expr, loop.code[weight].expr};
+    if (!collect_margins(loop, loop.code[pixel].guard, used)) return false;
+    int next_id = kFirstDigitId;
+    const Digits digits =
+        split_into_digits({loop.outer[0].variable, loop.inner[0].variable}, used, next_id);
+    auto extent = [](Expr digit) { return digit.atom()->a; };
+    results_ = mapped(digits.of_variable[0], extent);
+    window_ = mapped(digits.of_variable[1], extent);
+    if (results_.size() == 3) results_.insert(results_.begin(), 1);
+    if (results_.size() != 4 || results_[3] != found_.channels || window_.size() != 2 ||
+        !numel(window_).constant())
+      return false;
+    at_ = axes_of(results_, kFirstAxisId);
+    tap_ = axes_of(window_, kFirstTapId);
+    return true;
+  }
+
+  bool match_window(const Loop& loop, int pixel) {
+    const Instruction& load = loop.code[pixel];
+    const auto affine = as_affine(load.expr, joined(at_, tap_));
+    if (!affine || affine->strides[4] == 0) return false;
+    const Expr line_stride = affine->strides[4];
+    const auto width = exact_quotient(line_stride, found_.channels);
+    const auto height = width ? exact_quotient(pixels_, results_[0] * *width) : std::nullopt;
+    if (!height) return false;
+    found_.images = results_[0];
+    found_.y = {*height, results_[1], window_[0].hint()};
+    found_.x = {*width, results_[2], window_[1].hint()};
+
+    Index margins, wanted, source;
+    collect_margins(loop, load.guard, margins);
+    for (int k : {0, 1}) {
+      ExpandedDepthwise::Axis& axis = k ? found_.x : found_.y;
+      const auto stride = exact_quotient(affine->strides[1 + k], k ? found_.channels : line_stride);
+      axis.stride = stride ? stride->constant().value_or(0) : 0;
+      if (axis.stride < 1) return false;
+      const Expr unpadded = at_[1 + k] * axis.stride + tap_[k];
+      for (Expr margin : margins) axis.padding = (unpadded - margin).constant().value_or(axis.padding);
+      if (axis.padding < 0 || axis.padding >= axis.taps) return false;
+      source.push_back(unpadded - axis.padding);
+      wanted.insert(wanted.end(), {source[k], axis.size - 1 - source[k]});
+    }
+    const Expr address = flatten({at_[0], source[0], source[1], at_[3]},
+                                 {found_.images, *height, *width, found_.channels});
+    auto is_wanted = [&](Expr margin) { return contains(wanted, margin); };
+    auto is_tested = [&](Expr margin) { return contains(margins, margin) || provably_le(0, margin); };
+    return load.expr == address && std::ranges::all_of(margins, is_wanted) &&
+           std::ranges::all_of(wanted, is_tested);
+  }
+
+  // The step must sum each channel of each image of what the tail stores.
+  void match_pool(const Step& step) {
+    const int sum = only_sum(step);
+    if (sum == kNone) return;
+    const Loop& given = step.loops[0];
+    const Shape outer{results_[0], results_[3]}, inner{results_[1], results_[2]};
+    if (given.outer[0].extent != numel(outer) || given.inner[0].extent != numel(inner)) return;
+    const Loop loop =
+        substituted(given, {{given.outer[0].variable, flatten({at_[0], at_[3]}, outer)},
+                            {given.inner[0].variable, flatten({at_[1], at_[2]}, inner)}});
+    const Instruction& term = loop.code[loop.code[sum].in[0]];
+    if (term.kind != Instruction::load || term.guard != kNone || !is_half(term.dtype)) return;
+    for (const Instruction& x : found_.tail.loop.code) {
+      if (x.kind != Instruction::store || x.slot != term.slot || x.expr != term.expr ||
+          x.guard != kNone)
+        continue;
+      found_.pool = after_sum(loop, sum, dimensions({at_[0], at_[3]}, outer));
+      if (found_.pool) found_.tail.result = x.in[0];
+    }
+  }
+
+  // In one kernel, nothing orders the stages of different threads.
+  bool reads_what_it_writes() const {
+    std::set<int> read, written;
+    for (const Operand& x : parts_[0].operands) read.insert(x.slot);
+    std::vector<const Stage*> stages{&found_.activation, &found_.filter, &found_.tail};
+    if (found_.pool) stages.push_back(&*found_.pool);
+    for (const Stage* stage : stages) {
+      for (const Instruction& x : stage->loop.code) {
+        if (x.kind == Instruction::load) read.insert(x.slot);
+        if (x.kind == Instruction::store) written.insert(x.slot);
+      }
+    }
+    return std::ranges::any_of(written, [&](int slot) { return read.contains(slot); });
+  }
+
+  std::span<const Step> parts_;
+  ExpandedDepthwise found_;
+  Expr pixels_;             // Of all expanded images.
+  Shape results_, window_;  // [images, lines, pixels, channels], and [taps along y, along x].
+  Index at_, tap_;          // Their variables.
+};
+
+}  // namespace
+
+std::optional<ExpandedDepthwise> match_depthwise(std::span<const Step> parts) {
+  return Matcher(parts).run();
+}
+
+}  // namespace kiln

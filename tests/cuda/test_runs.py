@@ -1,0 +1,68 @@
+"""Runs of steps, which one kernel carries out if that is faster."""
+
+import math
+
+import pytest
+import torch
+from ir_cases import DEVICE, HAS_GPU, Case, among, on_gpu, proposed_tactics, variants
+from problems import inverted
+
+__test__ = HAS_GPU
+pytestmark = on_gpu
+
+
+def kernels_for_runs(case):
+    return [name for name in variants(case) if name.startswith("depthwise")]
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        ("f16", [1, 7, 7, 16], 32, 5, 1, True),
+        ("f16", [3, 6, 14, 24], 40, 3, 1, True),
+        ("bf16", [2, 9, 21, 8], 18, 3, 2),
+        ("f16", [2, 8, 16, 40], 72, 5, 2, True),
+        ("f16", [1, 9, 12, 16], 16, 3, 1, False, 0),
+    ],
+    ids=str,
+)
+def test_depthwise_after_pointwise(problem):
+    case = inverted(*problem)
+    names = kernels_for_runs(case)
+    assert names and any("pools" in name for name in names) == (problem[5:6] == (True,))
+    for name in names[:3]:
+        case.check(family=name)
+
+
+def test_a_run_with_dynamic_sizes():
+    case = inverted("f16", ["n", "h", "w", 16], 32, 3, n=(0, 2, 4), h=(2, 6, 20), w=(2, 9, 20))
+    sizes = [(0, 3, 3), (1, 2, 2), (3, 11, 13), (2, 6, 9)]
+    case.check(*(dict(zip("nhw", each)) for each in sizes), family="depthwise")
+
+
+def test_what_is_not_finite_stays_in_its_windows():
+    case = inverted("f16", [2, 6, 9, 24], 24, 3)
+    case.inputs[0] = ("f16", [2, 6, 9, 24], among([1.0] * 400 + [math.nan, math.inf]))
+    case.check(family="depthwise")
+
+
+def test_a_run_stays_apart_when_a_tactic_of_its_steps_is_asked_for():
+    case = inverted("f16", [2, 7, 7, 16], 32, 3)
+    for family, kernels in ("depthwise", 1), ("tiled", 2):
+        engine = case.check(family=family)
+        steps = engine.profile(*(x.to(DEVICE) for x in case.arguments({})))
+        assert len(steps) == 2
+        assert sum(step["tactic"] != "no kernel" for step in steps) == kernels
+
+
+def test_a_run_is_tuned_and_the_choice_is_remembered(tmp_path):
+    case = inverted("f16", [2, 7, 7, 16], 32, 3, 1, True)
+    first, again = (case.check(optimization_level=1, cache_dir=str(tmp_path)) for _ in range(2))
+    assert first.describe() == again.describe()
+
+
+def test_an_expanded_image_that_is_needed_elsewhere_makes_no_run():
+    g = Case()
+    y = g.conv(g.input("f16", [2, 7, 7, 16]), g.weight("f16", [32, 1, 1, 16]))
+    z = g.conv(y, g.weight("f16", [32, 3, 3, 1], torch.ones), padding=1)
+    assert not any("depthwise" in name for name in proposed_tactics(g.output(z, y)))
