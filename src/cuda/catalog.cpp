@@ -99,7 +99,8 @@ Catalog::Catalog(const Toolkit& toolkit, std::span<const Step> steps,
   for (int i = 0; i < steps.size(); i++) {
     kind_of_.push_back(steps[i].op == Op::read ? nullptr : kind_for(steps[i], i));
     const std::span<const Step> run = run_at(steps, i);
-    kind_of_run_.push_back(run.empty() ? nullptr : kind_for(runs_.emplace_back(as_one_step(run)), i));
+    kind_of_run_.push_back(run.empty() ? nullptr
+                                       : kind_for(runs_.emplace_back(as_one_step(run)), i));
   }
 }
 
@@ -110,7 +111,8 @@ Tactics Catalog::shortlist(const Kind& kind, const Sizes& sizes, int kernels) co
   auto is_named = [&](const auto& tactic) { return contains(toolkit_.preferred, tactic->name); };
   if (std::ranges::any_of(all, is_named)) std::erase_if(all, std::not_fn(is_named));
   if (std::ranges::any_of(all, is_preferred)) std::erase_if(all, std::not_fn(is_preferred));
-  // Tactics that are asked for may be those of a run's steps, so it stays apart unless one is its own.
+  // Tactics that are asked for may be those of a run's steps, so it stays apart unless one is its
+  // own.
   if (!kind.task.step.parts.empty() && !toolkit_.preferred.empty() && !is_preferred(all[0]))
     all.resize(1);
   ensure(!all.empty(), "there is no tactic for\n{}", kind.task.step.text());

@@ -53,7 +53,9 @@ Tactics tactics_of_run(const Task& task, const Sizes& sizes) {
         propose_tactics({part, task.roles, task.architecture, task.library_dirs}, sizes);
     return std::ranges::min(own, {}, &Tactic::estimate)->estimate;
   });
-  auto time_from = [&](int part) { return std::accumulate(alone.begin() + part, alone.end(), 0.0); };
+  auto time_from = [&](int part) {
+    return std::accumulate(alone.begin() + part, alone.end(), 0.0);
+  };
   Tactics all{std::make_shared<Apart>(time_from(0))};
   for (const NamedFamily& family : kFamiliesOfRuns)
     for (const auto& tactic : family.propose(task, sizes))

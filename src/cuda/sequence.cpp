@@ -48,11 +48,9 @@ void Sequence::add(const Step& step, const Pattern& pattern, Control control) {
   can_fault_ |= last_wave_can_fault_;
   has_collective_ |= is_collective(step);
   last_step_ = &step;
-  const std::vector<Access> slots =
-      pattern.parts ? slots_of({&step, pattern.parts}) : step.slots;
-  steps_.push_back({mapped(slots, std::mem_fn(&Access::buffer)),
-                    Addresses(slots.size() + 1), first, launches_.size(), pattern.moves,
-                    step.origin.get()});
+  const std::vector<Access> slots = pattern.parts ? slots_of({&step, pattern.parts}) : step.slots;
+  steps_.push_back({mapped(slots, std::mem_fn(&Access::buffer)), Addresses(slots.size() + 1), first,
+                    launches_.size(), pattern.moves, step.origin.get()});
   step_scratch_ = std::max(step_scratch_, pattern.scratch_bytes);
 }
 

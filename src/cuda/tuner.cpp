@@ -42,7 +42,8 @@ std::string key_of(const Tuner& t, const Kind& kind, const Sizes& sizes) {
 
 // The tactics that a search at the tuner's level times.
 Tactics contenders(const Tuner& t, const Kind& kind, const Sizes& sizes) {
-  if (kind.task.step.parts.empty()) return t.catalog.shortlist(kind, sizes, kKernelsByLevel[t.level]);
+  if (kind.task.step.parts.empty())
+    return t.catalog.shortlist(kind, sizes, kKernelsByLevel[t.level]);
   // The steps always get their chance apart.
   Tactics chosen;
   std::set<std::string> kernels;
@@ -54,7 +55,8 @@ Tactics contenders(const Tuner& t, const Kind& kind, const Sizes& sizes) {
   return chosen;
 }
 
-std::vector<Tactics> contenders(const Tuner& t, const std::vector<Kind*>& kinds, const Sizes& sizes) {
+std::vector<Tactics> contenders(const Tuner& t, const std::vector<Kind*>& kinds,
+                                const Sizes& sizes) {
   std::vector<Tactics> lists(kinds.size());
   parallel_for(std::ssize(kinds), hardware_threads(),
                [&](int64_t k) { lists[k] = contenders(t, *kinds[k], sizes); });
@@ -125,7 +127,8 @@ std::vector<Kind*> open_runs(const Catalog& catalog, const Bench& bench, const S
   std::vector<Kind*> open;
   for (int i : bench.steps()) {
     Kind* kind = catalog.kind_of_run(i);
-    if (kind && has_work_in_all_parts(*kind, sizes) && !has_choice(*kind, sizes) && !contains(open, kind))
+    if (kind && has_work_in_all_parts(*kind, sizes) && !has_choice(*kind, sizes) &&
+        !contains(open, kind))
       open.push_back(kind);
   }
   return open;

@@ -58,7 +58,8 @@ class Aligner {
     return x->op == Op::matmul && is_half(x->operand(Role::x)->dtype) && x->shape[0] == 1 &&
            !dequantizes(x) && !has_packing(x) && !x->sparse && !from_weights_[x->id] &&
            numel(x->shape).hint() >= kManyResults &&
-           std::all_of(x->in.begin() + 1, x->in.end(), [&](Value v) { return from_weights_[v->id]; });
+           std::all_of(x->in.begin() + 1, x->in.end(),
+                       [&](Value v) { return from_weights_[v->id]; });
   }
 
   // The size of a head if the result is only read by heads, and else that of a row.
@@ -83,10 +84,13 @@ class Aligner {
   Value with_room(Builder& b, Value x, int64_t length) {
     // A head gets the size that attention pads it to.
     const int64_t room = x->shape[2] == length ? aligned_length(length) : round_up(length, kUnit);
-    auto part = [&](Role role, int axis) { return spread(b, x->operand(role), axis, length, room); };
+    auto part = [&](Role role, int axis) {
+      return spread(b, x->operand(role), axis, length, room);
+    };
     Value w = part(Role::w, 1);
-    Value wide = contraction_like(b, *x, {1, x->shape[1], w->shape[1]},
-                                  {x->operand(Role::x), w, part(Role::bias, 0), part(Role::scale, 0)});
+    Value wide =
+        contraction_like(b, *x, {1, x->shape[1], w->shape[1]},
+                         {x->operand(Role::x), w, part(Role::bias, 0), part(Role::scale, 0)});
     if (room == round_up(length, kUnit)) lengths_[wide] = length;
     Index i = axes_of(x->shape);
     i[2] = i[2] / length * room + i[2] % length;
@@ -123,8 +127,8 @@ class Aligner {
     const Shape shape{1, view->shape[1], attention->shape[1] * room};
     const Expr k = axes_of(shape)[2];
     Node node = *matmul;
-    node.set_operand(Role::x,
-                     b.view(attention, shape, {view->index[0], k / room, view->index[2], k % room}));
+    node.set_operand(
+        Role::x, b.view(attention, shape, {view->index[0], k / room, view->index[2], k % room}));
     node.set_operand(Role::w, spread(b, matmul->operand(Role::w), 2, head, room));
     return b.add_node(std::move(node));
   }

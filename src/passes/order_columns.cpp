@@ -1,5 +1,5 @@
-// A pixel shuffle takes the channels of each new pixel from every r²-th column of a contraction. If a
-// convolution reads that image, the contraction's epilogue would store it one element at a time.
+// A pixel shuffle takes the channels of each new pixel from every r²-th column of a contraction. If
+// a convolution reads that image, the contraction's epilogue would store it one element at a time.
 // With the filters in another order those columns are neighbours, and it stores whole vectors.
 #include "passes/passes.h"
 
@@ -52,7 +52,8 @@ Graph order_columns(const Graph& graph, const PassOptions&) {
   const std::vector<bool> from_weights = depends_only_on_weights(graph);
   auto can_reorder = [&](Value c) {
     return only_user(users_of, c) && c->window.groups == 1 && !has_packing(c) &&
-           std::all_of(c->in.begin() + 1, c->in.end(), [&](Value v) { return from_weights[v->id]; });
+           std::all_of(c->in.begin() + 1, c->in.end(),
+                       [&](Value v) { return from_weights[v->id]; });
   };
   std::unordered_map<Value, int64_t> steps;
   for (const auto& node : graph.nodes) {

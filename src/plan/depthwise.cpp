@@ -68,8 +68,9 @@ class Matcher {
   std::optional<ExpandedDepthwise> run() {
     if (only_sum(parts_[1]) == kNone || !match_expansion(parts_[0]) || !match_depthwise(parts_[1]))
       return std::nullopt;
-    if (parts_.size() > 2) match_pool(parts_[2]);
     if (reads_what_it_writes()) return std::nullopt;
+    if (parts_.size() > 2) match_pool(parts_[2]);
+    if (reads_what_it_writes()) found_.pool.reset();
     return std::move(found_);
   }
 
@@ -124,7 +125,8 @@ class Matcher {
     if (product.kind != Instruction::map || product.fn != Fn::mul) return false;
     int pixel = product.in[0], weight = product.in[1];
     if (given.code[pixel].slot != found_.expanded_slot) std::swap(pixel, weight);
-    if (given.code[pixel].kind != Instruction::load || given.code[weight].kind != Instruction::load ||
+    if (given.code[pixel].kind != Instruction::load ||
+        given.code[weight].kind != Instruction::load ||
         given.code[pixel].slot != found_.expanded_slot || given.code[weight].guard != kNone)
       return false;
     if (!find_axes(given, pixel, weight)) return false;
@@ -181,7 +183,8 @@ class Matcher {
       axis.stride = stride ? stride->constant().value_or(0) : 0;
       if (axis.stride < 1) return false;
       const Expr unpadded = at_[1 + k] * axis.stride + tap_[k];
-      for (Expr margin : margins) axis.padding = (unpadded - margin).constant().value_or(axis.padding);
+      for (Expr margin : margins)
+        axis.padding = (unpadded - margin).constant().value_or(axis.padding);
       if (axis.padding < 0 || axis.padding >= axis.taps) return false;
       source.push_back(unpadded - axis.padding);
       wanted.insert(wanted.end(), {source[k], axis.size - 1 - source[k]});
@@ -189,7 +192,9 @@ class Matcher {
     const Expr address = flatten({at_[0], source[0], source[1], at_[3]},
                                  {found_.images, *height, *width, found_.channels});
     auto is_wanted = [&](Expr margin) { return contains(wanted, margin); };
-    auto is_tested = [&](Expr margin) { return contains(margins, margin) || provably_le(0, margin); };
+    auto is_tested = [&](Expr margin) {
+      return contains(margins, margin) || provably_le(0, margin);
+    };
     return load.expr == address && std::ranges::all_of(margins, is_wanted) &&
            std::ranges::all_of(wanted, is_tested);
   }

@@ -1,6 +1,6 @@
 // The start of an inverted residual block, as in MobileNet and EfficientNet: a pointwise
-// convolution expands an image to more channels, and a depthwise convolution reads that. A pool over
-// each image may follow, for squeeze-and-excite. In the plan these are a matmul and two loops.
+// convolution expands an image to more channels, and a depthwise convolution reads that. A pool
+// over each image may follow, for squeeze-and-excite. In the plan these are a matmul and two loops.
 #pragma once
 
 #include "plan/plan.h"

@@ -211,7 +211,8 @@ class Emitter {
 
   int load(Value x, const Index& index, int guard) {
     const Place place = layouts_.locate(x, index).value();
-    if (guard == row_end_ && std::ranges::equal(index, x->shape, provably_within)) guard = kNone;
+    if (guard != kNone && guard == row_end_ && std::ranges::equal(index, x->shape, provably_within))
+      guard = kNone;
     return add({.kind = Instruction::load,
                 .dtype = x->dtype,
                 .guard = guard,

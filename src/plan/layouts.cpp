@@ -26,8 +26,8 @@ bool takes_pitched_rows(const Node& matmul) {
   if (matmul.op != Op::matmul) return false;
   Value x = matmul.operand(Role::x), w = matmul.operand(Role::w);
   return is_half(x->dtype) && w->dtype == x->dtype && x->shape[0] == 1 && x->shape[2].constant() &&
-         x->shape[2] % 8 == 4 &&
-         numel(x->shape).hint() >= kManyElements && w->shape[1].hint() <= kFewColumns;
+         x->shape[2] % 8 == 4 && numel(x->shape).hint() >= kManyElements &&
+         w->shape[1].hint() <= kFewColumns;
 }
 
 Ints sort_by_stride(Expr address, const Shape& shape, Ints axes) {
@@ -240,7 +240,8 @@ bool Layouts::try_alias(Value copy) {
       return false;
   const Operand as_is{0, copy->dtype, copy->shape, affine->strides, affine->offset};
   const Operand copied{0, copy->dtype, copy->shape, dense_strides(copy->shape), 0};
-  if ((copied.has_aligned_rows() || pitched_.contains(copy)) && !as_is.has_aligned_rows()) return false;
+  if ((copied.has_aligned_rows() || pitched_.contains(copy)) && !as_is.has_aligned_rows())
+    return false;
   places_[copy->id] = *source;
   alias_[copy->id] = true;
   return true;

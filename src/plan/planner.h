@@ -114,7 +114,7 @@ class Layouts {
   std::vector<Place> places_;
   std::vector<bool> alias_;
   std::unordered_map<Value, Home> homes_;
-  std::unordered_map<Value, Expr> pitched_;  // Values whose rows of this length are to be aligned.
+  std::unordered_map<Value, Expr> pitched_;   // Values whose rows of this length are to be aligned.
   std::unordered_map<Value, Value> copy_of_;  // For a value, a `copy` of it or of a view of it.
   std::vector<int> host_steps_;               // By node id: how many host steps precede it.
   std::vector<double> footprint_;  // By node id: the elements of its largest stored source.

@@ -54,7 +54,11 @@ PROBLEMS = {
     "tiled experts": (lambda: grouped("f16", 40, 1031, 200, 72, "routed"), "tiled", "tiled"),
     "experts of a token": (lambda: grouped("bf16", 40, 8, 200, 512, "routed"), "loops", "loops"),
     "conv": (lambda: conv("f16", [3, 13, 11, 64], [136, 3, 3, 64], padding=1), "wgmma", "tiled"),
-    "inverted": (lambda: inverted("f16", [8, 14, 14, 80], 480, 5, 1, True), "depthwise", "depthwise"),
+    "inverted": (
+        lambda: inverted("f16", [8, 14, 14, 80], 480, 5, 1, True),
+        "depthwise",
+        "depthwise",
+    ),
     "attention": (lambda: flash("f16", 131, 64, "padding", True), "flash", "flash"),
     "gaps": (lambda: with_gaps("f16", [128, 3, 3, 64]), "wgmma", "tiled"),
     "fills": (lambda: masked("i32", "spelled", 70), "flash", "flash"),

@@ -1,5 +1,5 @@
-// A pointwise convolution, the depthwise convolution after it and perhaps a pool, in one kernel. The
-// expanded image between them exists only in registers.
+// A pointwise convolution, the depthwise convolution after it and perhaps a pool, in one kernel.
+// The expanded image between them exists only in registers.
 //
 // A thread has two channels of a strip, which is RUN results wide, and walks down a band of lines.
 // mma.sync expands each line with the weights as its left operand and pixels as its columns. That
@@ -95,12 +95,14 @@ struct Thread {
         pair(smaller<Index>(wanted_pair, CHANNELS / 2 - 1)),
         stores(strip.exists && wanted_pair == pair) {
     // Rows q and q + 8 of the left operand are the two channels of quad q.
-    EACH(step, kSteps) EACH(l, 4) {
-      const int k = step * 16 + l / 2 * 8;
-      const Operand* from = w_at(a, 0, 2 * pair + l % 2) + k + 2 * place_in_quad();
-      weights[step][l] = k < DEPTH ? *reinterpret_cast<const u32*>(from) : 0;
-    }
-    EACH(y, TAPS.y) EACH(x, TAPS.x) Filter().apply(a, y, x, pair, nullptr, filter[y][x]);
+    EACH(step, kSteps)
+      EACH(l, 4) {
+        const int k = step * 16 + l / 2 * 8;
+        const Operand* from = w_at(a, 0, 2 * pair + l % 2) + k + 2 * place_in_quad();
+        weights[step][l] = k < DEPTH ? *reinterpret_cast<const u32*>(from) : 0;
+      }
+    EACH(y, TAPS.y)
+      EACH(x, TAPS.x) Filter().apply(a, y, x, pair, nullptr, filter[y][x]);
     activation.load(a, pair);
     tail.load(a, pair);
   }
@@ -114,10 +116,11 @@ struct Thread {
       EACH(l, 2) value[l] = x >= 0 && x < x_width(a) ? value[l] : 0;
     }
     EACH(result, RUN) UNROLL for (int open = kOpenLines - 1; open >= 0; open--) {
-      const int y = open * STRIDE.y + line, x = pixel + (WHOLE ? PADDING.x : 0) - result * STRIDE.x;
-      if (y < TAPS.y && x >= 0 && x < TAPS.x)
-        EACH(l, 2) sums[open][result][l] += value[l] * filter[y][x][l];
-    }
+        const int y = open * STRIDE.y + line,
+                  x = pixel + (WHOLE ? PADDING.x : 0) - result * STRIDE.x;
+        if (y < TAPS.y && x >= 0 && x < TAPS.x)
+          EACH(l, 2) sums[open][result][l] += value[l] * filter[y][x][l];
+      }
   }
 
   void add_line(int line, const char* pixels) {
@@ -138,11 +141,16 @@ struct Thread {
     }
   }
 
-  void clear() { EACH(open, kOpenLines) EACH(result, RUN) EACH(l, 2) sums[open][result][l] = 0; }
+  void clear() {
+    EACH(open, kOpenLines)
+      EACH(result, RUN)
+        EACH(l, 2) sums[open][result][l] = 0;
+  }
 
   void open_line() {
     UNROLL for (int open = kOpenLines - 1; open >= 0; open--) {
-      EACH(result, RUN) EACH(l, 2) sums[open][result][l] = open ? sums[open - 1][result][l] : 0;
+      EACH(result, RUN)
+        EACH(l, 2) sums[open][result][l] = open ? sums[open - 1][result][l] : 0;
     }
   }
 
@@ -152,7 +160,8 @@ struct Thread {
     EACH(result, RUN) {
       float value[2];
       tail.apply(a, strip.image, y, strip.x + result, pair, sums[kOpenLines - 1][result], value);
-      if (POOLED_STRIPS) EACH(l, 2) pooled[l] += value[l];
+      if (POOLED_STRIPS)
+        EACH(l, 2) pooled[l] += value[l];
     }
   }
 

@@ -179,8 +179,8 @@ class DepthwiseTactic : public Tactic {
                              static_cast<double>(2 * g_.pixels) * instructions_of(p.activation);
     const int64_t summing = 2 * g_.run * taps / p.y.stride;
     const double finishing = static_cast<double>(2 * g_.run) * (instructions_of(p.tail) + g_.pools);
-    const int64_t other = (lines_ + g_.open_lines - 1) * kTurn + kSetup + 3 * taps + 8 * g_.steps +
-                          20 * g_.rounds;
+    const int64_t other =
+        (lines_ + g_.open_lines - 1) * kTurn + kSetup + 3 * taps + 8 * g_.steps + 20 * g_.rounds;
     return static_cast<double>(lines_read) * (expanding + static_cast<double>(summing)) +
            static_cast<double>(lines_) * finishing + static_cast<double>(other);
   }
@@ -192,8 +192,9 @@ class DepthwiseTactic : public Tactic {
     const auto warps_of_scheduler = static_cast<double>(ceil_div(on_busiest * g_.warps, 4));
     const auto waves = static_cast<double>(ceil_div(on_busiest, g_.resident(gpu)));
     const double each = instructions(sizes);
-    const double cycles = std::max(warps_of_scheduler * each / r.depthwise_issue + r.depthwise_start,
-                                   waves * (each * r.depthwise_latency + r.depthwise_start));
+    const double cycles =
+        std::max(warps_of_scheduler * each / r.depthwise_issue + r.depthwise_start,
+                 waves * (each * r.depthwise_latency + r.depthwise_start));
     const Expr elements = numel(task.step.parts[0].operand(Role::x).shape) +
                           p_->images * p_->y.results * p_->x.results * p_->channels;
     const auto bytes = static_cast<double>(2 * sizes(elements));
