@@ -75,8 +75,7 @@ bool has_work_in_all_parts(const Kind& run, const Sizes& sizes) {
 Catalog::Catalog(const Toolkit& toolkit, std::span<const Step> steps,
                  std::span<const Buffer> buffers, bool has_constants)
     : toolkit_(toolkit) {
-  auto name_of = [](const NamedFamily& f) { return std::string(f.name); };
-  const auto families = joined(mapped(kFamilies, name_of), mapped(kFamiliesOfRuns, name_of));
+  const auto families = mapped(kFamilies, [](const NamedFamily& f) { return std::string(f.name); });
   for (const std::string& name : toolkit.preferred) {
     if (!contains(families, name.substr(0, name.find(' '))))
       fail<InputError>("the tactic '{}' is of no family. There are {}", name,

@@ -34,10 +34,10 @@ inline constexpr NamedFamily kFamilies[] = {
     {"wgmma", wgmma_tactics}, {"flash", flash_tactics}, {"cublaslt", cublaslt_tactics},
     {"cudnn", cudnn_tactics}, {"sort", sort_tactics},   {"nms", nms_tactics},
     {"cufft", cufft_tactics}, {"user", user_tactics},   {"stem", stem_tactics},
-    {"thin", thin_tactics},   {"nccl", nccl_tactics},
+    {"thin", thin_tactics},   {"nccl", nccl_tactics},   {"depthwise", depthwise_tactics},
 };
 
-// These are asked about runs of steps, and the others only about single steps.
+// Those of them that are also asked about runs of steps.
 inline constexpr NamedFamily kFamiliesOfRuns[] = {{"depthwise", depthwise_tactics}};
 
 }  // namespace kiln::cuda

@@ -1,11 +1,10 @@
-// The window is guessed from the strides of a loop's addresses. The guess is then checked, by
-// writing the address and the guard that it implies, and comparing them with the loop's own.
+// The window follows from the strides of the loop's load, and the image's edges from its guard.
 #include "plan/depthwise.h"
 
 namespace kiln {
 namespace {
 
-using Stage = ExpandedDepthwise::Stage;
+using Stage = Depthwise::Stage;
 
 constexpr int kFirstAxisId = 6000, kFirstTapId = 6010, kFirstDigitId = 6020;
 
@@ -65,11 +64,13 @@ class Matcher {
  public:
   explicit Matcher(std::span<const Step> parts) : parts_(parts) {}
 
-  std::optional<ExpandedDepthwise> run() {
-    if (only_sum(parts_[1]) == kNone || !match_expansion(parts_[0]) || !match_depthwise(parts_[1]))
-      return std::nullopt;
-    if (reads_what_it_writes()) return std::nullopt;
-    if (parts_.size() > 2) match_pool(parts_[2]);
+  std::optional<Depthwise> run() {
+    const size_t own = parts_[0].op == Op::matmul ? 1 : 0;
+    if (own == parts_.size() || only_sum(parts_[own]) == kNone) return std::nullopt;
+    if (own && !match_expansion(parts_[0])) return std::nullopt;
+    if (!match_depthwise(parts_[own]) || reads_what_it_writes()) return std::nullopt;
+    if (own && !read_through(parts_[0])) return std::nullopt;
+    if (own + 1 < parts_.size()) match_pool(parts_[own + 1]);
     if (reads_what_it_writes()) found_.pool.reset();
     return std::move(found_);
   }
@@ -77,8 +78,8 @@ class Matcher {
  private:
   // The matmul must store one dense image, and treat all of its pixels alike.
   bool match_expansion(const Step& matmul) {
-    if (matmul.op != Op::matmul || matmul.shape[0] != 1 || matmul.prologue() ||
-        matmul.dequantizes() || matmul.is_sparse() || !matmul.indexing.empty())
+    if (matmul.shape[0] != 1 || matmul.prologue() || matmul.dequantizes() || matmul.is_sparse() ||
+        !matmul.indexing.empty())
       return false;
     const Loop& epilogue = matmul.loops[0];
     const Dimension &row = epilogue.outer[0], &column = epilogue.outer[1];
@@ -88,8 +89,6 @@ class Matcher {
     if (store.guard != kNone || store.fn != Fn::none || !is_half(store.dtype) ||
         store.expr != row.variable * column.extent + column.variable)
       return false;
-    pixels_ = row.extent;
-    found_.channels = column.extent;
     found_.expanded_slot = store.slot;
 
     Loop& loop = found_.activation.loop = {.outer = {column}};
@@ -123,11 +122,9 @@ class Matcher {
     const int sum = only_sum(step);
     const Instruction& product = given.code[given.code[sum].in[0]];
     if (product.kind != Instruction::map || product.fn != Fn::mul) return false;
-    int pixel = product.in[0], weight = product.in[1];
-    if (given.code[pixel].slot != found_.expanded_slot) std::swap(pixel, weight);
+    const int pixel = product.in[0], weight = product.in[1];
     if (given.code[pixel].kind != Instruction::load ||
-        given.code[weight].kind != Instruction::load ||
-        given.code[pixel].slot != found_.expanded_slot || given.code[weight].guard != kNone)
+        given.code[weight].kind != Instruction::load || given.code[weight].guard != kNone)
       return false;
     if (!find_axes(given, pixel, weight)) return false;
 
@@ -139,6 +136,9 @@ class Matcher {
       return false;
     const auto taps = dimensions(joined(tap_, {at_[3]}), joined(window_, {results_[3]}));
     found_.filter = {{.outer = taps, .code = {load}}, 0};
+    if (!found_.expands())
+      found_.activation = {
+          {.outer = {taps.back()}, .code = {{.kind = Instruction::anchor, .slot = 0}}}, 0};
     std::optional<Stage> tail = after_sum(loop, sum, dimensions(at_, results_));
     if (tail) found_.tail = std::move(*tail);
     return tail.has_value();
@@ -155,9 +155,7 @@ class Matcher {
     results_ = mapped(digits.of_variable[0], extent);
     window_ = mapped(digits.of_variable[1], extent);
     if (results_.size() == 3) results_.insert(results_.begin(), 1);
-    if (results_.size() != 4 || results_[3] != found_.channels || window_.size() != 2 ||
-        !numel(window_).constant())
-      return false;
+    if (results_.size() != 4 || window_.size() != 2 || !numel(window_).constant()) return false;
     at_ = axes_of(results_, kFirstAxisId);
     tap_ = axes_of(window_, kFirstTapId);
     return true;
@@ -166,37 +164,60 @@ class Matcher {
   bool match_window(const Loop& loop, int pixel) {
     const Instruction& load = loop.code[pixel];
     const auto affine = as_affine(load.expr, joined(at_, tap_));
-    if (!affine || affine->strides[4] == 0) return false;
-    const Expr line_stride = affine->strides[4];
-    const auto width = exact_quotient(line_stride, found_.channels);
-    const auto height = width ? exact_quotient(pixels_, results_[0] * *width) : std::nullopt;
-    if (!height) return false;
+    if (!affine || affine->strides[3] != 1) return false;
     found_.images = results_[0];
-    found_.y = {*height, results_[1], window_[0].hint()};
-    found_.x = {*width, results_[2], window_[1].hint()};
-
-    Index margins, wanted, source;
+    found_.channels = results_[3];
+    Index margins;
     collect_margins(loop, load.guard, margins);
-    for (int k : {0, 1}) {
-      ExpandedDepthwise::Axis& axis = k ? found_.x : found_.y;
-      const auto stride = exact_quotient(affine->strides[1 + k], k ? found_.channels : line_stride);
-      axis.stride = stride ? stride->constant().value_or(0) : 0;
-      if (axis.stride < 1) return false;
-      const Expr unpadded = at_[1 + k] * axis.stride + tap_[k];
-      for (Expr margin : margins)
-        axis.padding = (unpadded - margin).constant().value_or(axis.padding);
-      if (axis.padding < 0 || axis.padding >= axis.taps) return false;
-      source.push_back(unpadded - axis.padding);
-      wanted.insert(wanted.end(), {source[k], axis.size - 1 - source[k]});
-    }
-    const Expr address = flatten({at_[0], source[0], source[1], at_[3]},
-                                 {found_.images, *height, *width, found_.channels});
-    auto is_wanted = [&](Expr margin) { return contains(wanted, margin); };
-    auto is_tested = [&](Expr margin) {
-      return contains(margins, margin) || provably_le(0, margin);
+    if (!match_axis(0, affine->strides, margins) || !match_axis(1, affine->strides, margins))
+      return false;
+
+    const Shape strides{affine->strides[0], affine->strides[4], affine->strides[5], 1};
+    const Expr offset =
+        affine->offset + found_.y.padding * strides[1] + found_.x.padding * strides[2];
+    const Shape shape{found_.images, found_.y.size, found_.x.size, found_.channels};
+    found_.image = {load.slot, load.dtype, shape, strides, offset};
+    return margins.empty();
+  }
+
+  // Takes the margins that are this axis's edges out of `margins`. Without a test of its far edge,
+  // the image counts as ending where the windows do.
+  bool match_axis(int k, const Shape& strides, Index& margins) {
+    const auto stride =
+        strides[4 + k] == 0 ? std::nullopt : exact_quotient(strides[1 + k], strides[4 + k]);
+    Depthwise::Axis& axis = k ? found_.x : found_.y;
+    axis = {0, results_[1 + k], window_[k].hint(), stride ? stride->constant().value_or(0) : 0};
+    const Expr unpadded = at_[1 + k] * axis.stride + tap_[k];
+    auto take = [&](auto is_edge) {
+      const auto found = std::ranges::find_if(margins, is_edge);
+      if (found == margins.end()) return std::optional<Expr>();
+      const Expr margin = *found;
+      margins.erase(found);
+      return std::optional(margin);
     };
-    return load.expr == address && std::ranges::all_of(margins, is_wanted) &&
-           std::ranges::all_of(wanted, is_tested);
+    const auto near = take([&](Expr e) { return (unpadded - e).constant().has_value(); });
+    const auto far = take([&](Expr e) { return !(unpadded + e).has_variables(); });
+    axis.padding = near ? (unpadded - *near).hint() : 0;
+    axis.size =
+        (far ? unpadded + *far + 1 : (axis.results - 1) * axis.stride + axis.taps) - axis.padding;
+    return axis.stride > 0 && axis.padding >= 0 && axis.padding < axis.taps;
+  }
+
+  // Each pixel of the image must be a row of the matmul's result. It becomes that row of x.
+  bool read_through(const Step& matmul) {
+    Operand& image = found_.image;
+    const Operand& x = matmul.operand(Role::x);
+    if (image.slot != found_.expanded_slot || found_.channels != matmul.shape[2] ||
+        image.offset != 0)
+      return false;
+    for (int k = 0; k < 3; k++) {
+      const auto rows = exact_quotient(image.strides[k], found_.channels);
+      if (!rows) return false;
+      image.strides[k] = *rows * x.strides[1];
+    }
+    image.shape[3] = x.shape[2];
+    image = {x.slot, x.dtype, image.shape, image.strides, x.offset};
+    return true;
   }
 
   // The step must sum each channel of each image of what the tail stores.
@@ -224,6 +245,7 @@ class Matcher {
   bool reads_what_it_writes() const {
     std::set<int> read, written;
     for (const Operand& x : parts_[0].operands) read.insert(x.slot);
+    if (!found_.expands()) read.insert(found_.image.slot);
     std::vector<const Stage*> stages{&found_.activation, &found_.filter, &found_.tail};
     if (found_.pool) stages.push_back(&*found_.pool);
     for (const Stage* stage : stages) {
@@ -236,15 +258,14 @@ class Matcher {
   }
 
   std::span<const Step> parts_;
-  ExpandedDepthwise found_;
-  Expr pixels_;             // Of all expanded images.
+  Depthwise found_;
   Shape results_, window_;  // [images, lines, pixels, channels], and [taps along y, along x].
   Index at_, tap_;          // Their variables.
 };
 
 }  // namespace
 
-std::optional<ExpandedDepthwise> match_depthwise(std::span<const Step> parts) {
+std::optional<Depthwise> match_depthwise(std::span<const Step> parts) {
   return Matcher(parts).run();
 }
 

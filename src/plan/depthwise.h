@@ -1,20 +1,22 @@
-// The start of an inverted residual block, as in MobileNet and EfficientNet: a pointwise
-// convolution expands an image to more channels, and a depthwise convolution reads that. A pool
-// over each image may follow, for squeeze-and-excite. In the plan these are a matmul and two loops.
+// A depthwise convolution, which in a plan is a loop, and the steps around it that an inverted
+// residual block has, as in MobileNet. Before it, a matmul may expand the image to more channels.
+// After it, a loop may pool each image, for squeeze-and-excite.
 #pragma once
 
 #include "plan/plan.h"
 
 namespace kiln {
 
-struct ExpandedDepthwise {
+struct Depthwise {
   struct Axis {
     Expr size, results;  // Pixels before and after the depthwise convolution.
     int64_t taps = 0, stride = 0, padding = 0;
   };
   Expr images, channels;
   Axis y, x;
-  int expanded_slot = kNone;
+  Operand image;              // [images, y, x, channels], before any expansion.
+  int expanded_slot = kNone;  // If there is a matmul, its result.
+  bool expands() const { return expanded_slot != kNone; }
 
   // The generated code around the sums. The last dimension of each loop is the channel, and its
   // `anchor` is the sum before it.
@@ -26,9 +28,11 @@ struct ExpandedDepthwise {
   Stage filter;               // Over the taps along y and x, and channels: one weight.
   Stage tail;                 // Over images, lines, pixels and channels. It stores the results.
   std::optional<Stage> pool;  // Over images and channels. It stores too.
+
+  int steps() const { return expands() + 1 + pool.has_value(); }
 };
 
-// Looks at the first two or three `parts` of a run.
-std::optional<ExpandedDepthwise> match_depthwise(std::span<const Step> parts);
+// Matches as many of `parts` as it can, from the first on. They share their slots.
+std::optional<Depthwise> match_depthwise(std::span<const Step> parts);
 
 }  // namespace kiln

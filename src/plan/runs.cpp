@@ -46,17 +46,17 @@ Step as_one_step(std::span<const Step> steps) {
 namespace planning {
 namespace {
 
-// How many of the first `steps` form a run, or 0. `users` counts the steps that touch each buffer.
+// How many of the first `steps` form a run: none if less than 2. `users` counts the steps that
+// touch each buffer.
 size_t length_of_run(std::span<const Step> steps, std::span<const Buffer> buffers,
                      const std::vector<int>& users) {
-  if (steps.size() < 2 || steps[0].op != Op::matmul || steps[1].op != Op::map) return 0;
+  if (steps.size() < 2 || steps[1].op != Op::map || steps[1].loops[0].inner.empty()) return 0;
   const Step run = as_one_step(steps.first(std::min<size_t>(steps.size(), 3)));
-  const std::optional<ExpandedDepthwise> found = match_depthwise(run.parts);
-  if (!found) return 0;
+  const std::optional<Depthwise> found = match_depthwise(run.parts);
+  if (!found || !found->expands()) return found ? found->steps() : 0;
   // A kernel for the run does not write the expanded image.
   const int expanded = run.slots[found->expanded_slot].buffer;
-  if (buffers[expanded].storage != Storage::arena || users[expanded] != 2) return 0;
-  return found->pool ? 3 : 2;
+  return buffers[expanded].storage == Storage::arena && users[expanded] == 2 ? found->steps() : 0;
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ pytestmark = on_gpu
 
 
 def kernels_for_runs(case):
-    return [name for name in variants(case) if name.startswith("depthwise")]
+    return [name for name in variants(case) if "expands" in name]
 
 
 @pytest.mark.parametrize(
@@ -32,6 +32,18 @@ def test_depthwise_after_pointwise(problem):
     assert names and any("pools" in name for name in names) == (problem[5:6] == (True,))
     for name in names[:3]:
         case.check(family=name)
+
+
+@pytest.mark.parametrize(("taps", "stride", "pools"), [(3, 1, True), (7, 1, False), (5, 2, False)])
+def test_depthwise_of_an_image_in_memory(taps, stride, pools):
+    g = Case()
+    x = g.view(g.input("f16", [2, 9, 8, 48]), [2, 9, 8, 40], "i0, i1, i2, i3 + 8")
+    y = g.conv(x, g.weight("f16", [40, taps, taps, 1]), stride, taps // 2, affine=1)
+    g.output(y, g.reduce("add", y, [1, 2])) if pools else g.output(y)
+    names = [name for name in variants(g) if name.startswith("depthwise")]
+    assert names and any("pools" in name for name in names) == pools
+    for name in names[:3]:
+        g.check(family=name)
 
 
 def test_a_run_with_dynamic_sizes():
@@ -65,4 +77,4 @@ def test_an_expanded_image_that_is_needed_elsewhere_makes_no_run():
     g = Case()
     y = g.conv(g.input("f16", [2, 7, 7, 16]), g.weight("f16", [32, 1, 1, 16]))
     z = g.conv(y, g.weight("f16", [32, 3, 3, 1], torch.ones), padding=1)
-    assert not any("depthwise" in name for name in proposed_tactics(g.output(z, y)))
+    assert not any("expands" in name for name in proposed_tactics(g.output(z, y)))

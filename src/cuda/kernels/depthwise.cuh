@@ -1,5 +1,5 @@
-// A pointwise convolution, the depthwise convolution after it and perhaps a pool, in one kernel.
-// The expanded image between them exists only in registers.
+// A depthwise convolution. It may also do the pointwise convolution before it, whose expanded image
+// then exists only in registers, and a pool after it.
 //
 // A thread has two channels of a strip, which is RUN results wide, and walks down a band of lines.
 // mma.sync expands each line with the weights as its left operand and pixels as its columns. That
@@ -7,9 +7,10 @@
 // own. A warp thus has 16 channels of four strips, and the warps of a block share those strips.
 //
 // The generator defines:
-//   Operand, DEPTH, CHANNELS  the type and the channels of x, and the expanded channels
+//   EXPANDS                   whether there is a pointwise convolution
+//   Operand, DEPTH, CHANNELS  the type and the channels of x, and the depthwise channels
 //   TAPS, STRIDE, PADDING     the depthwise window
-//   images, height, width     of the results; and x_height, x_width and x_pitch of the pixels of x
+//   images, height, width     of the results, and x_height and x_width
 //   x_at, w_at                the address of a pixel of x, and of a channel's pointwise weights
 //   PIXELS                    how many a strip reads of each line
 //   WHOLE                     a strip is as wide as the image, so those leave the padding out
@@ -24,12 +25,13 @@
 #include "fragments.cuh"
 #include "smem.h"
 
-constexpr kiln::smem::Depthwise kLayout{PIXELS, DEPTH, STRIDE.y, STAGES};
+constexpr int kChannelsOfBlock = THREADS / 32 * 16;
+constexpr int kFetched = EXPANDS ? DEPTH : kChannelsOfBlock;  // Channels of x.
+constexpr kiln::smem::Depthwise kLayout{PIXELS, kFetched, STRIDE.y, STAGES};
 constexpr int kSharedBytes = kLayout.bytes(), kPitch = kLayout.pitch();
 constexpr int kLineBytes = kLayout.line_bytes(), kStageBytes = kLayout.stage_bytes();
-constexpr int kSteps = ceil_div(DEPTH, 16);
+constexpr int kSteps = ceil_div(kFetched, 16);
 constexpr int kOpenLines = ceil_div(TAPS.y, STRIDE.y);  // Of results, whose sums are under way.
-constexpr int kChannelsOfBlock = THREADS / 32 * 16;
 static_assert(STRIDE.y <= 2);
 
 struct Strip {
@@ -55,19 +57,19 @@ struct Fetcher {
   static constexpr int kRounds = ceil_div(kPieces, THREADS);
   Index offsets[kRounds];  // In line 0. Negative for a piece of zeros.
 
-  Fetcher(const Args& a, Index first_strip) {
+  Fetcher(const Args& a, Index first_strip, int first_channel) {
     EACH(l, kRounds) {
       const u32 piece = l * THREADS + threadIdx.x, row = piece / kPiecesInRow;
-      const int k = piece % kPiecesInRow * 8;
+      const int k = first_channel + piece % kPiecesInRow * 8;
       const Strip strip(a, first_strip + row / 2 % 4);
       const Index x = strip.first_pixel() + row / 8 * 2 + row % 2;
       const bool inside = x >= 0 && x < x_width(a) && k < DEPTH;
-      offsets[l] = inside ? (strip.image * x_height(a) * x_width(a) + x) * x_pitch(a) + k : -1;
+      offsets[l] = inside ? Index(x_at(a, strip.image, 0, x) - x_at(a, 0, 0, 0)) + k : -1;
     }
   }
 
   void fetch(const Args& a, Index y, char* to) const {
-    const Operand* line = x_at(a, 0, y * x_width(a));
+    const Operand* line = x_at(a, 0, y, 0);
     EACH(l, kRounds) {
       const u32 piece = l * THREADS + threadIdx.x;
       if (kPieces % THREADS == 0 || piece < kPieces)
@@ -95,7 +97,7 @@ struct Thread {
         pair(smaller<Index>(wanted_pair, CHANNELS / 2 - 1)),
         stores(strip.exists && wanted_pair == pair) {
     // Rows q and q + 8 of the left operand are the two channels of quad q.
-    EACH(step, kSteps)
+    EACH(step, EXPANDS ? kSteps : 0)
       EACH(l, 4) {
         const int k = step * 16 + l / 2 * 8;
         const Operand* from = w_at(a, 0, 2 * pair + l % 2) + k + 2 * place_in_quad();
@@ -124,6 +126,19 @@ struct Thread {
   }
 
   void add_line(int line, const char* pixels) {
+    EXPANDS ? add_expanded_line(line, pixels) : add_plain_line(line, pixels);
+  }
+
+  void add_plain_line(int line, const char* pixels) {
+    const char* own = pixels + 2 * place_in_quad() * kPitch + threadIdx.x / 4 * 4;
+    EACH(pixel, PIXELS) {
+      Pack<Operand, 2> two;
+      two.load<4>(own + (pixel / 2 * 8 + pixel % 2) * kPitch);
+      add_pixel(line, pixel, {two[0], two[1]});
+    }
+  }
+
+  void add_expanded_line(int line, const char* pixels) {
     const int lane = threadIdx.x % 32;
     const char* own = pixels + right_row_to_load(lane) * kPitch + right_byte_to_load(lane);
     UNROLL for (int first = 0; first < PIXELS; first += 4) {
@@ -180,7 +195,7 @@ KERNEL(RESIDENT) {
   a.control.release_if(kAtEntry);
   const u32 across = ceil_div(CHANNELS, kChannelsOfBlock);
   const u32 bands = ceil_div(height(a), a.control.stages);
-  const Index first_channel = blockIdx.x % across * kChannelsOfBlock + threadIdx.x / 32 * 16;
+  const int first_channel = blockIdx.x % across * kChannelsOfBlock;
   const Index first_line = blockIdx.x / across % bands * a.control.stages;
   const Index first_strip = Index(blockIdx.x / across / bands) * 4;
   const Index lines = smaller<Index>(a.control.stages, height(a) - first_line);
@@ -189,8 +204,8 @@ KERNEL(RESIDENT) {
   const Index bottom = smaller<Index>(top + (lines - 1) * STRIDE.y + TAPS.y, x_height(a));
 
   if (!EARLY) a.control.wait();
-  Thread thread(a, first_strip + place_in_quad(), first_channel / 2 + quad_of_lane());
-  const Fetcher fetcher(a, first_strip);
+  Thread thread(a, first_strip + place_in_quad(), first_channel / 2 + threadIdx.x / 4);
+  const Fetcher fetcher(a, first_strip, EXPANDS ? 0 : first_channel);
   if (EARLY) a.control.wait();
 
   auto line_in_stage = [&](u32 turn, int line) {

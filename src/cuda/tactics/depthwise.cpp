@@ -8,7 +8,7 @@
 namespace kiln::cuda {
 namespace {
 
-using Stage = ExpandedDepthwise::Stage;
+using Stage = Depthwise::Stage;
 
 constexpr int64_t kMaxRegisters = 224, kMaxRounds = 10;
 
@@ -52,6 +52,8 @@ void write_stage(Source& out, const char* name, const Stage& stage, bool stores)
   out.line("}};");
 }
 
+const Operand& weights_of(const Task& run) { return run.step.parts[0].operand(Role::w); }
+
 // Roughly, for each element.
 double instructions_of(const Stage& stage) {
   double count = 0;
@@ -70,7 +72,7 @@ struct Variant {
 
 // A variant's figures for one problem.
 struct Geometry : Variant {
-  Geometry(const ExpandedDepthwise& p, int64_t depth, const Variant& v)
+  Geometry(const Depthwise& p, const Variant& v)
       : Variant(v), whole(p.x.results == v.run && p.x.size.constant()) {
     pixels = (run - 1) * p.x.stride + p.x.taps;
     if (whole) pixels = std::min(pixels - p.x.padding, p.x.size.hint());
@@ -78,10 +80,11 @@ struct Geometry : Variant {
     overhang = provably_le(past, p.x.padding) ? p.x.padding : pixels;
     if (past.constant()) overhang = std::clamp<int64_t>(past.hint(), 0, pixels);
 
+    const int64_t depth = p.expands() ? p.image.shape[3].hint() : 16 * warps;
     layout = {static_cast<int>(pixels), static_cast<int>(depth), static_cast<int>(p.y.stride), 3};
     if (layout.bytes() > 24 << 10) layout.stages = 2;
-    steps = ceil_div(depth, 16);
-    rounds = ceil_div(ceil_div(pixels, 2) * 16 * steps, 32 * warps);
+    steps = p.expands() ? ceil_div(depth, 16) : 0;
+    rounds = ceil_div(ceil_div(pixels, 2) * round_up(depth, 16), 32 * warps);
     open_lines = ceil_div(p.y.taps, p.y.stride);
     registers = 2 * (open_lines * run + p.y.taps * p.x.taps) + 4 * steps + 2 * rounds + 52;
   }
@@ -99,39 +102,40 @@ struct Geometry : Variant {
 
 class DepthwiseTactic : public Tactic {
  public:
-  DepthwiseTactic(const Task& task, std::shared_ptr<const ExpandedDepthwise> problem,
-                  const Geometry& g, int64_t lines, const Sizes& sizes)
+  DepthwiseTactic(const Task& task, std::shared_ptr<const Depthwise> problem, const Geometry& g,
+                  int64_t lines, const Sizes& sizes)
       : p_(std::move(problem)), g_(g), lines_(lines) {
     family = "depthwise";
-    code = fmt::format("depthwise {} pixels, {} warps{}", g.run, g.warps, g.pools ? ", pools" : "");
+    code = fmt::format("depthwise {} pixels, {} warps{}{}", g.run, g.warps,
+                       p_->expands() ? ", expands" : "", g.pools ? ", pools" : "");
     name = fmt::format("{}; {} lines", code, lines);
     likeness = fmt::format("depthwise {} {}", g.run, g.pools);
-    parts_served = g.pools ? 3 : 2;
+    if (!task.step.parts.empty()) parts_served = p_->expands() + 1 + g.pools;
     estimate = microseconds(task, sizes);
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
-    const ExpandedDepthwise& p = *p_;
-    const Step& matmul = task.step.parts[0];
-    const Operand &x = matmul.operand(Role::x), &w = matmul.operand(Role::w);
+    const Depthwise& p = *p_;
+    const Operand& x = p.image;
     Source out(task, wide);
     out.line("using Operand = {};", x.dtype);
-    out.line("constexpr int DEPTH = {}, CHANNELS = {};", x.shape[2], p.channels);
+    out.line("constexpr int DEPTH = {}, CHANNELS = {};", x.shape[3], p.channels);
     out.line("constexpr int2 TAPS{{{}, {}}}, STRIDE{{{}, {}}}, PADDING{{{}, {}}};", p.x.taps,
              p.y.taps, p.x.stride, p.y.stride, p.x.padding, p.y.padding);
     out.line("constexpr int RUN = {}, PIXELS = {}, OVERHANG = {}, POOLED_STRIPS = {};", g_.run,
              g_.pixels, g_.overhang, g_.pools ? p.x.results.hint() / g_.run : 0);
     out.line("constexpr int STAGES = {}, RESIDENT = {};", g_.layout.stages,
              g_.resident(task.architecture));
-    out.line("constexpr bool WHOLE = {}, EARLY = {};", g_.whole, loads_only_constants(task));
+    out.line("constexpr bool EXPANDS = {}, WHOLE = {}, EARLY = {};", p.expands(), g_.whole,
+             loads_only_constants(task));
     out.size_function("images", p.images);
     out.size_function("height", p.y.results);
     out.size_function("width", p.x.results);
     out.size_function("x_height", p.y.size);
     out.size_function("x_width", p.x.size);
-    out.size_function("x_pitch", x.strides[1]);
-    write_accessor(out, "x_at", x, 2);
-    write_accessor(out, "w_at", w, 2);
+    write_accessor(out, "x_at", x, 3);
+    if (p.expands()) write_accessor(out, "w_at", weights_of(task), 2);
+    if (!p.expands()) out.line("const Operand* w_at(const Args&, Index, Index);");
     write_stage(out, "Activation", p.activation, false);
     write_stage(out, "Filter", p.filter, false);
     write_stage(out, "Tail", p.tail, true);
@@ -142,7 +146,8 @@ class DepthwiseTactic : public Tactic {
   }
 
   bool accepts(const Task&, const Sizes& sizes) const override {
-    return sizes(p_->x.results) >= g_.run && (!g_.pools || sizes(p_->y.results) <= lines_);
+    return sizes(p_->x.results) >= g_.run && sizes(p_->y.size) > 0 &&
+           (!g_.pools || sizes(p_->y.results) <= lines_);
   }
 
   std::vector<Launch> launches(const Task&, std::span<const Kernel> kernels,
@@ -164,17 +169,19 @@ class DepthwiseTactic : public Tactic {
     for (const Stage* stage : {&p_->activation, &p_->filter, &p_->tail})
       for (const Instruction& x : stage->loop.code)
         if (x.kind == Instruction::load && !task.is_constant(x.slot)) return false;
-    return task.is_constant(task.step.parts[0].operand(Role::w).slot);
+    return !p_->expands() || task.is_constant(weights_of(task).slot);
   }
 
   // A warp's, for one band.
   double instructions(const Sizes& sizes) const {
-    const ExpandedDepthwise& p = *p_;
+    const Depthwise& p = *p_;
     const int64_t taps = p.y.taps * p.x.taps;
     const int64_t lines_read = std::min((lines_ - 1) * p.y.stride + p.y.taps, sizes(p.y.size));
     // An mma and its share of an ldmatrix keep a scheduler for about as long as this many.
     constexpr int kProduct = 4, kCopy = 6, kTurn = 40, kSetup = 200;
-    const int64_t products = ceil_div(g_.pixels, 2) * g_.steps * kProduct + g_.rounds * kCopy;
+    const int64_t products =
+        g_.rounds * kCopy +
+        (p.expands() ? ceil_div(g_.pixels, 2) * g_.steps * kProduct : 3 * g_.pixels);
     const double expanding = static_cast<double>(products) +
                              static_cast<double>(2 * g_.pixels) * instructions_of(p.activation);
     const int64_t summing = 2 * g_.run * taps / p.y.stride;
@@ -195,29 +202,31 @@ class DepthwiseTactic : public Tactic {
     const double cycles =
         std::max(warps_of_scheduler * each / r.depthwise_issue + r.depthwise_start,
                  waves * (each * r.depthwise_latency + r.depthwise_start));
-    const Expr elements = numel(task.step.parts[0].operand(Role::x).shape) +
-                          p_->images * p_->y.results * p_->x.results * p_->channels;
+    const Expr elements =
+        numel(p_->image.shape) + p_->images * p_->y.results * p_->x.results * p_->channels;
     const auto bytes = static_cast<double>(2 * sizes(elements));
     return r.depthwise_launch + std::hypot(cycles / r.clock, bytes / r.depthwise_bandwidth);
   }
 
-  std::shared_ptr<const ExpandedDepthwise> p_;
+  std::shared_ptr<const Depthwise> p_;
   Geometry g_;
   int64_t lines_;
 };
 
-bool suits_kernel(const Task& task, const ExpandedDepthwise& p) {
-  const Operand &x = task.step.parts[0].operand(Role::x), &w = task.step.parts[0].operand(Role::w);
-  auto is_small = [](const ExpandedDepthwise::Axis& axis) {
-    return axis.taps <= 7 && axis.stride <= 2;
-  };
-  return is_half(x.dtype) && task.architecture.multiplies(x.dtype) && x.has_aligned_rows() &&
-         w.has_aligned_rows() && x.shape[2].constant() && x.shape[2] % 8 == 0 &&
-         x.shape[2].hint() <= 16 * kMaxRegisters / 4 && p.channels.constant() &&
-         p.channels % 2 == 0 && is_small(p.y) && is_small(p.x);
+bool suits_kernel(const Task& task, const Depthwise& p) {
+  const Operand& x = p.image;
+  auto is_small = [](const Depthwise::Axis& axis) { return axis.taps <= 7 && axis.stride <= 2; };
+  auto is_forward = [](Expr stride) { return provably_le(0, stride); };
+  if (!is_half(x.dtype) || !x.has_aligned_rows() || !std::ranges::all_of(x.strides, is_forward) ||
+      !x.shape[3].constant() || x.shape[3] % 8 != 0 || !p.channels.constant() ||
+      p.channels % 2 != 0 || !is_small(p.y) || !is_small(p.x))
+    return false;
+  return !p.expands() ||
+         (task.architecture.multiplies(x.dtype) && weights_of(task).has_aligned_rows() &&
+          x.shape[3].hint() <= 4 * kMaxRegisters);
 }
 
-std::vector<Variant> variants_for(const ExpandedDepthwise& p, const Sizes& sizes) {
+std::vector<Variant> variants_for(const Depthwise& p, const Sizes& sizes) {
   const int64_t width = sizes(p.x.results), groups = ceil_div(p.channels.hint(), 16);
   // Strips that share the width evenly.
   std::set<int64_t> runs;
@@ -232,7 +241,8 @@ std::vector<Variant> variants_for(const ExpandedDepthwise& p, const Sizes& sizes
     const bool can_pool =
         p.pool && p.x.results.constant() && width % run == 0 && 4 % (width / run) == 0;
     for (int64_t count : warps) {
-      all.push_back({run, count, false});
+      // In a run, a kernel for the depthwise step alone would be that step's own tactic.
+      if (p.expands() || !p.pool) all.push_back({run, count, false});
       if (can_pool) all.push_back({run, count, true});
     }
   }
@@ -242,14 +252,16 @@ std::vector<Variant> variants_for(const ExpandedDepthwise& p, const Sizes& sizes
 }  // namespace
 
 Tactics depthwise_tactics(const Task& task, const Sizes& sizes) {
-  std::optional<ExpandedDepthwise> found = match_depthwise(task.step.parts);
-  if (!found || !suits_kernel(task, *found) || sizes(task.step.parts[1].work()) <= 0) return {};
-  const auto p = std::make_shared<const ExpandedDepthwise>(std::move(*found));
-  const int64_t depth = task.step.parts[0].operand(Role::x).shape[2].hint();
+  const Step& step = task.step;
+  std::optional<Depthwise> found =
+      match_depthwise(step.parts.empty() ? std::span(&step, 1) : std::span(step.parts));
+  if (!found || !suits_kernel(task, *found)) return {};
+  if (sizes(found->images * found->y.results * found->x.results) <= 0) return {};
+  const auto p = std::make_shared<const Depthwise>(std::move(*found));
   const int64_t height = sizes(p->y.results);
   Tactics tactics;
   for (const Variant& variant : variants_for(*p, sizes)) {
-    const Geometry g(*p, depth, variant);
+    const Geometry g(*p, variant);
     if (g.registers > kMaxRegisters || g.rounds > kMaxRounds || g.resident(task.architecture) < 1)
       continue;
     std::set<int64_t> heights{height};

@@ -86,18 +86,17 @@ int width_for(const Loop& loop, Mapping mapping) {
   return std::min(width, mapping.width);
 }
 
-// Whether some access that is no vector with 8 lanes becomes one with 4, as in rows of 180.
+// Whether more of the loop's accesses are vectors with 4 lanes than with 8, as in rows of 180.
 bool is_better_narrow(const Task& task, const Loop& loop, const Sizes& sizes) {
-  auto scalars = [&](int width) {
+  auto vectors_with = [&](int width) {
     const Mapping m{!loop.inner.empty() && runs_along_rows(task, loop, sizes), width};
     const VectorLoop vectors(loop, widths_of(loop, m));
     int count = 0;
     for (int i = 0; i < loop.code.size(); i++)
-      count += accesses_memory(loop.code[i]) && !task.is_constant(loop.code[i].slot) &&
-               vectors.varies_along(i) && !vectors.vector_bytes(i) && !vectors.shuffle_of(i);
+      count += vectors.vector_bytes(i) && !task.is_constant(loop.code[i].slot);
     return count;
   };
-  return scalars(8) > 0 && scalars(4) == 0;
+  return vectors_with(4) > vectors_with(8);
 }
 
 Schedule schedule(const Task& task, std::span<const Loop> loops, const Sizes& sizes, Style style) {
@@ -163,7 +162,25 @@ double instructions_of(const Instruction& x, double lanes, const Rates& r) {
   return lanes * (arity(x.fn) == 1 ? r.windows_unary : r.windows_binary);
 }
 
-// In microseconds, for a loop over windows: those are bound by their instructions, not by memory.
+// From the first element that each access touches to its last. Windows read most of them again.
+double bytes_spanned(const Loop& loop, const Sizes& sizes) {
+  Substitution first, last;
+  for (const Dimension& d : joined(loop.outer, loop.inner)) {
+    if (!d.variable.atom()) continue;
+    first.emplace_back(d.variable, 0);
+    last.emplace_back(d.variable, d.extent - 1);
+  }
+  double bytes = 0;
+  for (const Instruction& x : loop.code) {
+    if (!accesses_memory(x)) continue;
+    const int64_t span = sizes(substitute(x.expr, last) - substitute(x.expr, first));
+    bytes += static_cast<double>(std::abs(span) * byte_size(x.dtype));
+  }
+  return bytes;
+}
+
+// In microseconds, for a loop over windows: those are bound by their instructions as much as by
+// memory.
 double window_estimate(const Task& task, const Schedule& s, const Sizes& sizes) {
   const Rates& r = task.architecture.rates;
   const Loop& loop = s.loops[0];
@@ -176,7 +193,9 @@ double window_estimate(const Task& task, const Schedule& s, const Sizes& sizes) 
   }
   const double warps = static_cast<double>(sizes(loop.outer[0].extent)) / lanes / 32;
   const double for_each_scheduler = warps / 4 / task.architecture.multiprocessors;
-  return r.loops_launch + instructions * (for_each_scheduler + r.windows_latency) / r.clock;
+  const double issuing = instructions * (for_each_scheduler + r.windows_latency) / r.clock;
+  return r.loops_launch +
+         std::hypot(issuing, bytes_spanned(task.step.loops[0], sizes) / r.loops_bandwidth);
 }
 
 class LoopTactic : public Tactic {
@@ -264,7 +283,7 @@ void add_tactics(const Task& task, const std::vector<Loop>& loops, const Sizes& 
   const bool is_large = task.step.op == Op::map && bytes_moved(task, loops, sizes) > 16e6;
   if (is_large && !has_windows && loops.size() == 1 && is_better_narrow(task, loops[0], sizes)) {
     for (Style& style : styles) style.width = std::min(style.width, 4);
-    styles.emplace_back();
+    styles.emplace(styles.begin() + 2);
   }
   std::set<std::string> names;
   for (const Style& style : styles) {

@@ -151,7 +151,7 @@ def convolution(p, *_):
 
 
 def inverted_residual(p, *_):
-    """A run of steps: a pointwise convolution, a depthwise one, and perhaps a pool."""
+    """A run of steps: mostly a pointwise convolution, a depthwise one, and perhaps a pool."""
     dtype, depth = p.one_of("f16", "bf16"), p.size(72, 8)
     channels = p.size(140, p.one_of(2, 8, 8))
     taps = tuple(p.one_of(2, 3, 3, 3, 5) for _ in range(2))
@@ -162,6 +162,8 @@ def inverted_residual(p, *_):
     x = p.strided(dtype, [p.one_of(1, 2, p.varying(5)), *image, depth])
     y = p.conv(x, p.weight(dtype, [channels, 1, 1, depth]), affine=p.one_of(0, 1, 2))
     y = p.cast(p.map("min", p.map("max", y, p.constant(1, y)), p.constant(2, y)), dtype)
+    if p.chance(0.3):
+        y, channels = x, depth
     w = p.weight(dtype, [channels, *taps, 1])
     y = p.conv(y, w, stride, before, after=after, affine=p.one_of(0, 1, 2))
     p.output(y, p.reduce("add", y, [1, 2])) if p.chance(0.5) else p.finish(y)
