@@ -60,6 +60,45 @@ bool collect_margins(const Loop& loop, int guard, Index& margins) {
   return collect_margins(loop, x.in[0], margins) && collect_margins(loop, x.in[1], margins);
 }
 
+// If the step is a plain matmul, its scale, bias and epilogue as one stage, over rows and columns.
+std::optional<Stage> after_product(const Step& matmul) {
+  const Loop& epilogue = matmul.loops[0];
+  const Expr column = epilogue.outer[1].variable;
+  if (matmul.shape[0] != 1 || matmul.prologue() || matmul.dequantizes() || matmul.is_sparse() ||
+      !matmul.indexing.empty() || epilogue.gated || !column.atom() ||
+      !epilogue.outer[0].variable.atom())
+    return std::nullopt;
+  Loop loop{.outer = epilogue.outer};
+  auto add = [&](const Instruction& x) {
+    loop.code.push_back(x);
+    return static_cast<int>(loop.code.size()) - 1;
+  };
+  int sum = add({.kind = Instruction::anchor, .slot = 0});
+  for (auto [role, fn] : {std::pair(Role::scale, Fn::mul), std::pair(Role::bias, Fn::add)}) {
+    const Operand& x = matmul.operand(role);
+    if (!x) continue;
+    const Expr address = x.offset + column * x.strides[0];
+    const int operand =
+        add({.kind = Instruction::load, .dtype = x.dtype, .expr = address, .slot = x.slot});
+    sum = add({Instruction::map, DType::f32, fn, {sum, operand}});
+  }
+  std::vector<int> moved_to;
+  for (Instruction x : epilogue.code) {
+    if (x.kind == Instruction::store && x.fn != Fn::none) return std::nullopt;
+    for (int& operand : x.in) operand = moved_to[operand];
+    if (x.guard != kNone) x.guard = moved_to[x.guard];
+    moved_to.push_back(x.kind == Instruction::anchor ? sum : add(x));
+  }
+  return Stage{loop};
+}
+
+// Whether the loop ends with its only store, which puts 16 bits at that address for every point.
+bool stores_only_at(const Loop& loop, Expr address) {
+  const Instruction& store = loop.code.back();
+  return only(loop, Instruction::store) != kNone && store.guard == kNone && is_half(store.dtype) &&
+         store.expr == address;
+}
+
 class Matcher {
  public:
   explicit Matcher(std::span<const Step> parts) : parts_(parts) {}
@@ -70,51 +109,27 @@ class Matcher {
     if (own && !match_expansion(parts_[0])) return std::nullopt;
     if (!match_depthwise(parts_[own]) || reads_what_it_writes()) return std::nullopt;
     if (own && !read_through(parts_[0])) return std::nullopt;
-    if (own + 1 < parts_.size()) match_pool(parts_[own + 1]);
-    if (reads_what_it_writes()) found_.pool.reset();
+    if (own + 1 == parts_.size()) return std::move(found_);
+    const Step& next = parts_[own + 1];
+    next.op == Op::matmul ? match_projection(next) : match_pool(next);
+    if (reads_what_it_writes()) found_.pool = found_.projection = std::nullopt;
     return std::move(found_);
   }
 
  private:
   // The matmul must store one dense image, and treat all of its pixels alike.
   bool match_expansion(const Step& matmul) {
-    if (matmul.shape[0] != 1 || matmul.prologue() || matmul.dequantizes() || matmul.is_sparse() ||
-        !matmul.indexing.empty())
-      return false;
-    const Loop& epilogue = matmul.loops[0];
-    const Dimension &row = epilogue.outer[0], &column = epilogue.outer[1];
-    if (epilogue.gated || only(epilogue, Instruction::store) == kNone || !column.variable.atom())
-      return false;
-    const Instruction& store = epilogue.code.back();
-    if (store.guard != kNone || store.fn != Fn::none || !is_half(store.dtype) ||
-        store.expr != row.variable * column.extent + column.variable)
-      return false;
-    found_.expanded_slot = store.slot;
-
-    Loop& loop = found_.activation.loop = {.outer = {column}};
-    auto add = [&](const Instruction& x) {
-      loop.code.push_back(x);
-      return static_cast<int>(loop.code.size()) - 1;
-    };
-    int sum = add({.kind = Instruction::anchor, .slot = 0});
-    for (auto [role, fn] : {std::pair(Role::scale, Fn::mul), std::pair(Role::bias, Fn::add)}) {
-      const Operand& x = matmul.operand(role);
-      if (!x) continue;
-      const Expr address = x.offset + column.variable * x.strides[0];
-      const int operand =
-          add({.kind = Instruction::load, .dtype = x.dtype, .expr = address, .slot = x.slot});
-      sum = add({Instruction::map, DType::f32, fn, {sum, operand}});
-    }
-    std::vector<int> moved_to;
-    for (Instruction x : epilogue.code) {
-      if (x.kind == Instruction::store) x.expr = column.variable;
-      if (depends_on_any(x.expr, {&row.variable, 1})) return false;
-      for (int& operand : x.in) operand = moved_to[operand];
-      if (x.guard != kNone) x.guard = moved_to[x.guard];
-      moved_to.push_back(x.kind == Instruction::anchor ? sum : add(x));
-    }
-    found_.activation.result = loop.code.back().in[0];
-    return true;
+    std::optional<Stage> stage = after_product(matmul);
+    if (!stage) return false;
+    Loop& loop = stage->loop;
+    const Dimension row = loop.outer[0], column = loop.outer[1];
+    if (!stores_only_at(loop, row.variable * column.extent + column.variable)) return false;
+    loop.outer = {column};
+    loop.code.back().expr = column.variable;
+    found_.expanded_slot = loop.code.back().slot;
+    found_.activation = {loop, loop.code.back().in[0]};
+    return std::ranges::none_of(
+        loop.code, [&](const Instruction& x) { return x.expr.depends_on(row.variable); });
   }
 
   bool match_depthwise(const Step& step) {
@@ -241,13 +256,37 @@ class Matcher {
     }
   }
 
+  // Each row of the matmul's x must be a pixel that the tail stores.
+  void match_projection(const Step& matmul) {
+    const Operand& x = matmul.operand(Role::x);
+    const Instruction& store = found_.tail.loop.code.back();
+    const Index pixel(at_.begin(), at_.end() - 1);
+    const Shape pixels(results_.begin(), results_.end() - 1);
+    const Expr row = flatten(pixel, pixels);
+    // Any other matmul is left for a run in which it expands.
+    if (!provably_le(matmul.shape[2], found_.channels) ||
+        !provably_le(found_.channels, Depthwise::kMostChannelsToProject))
+      return;
+    std::optional<Stage> stage = after_product(matmul);
+    if (!stage || x.shape != Shape{1, numel(pixels), found_.channels} || x.slot != store.slot ||
+        !stores_only_at(found_.tail.loop, x.offset + row * x.strides[1] + at_[3]))
+      return;
+    const Dimension column = stage->loop.outer[1];
+    stage->loop = substituted(stage->loop, {{stage->loop.outer[0].variable, row}});
+    stage->loop.outer = joined(dimensions(pixel, pixels), {column});
+    found_.projection = std::move(stage);
+    found_.tail.result = store.in[0];
+  }
+
   // In one kernel, nothing orders the stages of different threads.
   bool reads_what_it_writes() const {
     std::set<int> read, written;
     for (const Operand& x : parts_[0].operands) read.insert(x.slot);
+    if (found_.projection) read.insert(parts_[found_.steps() - 1].operand(Role::w).slot);
     if (!found_.expands()) read.insert(found_.image.slot);
     std::vector<const Stage*> stages{&found_.activation, &found_.filter, &found_.tail};
-    if (found_.pool) stages.push_back(&*found_.pool);
+    for (const auto* last : {&found_.pool, &found_.projection})
+      if (*last) stages.push_back(&**last);
     for (const Stage* stage : stages) {
       for (const Instruction& x : stage->loop.code) {
         if (x.kind == Instruction::load) read.insert(x.slot);

@@ -50,13 +50,18 @@ namespace {
 // touch each buffer.
 size_t length_of_run(std::span<const Step> steps, std::span<const Buffer> buffers,
                      const std::vector<int>& users) {
-  if (steps.size() < 2 || steps[1].op != Op::map || steps[1].loops[0].inner.empty()) return 0;
+  auto reduces = [](const Step& x) { return x.op == Op::map && !x.loops[0].inner.empty(); };
+  if (steps.size() < 2 || !reduces(steps[steps[0].op == Op::matmul ? 1 : 0])) return 0;
   const Step run = as_one_step(steps.first(std::min<size_t>(steps.size(), 3)));
   const std::optional<Depthwise> found = match_depthwise(run.parts);
-  if (!found || !found->expands()) return found ? found->steps() : 0;
-  // A kernel for the run does not write the expanded image.
-  const int expanded = run.slots[found->expanded_slot].buffer;
-  return buffers[expanded].storage == Storage::arena && users[expanded] == 2 ? found->steps() : 0;
+  // A kernel for the run does not write the images on either side of a matmul.
+  auto is_private = [&](int slot) {
+    const int buffer = run.slots[slot].buffer;
+    return buffers[buffer].storage == Storage::arena && users[buffer] == 2;
+  };
+  if (!found || (found->expands() && !is_private(found->expanded_slot))) return 0;
+  const bool keeps_last = !found->projection || is_private(found->tail.loop.code.back().slot);
+  return found->steps() - !keeps_last;
 }
 
 }  // namespace

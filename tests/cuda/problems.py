@@ -61,8 +61,8 @@ def conv(dtype, x, w, affine=1, residual=False, **window):
     return g.output(y)
 
 
-def inverted(dtype, x, channels, taps, stride=1, pools=False, padding=None, **symbols):
-    """A pointwise convolution and a depthwise one, each with an activation, and perhaps a pool."""
+def inverted(dtype, x, channels, taps, stride=1, then=None, padding=None, **symbols):
+    """A pointwise and a depthwise convolution with activations. `then` is "pools" or "projects"."""
     g = Case(**symbols)
     y = g.conv(g.input(dtype, x), g.weight(dtype, [channels, 1, 1, x[3]]), affine=2)
     # The bounds keep every sum exact in 16 bits. The lower one tells padding from pixels.
@@ -70,7 +70,11 @@ def inverted(dtype, x, channels, taps, stride=1, pools=False, padding=None, **sy
     padding = taps // 2 if padding is None else padding
     y = g.conv(y, g.weight(dtype, [channels, taps, taps, 1]), stride, padding, affine=1)
     y = g.cast(g.map("abs", y), dtype)
-    return g.output(y, g.reduce("add", y, [1, 2])) if pools else g.output(y)
+    if then == "projects":
+        y = g.cast(g.map("min", y, g.constant(3, y)), dtype)
+        y = g.conv(y, g.weight(dtype, [x[3], 1, 1, channels], among([-1, 0, 0, 1])), affine=2)
+        y = g.cast(g.map("add", y, g.input(dtype, y.shape)), dtype)
+    return g.output(y, g.reduce("add", y, [1, 2])) if then == "pools" else g.output(y)
 
 
 def every_value(dtype, stored, rows):

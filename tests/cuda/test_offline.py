@@ -55,7 +55,7 @@ PROBLEMS = {
     "experts of a token": (lambda: grouped("bf16", 40, 8, 200, 512, "routed"), "loops", "loops"),
     "conv": (lambda: conv("f16", [3, 13, 11, 64], [136, 3, 3, 64], padding=1), "wgmma", "tiled"),
     "inverted": (
-        lambda: inverted("f16", [8, 14, 14, 80], 480, 5, 1, True),
+        lambda: inverted("f16", [8, 14, 14, 80], 480, 5, 1, "pools"),
         "depthwise",
         "depthwise",
     ),

@@ -11,25 +11,24 @@ __test__ = HAS_GPU
 pytestmark = on_gpu
 
 
-def kernels_for_runs(case):
-    return [name for name in variants(case) if "expands" in name]
-
-
 @pytest.mark.parametrize(
     "problem",
     [
-        ("f16", [1, 7, 7, 16], 32, 5, 1, True),
-        ("f16", [3, 6, 14, 24], 40, 3, 1, True),
+        ("f16", [1, 7, 7, 16], 32, 5, 1, "pools"),
+        ("f16", [3, 6, 14, 24], 40, 3, 1, "pools"),
         ("bf16", [2, 9, 21, 8], 18, 3, 2),
-        ("f16", [2, 8, 16, 40], 72, 5, 2, True),
-        ("f16", [1, 9, 12, 16], 16, 3, 1, False, 0),
+        ("f16", [2, 8, 16, 40], 72, 5, 2, "pools"),
+        ("f16", [1, 9, 12, 16], 16, 3, 1, None, 0),
+        ("f16", [2, 7, 14, 24], 72, 3, 1, "projects"),
+        ("bf16", [3, 9, 11, 8], 16, 5, 2, "projects"),
     ],
     ids=str,
 )
 def test_depthwise_after_pointwise(problem):
     case = inverted(*problem)
-    names = kernels_for_runs(case)
-    assert names and any("pools" in name for name in names) == (problem[5:6] == (True,))
+    then = problem[5] if len(problem) > 5 and problem[5] else "expands"
+    names = [name for name in variants(case) if name.split(";")[0].endswith(then)]
+    assert names
     for name in names[:3]:
         case.check(family=name)
 
@@ -68,7 +67,7 @@ def test_a_run_stays_apart_when_a_tactic_of_its_steps_is_asked_for():
 
 
 def test_a_run_is_tuned_and_the_choice_is_remembered(tmp_path):
-    case = inverted("f16", [2, 7, 7, 16], 32, 3, 1, True)
+    case = inverted("f16", [2, 7, 7, 16], 32, 3, 1, "pools")
     first, again = (case.check(optimization_level=1, cache_dir=str(tmp_path)) for _ in range(2))
     assert first.describe() == again.describe()
 

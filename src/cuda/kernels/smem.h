@@ -65,14 +65,19 @@ struct Stem {
   }
 };
 
-// depthwise.cuh: stages with lines of x. A line has the pixels of four strips.
+// depthwise.cuh: stages with lines of x. A line has the pixels of four strips. For a
+// projection, two lines of the depthwise results follow.
 struct Depthwise {
   int pixels, depth, lines, stages;
+  int results, channels;  // Of a strip, if they are projected.
 
   constexpr int pitch() const { return odd_pitch(padded(depth, 16) * 2); }
   constexpr int line_bytes() const { return 4 * padded(pixels, 4) * pitch(); }
   constexpr int stage_bytes() const { return lines * line_bytes(); }
-  constexpr int bytes() const { return stages * stage_bytes(); }
+  constexpr int results_start() const { return stages * stage_bytes(); }
+  constexpr int result_pitch() const { return odd_pitch(padded(channels, 16) * 2); }
+  constexpr int result_line_bytes() const { return 4 * padded(results, 4) * result_pitch(); }
+  constexpr int bytes() const { return results_start() + 2 * result_line_bytes(); }
 };
 
 // thin.cuh: room for a prologue's reductions; each warp's stages of weights, and their barriers;

@@ -1,8 +1,8 @@
 // The tactics of kernels/depthwise.cuh.
 #include "plan/depthwise.h"
 
-#include "cuda/codegen/body.h"
 #include "cuda/codegen/contraction.h"
+#include "cuda/codegen/pair_stage.h"
 #include "cuda/families.h"
 
 namespace kiln::cuda {
@@ -12,47 +12,17 @@ using Stage = Depthwise::Stage;
 
 constexpr int64_t kMaxRegisters = 224, kMaxRounds = 10;
 
-// Defines a struct for the stage. `load` takes what depends only on the pair of channels. `apply`
-// takes the sums x, gives the stage's result in y, and with `stores` does its stores.
-void write_stage(Source& out, const char* name, const Stage& stage, bool stores) {
-  const size_t last = stage.loop.outer.size() - 1;
-  std::vector<int> widths(last + 1, 1);
-  widths[last] = 2;
-  const VectorLoop vectors(stage.loop, widths);
-  Body early(out, vectors), late(out, vectors);
-  auto needs_only_channel = [&](const Instruction& x) {
-    for (size_t k = 0; k < last; k++)
-      for (Expr digit : vectors.axes[k].digits)
-        if (x.expr.depends_on(digit)) return false;
-    return x.guard == kNone;
-  };
-  std::vector<int> held;
-  out.line("struct {} {{", name);
-  for (int i = 0; i < vectors.loop.code.size(); i++) {
-    if (!early.is_plain_load(i) || !vectors.vector_bytes(i) ||
-        !needs_only_channel(vectors.loop.code[i]))
-      continue;
-    held.push_back(i);
-    late.assume(i);
-    out.line("{} {};", early.pack_type(i), early.name_of(i));
-  }
-  out.line("void load(const Args& a, Index pair) {{");
-  early.enter(vectors.axes[last], "pair");
-  for (int i : held) early.fill(i);
-  out.line("}}");
-
-  std::string parameters;
-  for (size_t k = 0; k < last; k++) parameters += fmt::format("Index at{}, ", k);
-  out.line("void apply(const Args& a, {}Index pair, const f32* x, f32* y) const {{", parameters);
-  for (size_t k = 0; k < last; k++) late.enter(vectors.axes[k], fmt::format("at{}", k));
-  late.enter(vectors.axes[last], "pair");
-  if (stores) late.store_all("");
-  if (stage.result != kNone) out.line("EACH(l, 2) y[l] = {};", late.value(stage.result));
-  out.line("}}");
-  out.line("}};");
+const Operand& expanding_filters(const Task& run) { return run.step.parts[0].operand(Role::w); }
+const Operand& projecting_filters(const Task& run) {
+  return run.step.parts.back().operand(Role::w);
 }
+int64_t projected_channels(const Depthwise& p) { return p.projection->loop.outer[3].extent.hint(); }
 
-const Operand& weights_of(const Task& run) { return run.step.parts[0].operand(Role::w); }
+// For a stage that a kernel does not have. It has `rank` dimensions.
+Stage empty_stage(const Depthwise& p, int rank) {
+  const std::vector<Dimension>& all = p.tail.loop.outer;
+  return {{.outer = joined({all.begin(), all.begin() + rank - 1}, std::vector{all.back()})}};
+}
 
 // Roughly, for each element.
 double instructions_of(const Stage& stage) {
@@ -67,7 +37,7 @@ double instructions_of(const Stage& stage) {
 // What is compiled into a kernel.
 struct Variant {
   int64_t run = 0, warps = 0;
-  bool pools = false;
+  bool pools = false, projects = false;
 };
 
 // A variant's figures for one problem.
@@ -81,12 +51,20 @@ struct Geometry : Variant {
     if (past.constant()) overhang = std::clamp<int64_t>(past.hint(), 0, pixels);
 
     const int64_t depth = p.expands() ? p.image.shape[3].hint() : 16 * warps;
-    layout = {static_cast<int>(pixels), static_cast<int>(depth), static_cast<int>(p.y.stride), 3};
-    if (layout.bytes() > 24 << 10) layout.stages = 2;
+    layout = {static_cast<int>(pixels),
+              static_cast<int>(depth),
+              static_cast<int>(p.y.stride),
+              3,
+              projects ? static_cast<int>(run) : 0,
+              static_cast<int>(p.channels.hint())};
+    if (layout.results_start() > 24 << 10) layout.stages = 2;
     steps = p.expands() ? ceil_div(depth, 16) : 0;
     rounds = ceil_div(ceil_div(pixels, 2) * round_up(depth, 16), 32 * warps);
     open_lines = ceil_div(p.y.taps, p.y.stride);
     registers = 2 * (open_lines * run + p.y.taps * p.x.taps) + 4 * steps + 2 * rounds + 52;
+    if (!projects) return;
+    projecting_rounds = ceil_div(run, 4 * (warps / ceil_div(projected_channels(p), 16)));
+    registers += 4 * warps + 4 * projecting_rounds + 12;
   }
 
   int64_t resident(const Architecture& gpu) const {
@@ -96,7 +74,7 @@ struct Geometry : Variant {
   }
 
   bool whole;
-  int64_t pixels, overhang, steps, rounds, open_lines, registers;
+  int64_t pixels, overhang, steps, rounds, open_lines, registers, projecting_rounds = 0;
   smem::Depthwise layout{};
 };
 
@@ -106,11 +84,12 @@ class DepthwiseTactic : public Tactic {
                   int64_t lines, const Sizes& sizes)
       : p_(std::move(problem)), g_(g), lines_(lines) {
     family = "depthwise";
-    code = fmt::format("depthwise {} pixels, {} warps{}{}", g.run, g.warps,
-                       p_->expands() ? ", expands" : "", g.pools ? ", pools" : "");
+    code = fmt::format("depthwise {} pixels, {} warps{}{}{}", g.run, g.warps,
+                       p_->expands() ? ", expands" : "", g.pools ? ", pools" : "",
+                       g.projects ? ", projects" : "");
     name = fmt::format("{}; {} lines", code, lines);
-    likeness = fmt::format("depthwise {} {}", g.run, g.pools);
-    if (!task.step.parts.empty()) parts_served = p_->expands() + 1 + g.pools;
+    likeness = fmt::format("depthwise {} {}", g.run, g.pools || g.projects);
+    if (!task.step.parts.empty()) parts_served = p_->expands() + 1 + (g.pools || g.projects);
     estimate = microseconds(task, sizes);
   }
 
@@ -119,7 +98,8 @@ class DepthwiseTactic : public Tactic {
     const Operand& x = p.image;
     Source out(task, wide);
     out.line("using Operand = {};", x.dtype);
-    out.line("constexpr int DEPTH = {}, CHANNELS = {};", x.shape[3], p.channels);
+    out.line("constexpr int DEPTH = {}, CHANNELS = {}, PROJECTED = {};", x.shape[3], p.channels,
+             g_.projects ? projected_channels(p) : 0);
     out.line("constexpr int2 TAPS{{{}, {}}}, STRIDE{{{}, {}}}, PADDING{{{}, {}}};", p.x.taps,
              p.y.taps, p.x.stride, p.y.stride, p.x.padding, p.y.padding);
     out.line("constexpr int RUN = {}, PIXELS = {}, OVERHANG = {}, POOLED_STRIPS = {};", g_.run,
@@ -134,13 +114,17 @@ class DepthwiseTactic : public Tactic {
     out.size_function("x_height", p.y.size);
     out.size_function("x_width", p.x.size);
     write_accessor(out, "x_at", x, 3);
-    if (p.expands()) write_accessor(out, "w_at", weights_of(task), 2);
-    if (!p.expands()) out.line("const Operand* w_at(const Args&, Index, Index);");
-    write_stage(out, "Activation", p.activation, false);
-    write_stage(out, "Filter", p.filter, false);
-    write_stage(out, "Tail", p.tail, true);
-    const Stage nothing{{.outer = {p.tail.loop.outer[0], p.tail.loop.outer[3]}}};
-    write_stage(out, "Pool", g_.pools ? *p.pool : nothing, true);
+    auto filters = [&](const char* name, const Operand* w) {
+      w ? write_accessor(out, name, *w, 2)
+        : out.line("const Operand* {}(const Args&, Index, Index);", name);
+    };
+    filters("expanding_at", p.expands() ? &expanding_filters(task) : nullptr);
+    filters("projecting_at", g_.projects ? &projecting_filters(task) : nullptr);
+    write_pair_stage(out, "Activation", p.activation, false);
+    write_pair_stage(out, "Filter", p.filter, false);
+    write_pair_stage(out, "Tail", p.tail, !g_.projects);
+    write_pair_stage(out, "Pool", g_.pools ? *p.pool : empty_stage(p, 2), true);
+    write_pair_stage(out, "Projection", g_.projects ? *p.projection : empty_stage(p, 4), true);
     return {out.finish("functions.cuh", "depthwise.cuh", 32 * static_cast<int>(g_.warps),
                        g_.layout.bytes())};
   }
@@ -166,10 +150,18 @@ class DepthwiseTactic : public Tactic {
 
   // Whether a thread may fill its registers before the dependency wait.
   bool loads_only_constants(const Task& task) const {
-    for (const Stage* stage : {&p_->activation, &p_->filter, &p_->tail})
-      for (const Instruction& x : stage->loop.code)
-        if (x.kind == Instruction::load && !task.is_constant(x.slot)) return false;
-    return !p_->expands() || task.is_constant(weights_of(task).slot);
+    auto is_early = [&](const Stage& stage) {
+      return std::ranges::all_of(stage.loop.code, [&](const Instruction& x) {
+        // One that moves with the pixel comes later.
+        const Expr pixel = p_->tail.loop.outer[2].variable;
+        return x.kind != Instruction::load || task.is_constant(x.slot) || x.expr.depends_on(pixel);
+      });
+    };
+    if (p_->expands() && !task.is_constant(expanding_filters(task).slot)) return false;
+    if (g_.projects &&
+        !(task.is_constant(projecting_filters(task).slot) && is_early(*p_->projection)))
+      return false;
+    return is_early(p_->activation) && is_early(p_->filter) && is_early(p_->tail);
   }
 
   // A warp's, for one band.
@@ -185,7 +177,12 @@ class DepthwiseTactic : public Tactic {
     const double expanding = static_cast<double>(products) +
                              static_cast<double>(2 * g_.pixels) * instructions_of(p.activation);
     const int64_t summing = 2 * g_.run * taps / p.y.stride;
-    const double finishing = static_cast<double>(2 * g_.run) * (instructions_of(p.tail) + g_.pools);
+    double finishing = static_cast<double>(2 * g_.run) * (instructions_of(p.tail) + g_.pools);
+    if (g_.projects) {
+      const auto multiplying = static_cast<double>(2 * g_.warps * kProduct + kTurn);
+      finishing += static_cast<double>(g_.projecting_rounds) *
+                   (multiplying + 8 * instructions_of(*p.projection));
+    }
     const int64_t other =
         (lines_ + g_.open_lines - 1) * kTurn + kSetup + 3 * taps + 8 * g_.steps + 20 * g_.rounds;
     return static_cast<double>(lines_read) * (expanding + static_cast<double>(summing)) +
@@ -202,8 +199,9 @@ class DepthwiseTactic : public Tactic {
     const double cycles =
         std::max(warps_of_scheduler * each / r.depthwise_issue + r.depthwise_start,
                  waves * (each * r.depthwise_latency + r.depthwise_start));
+    const Expr stored = g_.projects ? projected_channels(*p_) : p_->channels;
     const Expr elements =
-        numel(p_->image.shape) + p_->images * p_->y.results * p_->x.results * p_->channels;
+        numel(p_->image.shape) + p_->images * p_->y.results * p_->x.results * stored;
     const auto bytes = static_cast<double>(2 * sizes(elements));
     return r.depthwise_launch + std::hypot(cycles / r.clock, bytes / r.depthwise_bandwidth);
   }
@@ -222,11 +220,18 @@ bool suits_kernel(const Task& task, const Depthwise& p) {
       p.channels % 2 != 0 || !is_small(p.y) || !is_small(p.x))
     return false;
   return !p.expands() ||
-         (task.architecture.multiplies(x.dtype) && weights_of(task).has_aligned_rows() &&
+         (task.architecture.multiplies(x.dtype) && expanding_filters(task).has_aligned_rows() &&
           x.shape[3].hint() <= 4 * kMaxRegisters);
 }
 
-std::vector<Variant> variants_for(const Depthwise& p, const Sizes& sizes) {
+bool can_project(const Task& task, const Depthwise& p) {
+  if (!p.projection || p.channels % 8 != 0) return false;
+  const Operand& w = projecting_filters(task);
+  return w.dtype == p.image.dtype && task.architecture.multiplies(w.dtype) &&
+         w.has_aligned_rows() && w.shape[1].constant() && w.shape[1] % 2 == 0;
+}
+
+std::vector<Variant> variants_for(const Task& task, const Depthwise& p, const Sizes& sizes) {
   const int64_t width = sizes(p.x.results), groups = ceil_div(p.channels.hint(), 16);
   // Strips that share the width evenly.
   std::set<int64_t> runs;
@@ -242,9 +247,10 @@ std::vector<Variant> variants_for(const Depthwise& p, const Sizes& sizes) {
         p.pool && p.x.results.constant() && width % run == 0 && 4 % (width / run) == 0;
     for (int64_t count : warps) {
       // In a run, a kernel for the depthwise step alone would be that step's own tactic.
-      if (p.expands() || !p.pool) all.push_back({run, count, false});
-      if (can_pool) all.push_back({run, count, true});
+      if (p.expands() || p.steps() == 1) all.push_back({run, count});
+      if (can_pool) all.push_back({.run = run, .warps = count, .pools = true});
     }
+    if (can_project(task, p)) all.push_back({.run = run, .warps = groups, .projects = true});
   }
   return all;
 }
@@ -260,7 +266,7 @@ Tactics depthwise_tactics(const Task& task, const Sizes& sizes) {
   const auto p = std::make_shared<const Depthwise>(std::move(*found));
   const int64_t height = sizes(p->y.results);
   Tactics tactics;
-  for (const Variant& variant : variants_for(*p, sizes)) {
+  for (const Variant& variant : variants_for(task, *p, sizes)) {
     const Geometry g(*p, variant);
     if (g.registers > kMaxRegisters || g.rounds > kMaxRounds || g.resident(task.architecture) < 1)
       continue;

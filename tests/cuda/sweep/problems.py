@@ -151,7 +151,7 @@ def convolution(p, *_):
 
 
 def inverted_residual(p, *_):
-    """A run of steps: mostly a pointwise convolution, a depthwise one, and perhaps a pool."""
+    """A run of steps: a depthwise convolution, with pointwise ones around it or a pool."""
     dtype, depth = p.one_of("f16", "bf16"), p.size(72, 8)
     channels = p.size(140, p.one_of(2, 8, 8))
     taps = tuple(p.one_of(2, 3, 3, 3, 5) for _ in range(2))
@@ -166,7 +166,14 @@ def inverted_residual(p, *_):
         y, channels = x, depth
     w = p.weight(dtype, [channels, *taps, 1])
     y = p.conv(y, w, stride, before, after=after, affine=p.one_of(0, 1, 2))
-    p.output(y, p.reduce("add", y, [1, 2])) if p.chance(0.5) else p.finish(y)
+    match p.one_of("pools", "projects", "plain"):
+        case "pools":
+            return p.output(y, p.reduce("add", y, [1, 2]))
+        case "projects":
+            y = p.cast(p.map("min", p.map("abs", y), p.constant(2, y)), dtype)
+            w = p.weight(dtype, [p.size(40, 2), 1, 1, channels], among([-1, 0, 0, 1]))
+            y = p.conv(y, w, affine=p.one_of(0, 1))
+    p.finish(y)
 
 
 def quantized_weights(p, *_):
