@@ -51,20 +51,12 @@ class GraphLauncher : public Launcher {
  private:
   Device& device() const { return *kit_.toolkit.device; }
 
-  // The kernel that serves step i and some after it. Streamed weights may cut a stage within a run.
-  const Built* run_at(int i) const {
-    const Built* built = kit_.catalog.select_run(i, sizes_);
-    const bool is_whole =
-        built && i + std::ssize(kit_.catalog.kind_of_run(i)->task.step.parts) <= stage_.end;
-    return is_whole ? built : nullptr;
-  }
-
   void fill(Sequence& sequence) {
     std::map<const Kind*, std::optional<Pattern>> patterns;  // Empty if it has no work.
     launched_.clear();
     for (int i = stage_.begin; i < stage_.end; i++) {
       if (kit_.steps[i].op == Op::read) continue;
-      const Built* run = run_at(i);
+      const Built* run = kit_.catalog.select_run(i, sizes_);
       Kind& kind = run ? *kit_.catalog.kind_of_run(i) : kit_.catalog.kind_of(i);
       const auto [entry, is_new] = patterns.try_emplace(&kind);
       std::optional<Pattern>& pattern = entry->second;

@@ -89,7 +89,7 @@ std::vector<Chunk> chunks_of(const Plan& plan, const std::vector<Step>& steps, S
   for (int i = stage.begin; i < stage.end; i++) {
     Chunk longer = extended(chunks.back());
     if (const int64_t before = chunks.back().bytes;
-        before > 0 && longer.bytes > std::max(before, limit)) {
+        before > 0 && !steps[i].joins && longer.bytes > std::max(before, limit)) {
       chunks.push_back(extended({{i, i}}));
     } else {
       chunks.back() = std::move(longer);

@@ -77,3 +77,24 @@ def test_an_expanded_image_that_is_needed_elsewhere_makes_no_run():
     y = g.conv(g.input("f16", [2, 7, 7, 16]), g.weight("f16", [32, 1, 1, 16]))
     z = g.conv(y, g.weight("f16", [32, 3, 3, 1], torch.ones), padding=1)
     assert not any("expands" in name for name in proposed_tactics(g.output(z, y)))
+
+
+def test_a_run_follows_live_weights():
+    case = inverted("f16", [2, 6, 7, 16], 32, 3, 1, "projects")
+    engine = case.engine(live_weights=True, tactics=["depthwise"])
+    assert "projects" in engine.describe()
+    for number in range(2):
+        case.weights = [w.flip(0) for w in case.weights]
+        arguments, expected = case.answer(number, {})
+        (y,) = engine(*(x.to(DEVICE) for x in (*arguments, *case.weights)))
+        assert torch.equal(y.cpu(), expected[0])
+
+
+def test_a_run_with_streamed_weights():
+    case = inverted("f16", [2, 6, 7, 16], 32, 3, 1, "projects")
+    engine = case.engine(streams_weights=True, tactics=["depthwise"])
+    assert "projects" in engine.describe()
+    engine.budget = 0
+    engine.load([w.to(DEVICE) for w in case.weights])
+    arguments, expected = case.answer(0, {})
+    assert torch.equal(engine(*(x.to(DEVICE) for x in arguments))[0].cpu(), expected[0])

@@ -74,3 +74,13 @@ def test_a_pixel_shuffle_between_convolutions_stores_vectors(activates_first, ta
     # Columns count up by one in the address, with jumps only after each line of a new pixel.
     assert "+ i1 +" in first["text"].splitlines()[-1]
     assert "(i1/4)" not in first["text"].splitlines()[-1]
+
+
+def test_weights_with_room_or_a_pitch_are_refitted_and_saved(device, tmp_path):
+    built = Built(Heads(), torch.randn(ROWS // 8, 8, 60), device=device, dtype=HALF)
+    built.model = Heads().to(device, HALF).requires_grad_(False)
+    torch_kiln.refit(built.compiled, built.model.state_dict())
+    built.agrees()
+    torch_kiln.save(built.compiled, tmp_path / "heads.kiln")
+    built.compiled = torch_kiln.load(tmp_path / "heads.kiln", device=device)
+    built.agrees()
