@@ -90,6 +90,7 @@ LARGE = [
     (matmul, "f16", 1, 9001, 1032, 328, 2, "residual"),
     (matmul, "bf16", 1, 700, 8200, 192, 0, "gate"),
     (matmul, "f32", 1, 20011, 264, 40, 1),
+    (matmul, "f16", 1, 5903, 136, 180, 1, "residual"),  # Its rows get a pitch.
     (grouped, "bf16", 37, 1501, 1040, 128, "gate"),
     (conv, "f16", [5, 101, 83, 64], [64, 3, 3, 64], 2, True, {"padding": 1}),
     (conv, "bf16", [2, 131, 157, 40], [12, 3, 3, 40], 1, False, {"padding": 1}),

@@ -78,6 +78,15 @@ struct Geometry : Variant {
   smem::Depthwise layout{};
 };
 
+// With dependent launch, blocks start wherever the kernel before leaves room, and so crowd onto the
+// first multiprocessors to come free. A block that asks for this much shared memory lets only
+// `blocks` onto each.
+int bytes_to_spread(const Architecture& gpu, int64_t blocks) {
+  constexpr int kReserved = 1024;  // For each block.
+  if (!gpu.has_dependent_launch()) return 0;
+  return static_cast<int>((gpu.shared_bytes + kReserved) / (blocks + 1) - kReserved + 128);
+}
+
 class DepthwiseTactic : public Tactic {
  public:
   DepthwiseTactic(const Task& task, std::shared_ptr<const Depthwise> problem, const Geometry& g,
@@ -125,8 +134,10 @@ class DepthwiseTactic : public Tactic {
     write_pair_stage(out, "Tail", p.tail, !g_.projects);
     write_pair_stage(out, "Pool", g_.pools ? *p.pool : empty_stage(p, 2), true);
     write_pair_stage(out, "Projection", g_.projects ? *p.projection : empty_stage(p, 4), true);
-    return {out.finish("functions.cuh", "depthwise.cuh", 32 * static_cast<int>(g_.warps),
-                       g_.layout.bytes())};
+    Kernel kernel = out.finish("functions.cuh", "depthwise.cuh", 32 * static_cast<int>(g_.warps),
+                               g_.layout.bytes());
+    kernel.shared_limit = std::max(kernel.shared_limit, bytes_to_spread(task.architecture, 1));
+    return {std::move(kernel)};
   }
 
   bool accepts(const Task&, const Sizes& sizes) const override {
@@ -134,9 +145,12 @@ class DepthwiseTactic : public Tactic {
            (!g_.pools || sizes(p_->y.results) <= lines_);
   }
 
-  std::vector<Launch> launches(const Task&, std::span<const Kernel> kernels,
+  std::vector<Launch> launches(const Task& task, std::span<const Kernel> kernels,
                                const Sizes& sizes) const override {
-    Launch launch(kernels[0], sizes, blocks(sizes), kernels[0].shared_limit);
+    const Architecture& gpu = task.architecture;
+    const int64_t share = ceil_div(blocks(sizes), gpu.multiprocessors);
+    Launch launch(kernels[0], sizes, blocks(sizes),
+                  std::max(g_.layout.bytes(), bytes_to_spread(gpu, share)));
     launch.control.stages = static_cast<int>(lines_);
     return {launch};
   }
@@ -170,7 +184,7 @@ class DepthwiseTactic : public Tactic {
     const int64_t taps = p.y.taps * p.x.taps;
     const int64_t lines_read = std::min((lines_ - 1) * p.y.stride + p.y.taps, sizes(p.y.size));
     // An mma and its share of an ldmatrix keep a scheduler for about as long as this many.
-    constexpr int kProduct = 4, kCopy = 6, kTurn = 40, kSetup = 200;
+    constexpr int kProduct = 8, kCopy = 6, kTurn = 40, kSetup = 200;
     const int64_t products =
         g_.rounds * kCopy +
         (p.expands() ? ceil_div(g_.pixels, 2) * g_.steps * kProduct : 3 * g_.pixels);

@@ -258,14 +258,14 @@ std::vector<Style> styles_for(bool has_windows) {
   return styles;
 }
 
-// Those that come before the others for a pointwise loop. They leave fewer threads, so a small
-// loop has them last.
-std::vector<Style> pointwise_styles(std::vector<Style> others, int64_t points, int processors) {
+// Adds the styles that only a pointwise loop has. They leave fewer threads, so they come first only
+// in a large loop.
+std::vector<Style> pointwise_styles(std::vector<Style> styles, int64_t points, int processors) {
   constexpr int64_t kFull = 8 * 2048;  // The points of a multiprocessor's threads.
-  if (points >= 4 * kFull * processors)
-    return joined({{.transposes = true}, {.repeats = 4}, {.repeats = 2}}, others);
-  if (points >= kFull * processors / 4) others.insert(others.begin(), {.transposes = true});
-  return joined(std::move(others), {{.transposes = true}, {.repeats = 2}});
+  styles.insert(points >= 2 * kFull * processors ? styles.begin() : styles.end(), {.repeats = 2});
+  styles.insert(points >= kFull * processors / 8 ? styles.begin() : styles.end(),
+                {.transposes = true});
+  return styles;
 }
 
 // The cost model cannot tell most styles apart, so each ranks this much lower than the one before.
