@@ -4,7 +4,18 @@ import math
 
 import pytest
 import torch
-from ir_cases import DEVICE, DTYPES, HAS_GPU, Case, among, below, distinct, on_gpu, wide
+from ir_cases import (
+    DEVICE,
+    DTYPES,
+    HAS_GPU,
+    Case,
+    among,
+    below,
+    distinct,
+    on_gpu,
+    proposed_tactics,
+    wide,
+)
 
 from torch_kiln.runtime import checked_calls
 
@@ -176,3 +187,33 @@ def test_scan(dtype, shape, axis):
     for fn, operand in [("add", x), ("mul", x), ("max", y)]:
         g.output(g.node("scan", [operand], x.dtype, shape, f"fn={fn} axes=[{axis}]"))
     g.check(*({"n": n} for n in (300, 0, 1, 33, 4100)))
+
+
+def check_forms(case, form, count=2):
+    names = [name for name in proposed_tactics(case) if form in name]
+    assert names
+    for name in names[:count]:
+        case.check(family=name)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "f32", "i64"])
+def test_a_transpose_by_squares(dtype):
+    g = Case(n=(1, 2, 3))
+    x = g.permute(g.input(dtype, ["n", 12, 40], distinct), [0, 2, 1])
+    y = g.cast(g.map("max", x, g.spread(g.weight(dtype, [1, 1, 12]), x.shape)), dtype)
+    name = next(name for name in proposed_tactics(g.output(y)) if "transposed" in name)
+    g.check({"n": 3}, {"n": 1}, family=name)
+
+
+def test_two_vectors_for_each_thread():
+    g = Case()
+    x = g.input("f16", [64, 24])
+    y = g.map("mul", x, g.spread(g.weight("f16", [1, 24]), x.shape))
+    check_forms(g.output(g.cast(y, "f16")), "of 2 vectors")
+
+
+@pytest.mark.parametrize("form", ["of 2 rows", "backwards"])
+def test_forms_of_a_large_loop(form):
+    g = Case()
+    x = g.input("f64", [68096, 32])
+    check_forms(g.output(g.map("sub", x, g.spread(g.reduce("max", x, [1]), x.shape))), form, 1)

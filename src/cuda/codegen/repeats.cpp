@@ -9,12 +9,12 @@ constexpr size_t kMostInstructions = 48;
 constexpr int kPointId = 5100, kFirstDigitId = 5101;
 constexpr int64_t kPointsOfWarp = 256, kLongestPeriod = 16384;
 
-bool is_pointwise(const Loop& loop) {
+bool can_be_copied(const Loop& loop) {
   auto is_irregular = [](const Instruction& x) {
     return x.kind == Instruction::position || (x.kind == Instruction::store && x.fn != Fn::none);
   };
-  return loop.inner.empty() && loop.outer[0].variable.atom() &&
-         loop.code.size() <= kMostInstructions && std::ranges::none_of(loop.code, is_irregular);
+  return loop.outer[0].variable.atom() && loop.code.size() <= kMostInstructions &&
+         std::ranges::none_of(loop.code, is_irregular);
 }
 
 Dimension points(Expr extent) { return {Expr::variable(kPointId, extent), extent}; }
@@ -77,7 +77,7 @@ std::optional<Across> find_across(const Loop& loop, const Index& digits) {
 }  // namespace
 
 std::optional<Loop> repeated(const Loop& loop, int count) {
-  const std::optional<int64_t> period = is_pointwise(loop) ? period_of(loop, count) : std::nullopt;
+  const std::optional<int64_t> period = can_be_copied(loop) ? period_of(loop, count) : std::nullopt;
   if (!period) return std::nullopt;
   const Dimension outer = points(loop.outer[0].extent / count);
   const Expr first = outer.variable / *period * (*period * count) + outer.variable % *period;
@@ -87,7 +87,7 @@ std::optional<Loop> repeated(const Loop& loop, int count) {
 }
 
 std::optional<Loop> transposed(const Loop& loop) {
-  if (!is_pointwise(loop)) return std::nullopt;
+  if (!loop.inner.empty() || !can_be_copied(loop)) return std::nullopt;
   int next_id = kFirstDigitId;
   const Digits split = split_into_digits(
       {loop.outer[0].variable}, mapped(loop.code, std::mem_fn(&Instruction::expr)), next_id);

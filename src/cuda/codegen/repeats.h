@@ -1,4 +1,4 @@
-// Pointwise loops in which each thread takes several vectors.
+// Loops in which each thread takes several vectors, or several rows.
 #pragma once
 
 #include "plan/loop.h"
@@ -9,9 +9,10 @@ namespace kiln::cuda {
 // and loads only once what its vectors share, such as the factors of their channels.
 std::optional<Loop> repeated(const Loop& loop, int count);
 
-// For a loop that reads a tensor in another order than it writes. Each point stands for 16 bytes
-// that are neighbours in that tensor, so a thread with its lanes has a square, which it turns over
-// in registers. The threads of a warp cover a patch, with whole sectors in both directions.
+// For a pointwise loop that reads a tensor in another order than it writes. Each point stands for
+// 16 bytes that are neighbours in that tensor, so a thread with its lanes has a square, which it
+// turns over in registers. The threads of a warp cover a patch, with whole sectors in both
+// directions.
 std::optional<Loop> transposed(const Loop& loop);
 
 }  // namespace kiln::cuda

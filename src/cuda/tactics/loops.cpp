@@ -17,7 +17,7 @@ struct Style {
   bool other_direction = false, other_cache = false;
   int width = 8;
   int run = 1;      // Windows for each thread.
-  int repeats = 1;  // Vectors of a pointwise loop for each thread.
+  int repeats = 1;  // Vectors of a pointwise loop for each thread, or rows for each team.
   bool transposes = false;
 };
 
@@ -27,7 +27,7 @@ struct Schedule {
   int threads = 256, run = 1;
   Expr line = 1;  // As in WindowRun.
   bool prefers_l1 = false, backwards = false;
-  std::string form;  // For the name, if a pointwise loop was rewritten.
+  std::string form;  // For the name, if the loop was rewritten.
 };
 
 int64_t power_of_two_above(int64_t n) {
@@ -114,7 +114,9 @@ Schedule schedule(const Task& task, std::span<const Loop> loops, const Sizes& si
   if (alone && (style.transposes || style.repeats > 1)) {
     if (auto loop = style.transposes ? transposed(loops[0]) : repeated(loops[0], style.repeats)) {
       result.loops[0] = std::move(*loop);
-      result.form = style.transposes ? " transposed" : fmt::format(" of {} vectors", style.repeats);
+      result.form = style.transposes ? " transposed"
+                                     : fmt::format(" of {} {}", style.repeats,
+                                                   loops[0].inner.empty() ? "vectors" : "rows");
     }
   }
   for (const Loop& loop : result.loops) {
@@ -268,6 +270,13 @@ std::vector<Style> pointwise_styles(std::vector<Style> styles, int64_t points, i
   return styles;
 }
 
+// A team has few loads in flight for such a row, so it may gain by taking two.
+bool has_many_short_rows(const Task& task, const Loop& loop, const Sizes& sizes) {
+  const int64_t rows = sizes(loop.outer[0].extent);
+  return !loop.inner.empty() && inner_length(loop, sizes) <= 512 &&
+         rows >= 256L * task.architecture.multiprocessors && runs_along_rows(task, loop, sizes);
+}
+
 // The cost model cannot tell most styles apart, so each ranks this much lower than the one before.
 constexpr double kLaterStyle = 1.02;
 
@@ -279,6 +288,9 @@ void add_tactics(const Task& task, const std::vector<Loop>& loops, const Sizes& 
   if (task.step.op == Op::map && loops.size() == 1 && loops[0].inner.empty())
     styles = pointwise_styles(std::move(styles), sizes(loops[0].outer[0].extent),
                               task.architecture.multiprocessors);
+  if (task.step.op == Op::map && loops.size() == 1 && has_many_short_rows(task, loops[0], sizes))
+    styles.insert(styles.begin() + 2,
+                  {{.repeats = 2}, {.vectors = 8}, {.vectors = 2, .repeats = 2}});
   // Where L2 cannot hold all of a loop's operands, it matters which end the loop starts at.
   const bool is_large = task.step.op == Op::map && bytes_moved(task, loops, sizes) > 16e6;
   if (is_large && !has_windows && loops.size() == 1 && is_better_narrow(task, loops[0], sizes)) {
