@@ -48,12 +48,15 @@ KILN_RATE(stem_issue, 3, "instructions/cycle")    // Of all of a multiprocessor'
 KILN_RATE(stem_latency, 3, "cycles/instruction")  // Of one warp.
 KILN_RATE(stem_bandwidth, 2.8e6, "bytes/us")
 
-// tactics/depthwise.cpp
-KILN_RATE(depthwise_launch, 2, "us")
-KILN_RATE(depthwise_issue, 0.75, "instructions/cycle")  // Of a scheduler with enough warps.
-KILN_RATE(depthwise_latency, 2, "cycles/instruction")   // Of one warp.
-KILN_RATE(depthwise_start, 1500, "cycles")              // Until a block has its first line.
-KILN_RATE(depthwise_bandwidth, 3e6, "bytes/us")
+// tactics/depthwise.cpp. These are a fit to the blocks of MobileNets on an H200.
+KILN_RATE(depthwise_launch, 2.1, "us")
+KILN_RATE(depthwise_issue, 1.33, "instructions/cycle")  // Of a scheduler, as the model counts them.
+KILN_RATE(depthwise_latency, 0.53, "cycles/instruction")  // More, however many warps it has.
+KILN_RATE(depthwise_product, 10.3, "instructions")        // An mma and its share of an ldmatrix.
+KILN_RATE(depthwise_turn, 33, "instructions")
+KILN_RATE(depthwise_setup, 2.1, "factor")  // For a thread's start, which waits for its weights.
+KILN_RATE(depthwise_projection, 68, "instructions")  // For each four results of a strip.
+KILN_RATE(depthwise_bandwidth, 3.5e6, "bytes/us")
 
 // tactics/thin.cpp
 KILN_RATE(thin_launch, 1.7, "us")

@@ -20,7 +20,8 @@ constexpr double kNoisy = 60;  // A step of more microseconds varies by more tha
 constexpr size_t kFinalists = 4;
 // A kernel for a run of steps is large, and comes on top of theirs.
 constexpr int kKernelsOfRunsByLevel[] = {1, 1, 2, 3, 5, 12};
-constexpr double kLongestRun = 2e5;  // Microseconds.
+constexpr double kHopelessForRuns = 1.4;  // Times the best estimate.
+constexpr double kLongestRun = 2e5;       // Microseconds.
 // A step that is alone and this short costs a call less than launching it does.
 constexpr double kNegligible = 1.8;
 
@@ -44,14 +45,23 @@ std::string key_of(const Tuner& t, const Kind& kind, const Sizes& sizes) {
 Tactics contenders(const Tuner& t, const Kind& kind, const Sizes& sizes) {
   if (kind.task.step.parts.empty())
     return t.catalog.shortlist(kind, sizes, kKernelsByLevel[t.level]);
-  // The steps always get their chance apart.
-  Tactics chosen;
+  // Estimates compare badly how much of a run to fuse. So the best kernel for each number of steps
+  // is timed, and `apart` always.
+  const Tactics all = t.catalog.shortlist(kind, sizes, Catalog::kAll);
+  const double limit = kHopelessForRuns * all[0]->estimate;
   std::set<std::string> kernels;
-  for (const auto& tactic : t.catalog.shortlist(kind, sizes, Catalog::kAll)) {
-    if (tactic->parts_served && kernels.size() < kKernelsOfRunsByLevel[t.level])
-      kernels.insert(tactic->code_name());
-    if (!tactic->parts_served || kernels.contains(tactic->code_name())) chosen.push_back(tactic);
+  std::set<int> lengths;
+  for (bool takes_any : {false, true}) {
+    for (const auto& tactic : all) {
+      if (!tactic->parts_served || tactic->estimate > limit) continue;
+      const bool is_first = lengths.insert(tactic->parts_served).second;
+      if ((is_first || takes_any) && kernels.size() < kKernelsOfRunsByLevel[t.level])
+        kernels.insert(tactic->code_name());
+    }
   }
+  Tactics chosen;
+  for (const auto& tactic : all)
+    if (!tactic->parts_served || kernels.contains(tactic->code_name())) chosen.push_back(tactic);
   return chosen;
 }
 

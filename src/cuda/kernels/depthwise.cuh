@@ -232,7 +232,8 @@ KERNEL(RESIDENT) {
     wait_for_copies<STAGES - 2>();
     __syncthreads();
     fetch(turn + STAGES - 1);
-    if (projects(turn)) projector.load(line_of(turn - 1));
+    // Under a condition, this would wait for its loads at once.
+    if (PROJECTED) projector.load(larger(line_of(turn - 1), first_line));
     // With no branch between these two, the sums move up by being added to.
     const Index y = top + turn * STRIDE.y;
     convolver.open_line();

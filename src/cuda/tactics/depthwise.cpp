@@ -179,40 +179,43 @@ class DepthwiseTactic : public Tactic {
   }
 
   // A warp's, for one band.
-  double instructions(const Sizes& sizes) const {
+  double instructions(const Rates& r, const Sizes& sizes) const {
     const Depthwise& p = *p_;
+    auto real = [](int64_t n) { return static_cast<double>(n); };
+    // As counted in the kernel.
+    constexpr int kCopy = 6, kPlainPixel = 3, kStart = 200, kStartOfTap = 3, kStartOfStep = 8,
+                  kStartOfCopy = 20;
     const int64_t taps = p.y.taps * p.x.taps;
-    const int64_t lines_read = std::min((lines_ - 1) * p.y.stride + p.y.taps, sizes(p.y.size));
-    // An mma and its share of an ldmatrix keep a scheduler for about as long as this many.
-    constexpr int kProduct = 8, kCopy = 6, kTurn = 40, kSetup = 200;
-    const int64_t products =
-        g_.rounds * kCopy +
-        (p.expands() ? ceil_div(g_.pixels, 2) * g_.steps * kProduct : 3 * g_.pixels);
-    const double expanding = static_cast<double>(products) +
-                             static_cast<double>(2 * g_.pixels) * instructions_of(p.activation);
-    const int64_t summing = 2 * g_.run * taps / p.y.stride;
-    double finishing = static_cast<double>(2 * g_.run) * (instructions_of(p.tail) + g_.pools);
+    const double expanding = real(ceil_div(g_.pixels, 2) * g_.steps) * r.depthwise_product +
+                             real(2 * g_.pixels) * instructions_of(p.activation);
+    const double line_of_x = (p.expands() ? expanding : real(kPlainPixel * g_.pixels)) +
+                             real(g_.rounds * kCopy + 2 * g_.run * taps / p.y.stride);
+    double line_of_results = real(2 * g_.run) * (instructions_of(p.tail) + g_.pools);
     if (g_.projects) {
-      const auto multiplying = static_cast<double>(2 * g_.warps * kProduct + kTurn);
-      finishing += static_cast<double>(g_.projecting_rounds) *
-                   (multiplying + 8 * instructions_of(*p.projection));
+      line_of_results += real(g_.projecting_rounds) *
+                         (real(2 * g_.warps) * r.depthwise_product + r.depthwise_projection +
+                          8 * instructions_of(*p.projection));
     }
-    const int64_t other =
-        (lines_ + g_.open_lines - 1) * kTurn + kSetup + 3 * taps + 8 * g_.steps + 20 * g_.rounds;
-    return static_cast<double>(lines_read) * (expanding + static_cast<double>(summing)) +
-           static_cast<double>(lines_) * finishing + static_cast<double>(other);
+    const int64_t lines_of_x = std::min((lines_ - 1) * p.y.stride + p.y.taps, sizes(p.y.size));
+    const int64_t start =
+        kStart + kStartOfTap * taps + kStartOfStep * g_.steps + kStartOfCopy * g_.rounds;
+    return real(lines_of_x) * line_of_x + real(lines_) * line_of_results +
+           real(lines_ + g_.open_lines - 1) * r.depthwise_turn + real(start) * r.depthwise_setup;
   }
 
   double microseconds(const Task& task, const Sizes& sizes) const {
     const Architecture& gpu = task.architecture;
     const Rates& r = gpu.rates;
-    const int64_t on_busiest = ceil_div(blocks(sizes), gpu.multiprocessors);
-    const auto warps_of_scheduler = static_cast<double>(ceil_div(on_busiest * g_.warps, 4));
-    const auto waves = static_cast<double>(ceil_div(on_busiest, g_.resident(gpu)));
-    const double each = instructions(sizes);
+    // The cycles for each instruction of a warp, if a multiprocessor has this many blocks at once.
+    auto pace = [&](int64_t count) {
+      const auto warps_of_scheduler = static_cast<double>(ceil_div(count * g_.warps, 4));
+      return count ? r.depthwise_latency + warps_of_scheduler / r.depthwise_issue : 0;
+    };
+    const int64_t share = ceil_div(blocks(sizes), gpu.multiprocessors), resident = g_.resident(gpu);
+    const int64_t full_waves = share / resident;
     const double cycles =
-        std::max(warps_of_scheduler * each / r.depthwise_issue + r.depthwise_start,
-                 waves * (each * r.depthwise_latency + r.depthwise_start));
+        instructions(r, sizes) *
+        (static_cast<double>(full_waves) * pace(resident) + pace(share % resident));
     const Expr stored = g_.projects ? projected_channels(*p_) : p_->channels;
     const Expr elements =
         numel(p_->image.shape) + p_->images * p_->y.results * p_->x.results * stored;

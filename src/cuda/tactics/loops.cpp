@@ -289,8 +289,7 @@ void add_tactics(const Task& task, const std::vector<Loop>& loops, const Sizes& 
     styles = pointwise_styles(std::move(styles), sizes(loops[0].outer[0].extent),
                               task.architecture.multiprocessors);
   if (task.step.op == Op::map && loops.size() == 1 && has_many_short_rows(task, loops[0], sizes))
-    styles.insert(styles.begin() + 2,
-                  {{.repeats = 2}, {.vectors = 8}, {.vectors = 2, .repeats = 2}});
+    styles.insert(styles.begin() + 2, Style{.repeats = 2});
   // Where L2 cannot hold all of a loop's operands, it matters which end the loop starts at.
   const bool is_large = task.step.op == Op::map && bytes_moved(task, loops, sizes) > 16e6;
   if (is_large && !has_windows && loops.size() == 1 && is_better_narrow(task, loops[0], sizes)) {
