@@ -61,7 +61,9 @@ Tactics contenders(const Tuner& t, const Kind& kind, const Sizes& sizes) {
   }
   Tactics chosen;
   for (const auto& tactic : all)
-    if (!tactic->parts_served || kernels.contains(tactic->code_name())) chosen.push_back(tactic);
+    if (!tactic->parts_served ||
+        (kernels.contains(tactic->code_name()) && tactic->estimate <= limit))
+      chosen.push_back(tactic);
   return chosen;
 }
 

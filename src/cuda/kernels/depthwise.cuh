@@ -39,6 +39,15 @@ inline char* results_of_line(Index y) {
   return shared_memory() + kResultsStart + (y & 1) * kResultLineBytes;
 }
 
+// Keeps what a thread has loaded at its start, or zeros if it has no channels. This makes it wait
+// for those loads now. Otherwise ptxas waits for them in the kernel's loop, on a counter that the
+// loop's loads of a residual share, and every turn would stall for those.
+template <class... Loaded>
+void settle(bool has_channels, Loaded&... loaded) {
+  const u32 mask = kept(has_channels ? ~0u : 0);
+  ((loaded = shuffled(loaded, [&](u32 word) { return word & mask; })), ...);
+}
+
 // A thread's part of the depthwise convolution.
 struct Convolver {
   const Args& a;
@@ -66,6 +75,8 @@ struct Convolver {
     }
     activation.load(a, pair);
     tail.load(a, pair);
+    if constexpr (PROJECTED > 0) settle(has_channels, activation, tail);
+    if constexpr (PROJECTED > 0 && EXPANDS) settle(has_channels, expansion);
   }
 
   // Adds a pixel to each window that holds it. `line` counts from the top of the newest windows.
@@ -159,9 +170,11 @@ struct Projector {
   Projection::Point points[kRounds][4];
 
   Projector(const Args& a, const Strip& strip) : a(a), strip(strip) {
-    if constexpr (PROJECTED > 0)
+    if constexpr (PROJECTED > 0) {
       filters.load(projecting_at(a, 0, 2 * pair), projecting_at(a, 0, 2 * pair + 1));
-    projection.load(a, pair);
+      projection.load(a, pair);
+      settle(pair == wanted_pair, filters, projection);
+    }
   }
 
   int first_result(int round) const { return 4 * (round * kShares + share); }
@@ -232,7 +245,6 @@ KERNEL(RESIDENT) {
     wait_for_copies<STAGES - 2>();
     __syncthreads();
     fetch(turn + STAGES - 1);
-    // Under a condition, this would wait for its loads at once.
     if (PROJECTED) projector.load(larger(line_of(turn - 1), first_line));
     // With no branch between these two, the sums move up by being added to.
     const Index y = top + turn * STRIDE.y;

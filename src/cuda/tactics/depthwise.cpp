@@ -288,14 +288,10 @@ Tactics depthwise_tactics(const Task& task, const Sizes& sizes) {
     if (g.registers > kMaxRegisters || g.rounds > kMaxRounds || g.resident(task.architecture) < 1)
       continue;
     std::set<int64_t> heights{height};
-    for (int64_t bands : {2, 3, 4, 7, 14, 28, 56})
+    for (int64_t bands : {2, 3, 4, 7, 14, 28})
       if (!g.pools) heights.insert(ceil_div(height, bands));
-    Tactics own;
     for (int64_t lines : heights)
-      own.push_back(std::make_shared<DepthwiseTactic>(task, p, g, lines, sizes));
-    std::ranges::stable_sort(own, {}, &Tactic::estimate);
-    own.resize(std::min<size_t>(own.size(), 4));
-    tactics = joined(std::move(tactics), own);
+      tactics.push_back(std::make_shared<DepthwiseTactic>(task, p, g, lines, sizes));
   }
   return tactics;
 }
