@@ -23,6 +23,7 @@ Tactics wgmma_flash_tactics(const Task& task, const Sizes& sizes);       // Part
 Tactics persistent_flash_tactics(const Task& task, const Sizes& sizes);  // The same.
 Tactics cublaslt_tactics(const Task& task, const Sizes& sizes);
 Tactics cudnn_tactics(const Task& task, const Sizes& sizes);
+Tactics depthwise_tactics(const Task& task, const Sizes& sizes);
 
 struct NamedFamily {
   const char* name;  // The first word of its tactics' names, by which users can ask for it.
@@ -31,11 +32,15 @@ struct NamedFamily {
 
 // Of two tactics with equal estimates, that of the earlier family ranks first.
 inline constexpr NamedFamily kFamilies[] = {
-    {"loops", loop_tactics},  {"scan", scan_tactics},   {"tiled", tiled_tactics},
-    {"wgmma", wgmma_tactics}, {"flash", flash_tactics}, {"cublaslt", cublaslt_tactics},
-    {"cudnn", cudnn_tactics}, {"sort", sort_tactics},   {"nms", nms_tactics},
-    {"cufft", cufft_tactics}, {"user", user_tactics},   {"stem", stem_tactics},
-    {"thin", thin_tactics},   {"nccl", nccl_tactics},   {"recurrence", recurrence_tactics},
+    {"loops", loop_tactics},          {"scan", scan_tactics},   {"tiled", tiled_tactics},
+    {"wgmma", wgmma_tactics},         {"flash", flash_tactics}, {"cublaslt", cublaslt_tactics},
+    {"cudnn", cudnn_tactics},         {"sort", sort_tactics},   {"nms", nms_tactics},
+    {"cufft", cufft_tactics},         {"user", user_tactics},   {"stem", stem_tactics},
+    {"thin", thin_tactics},           {"nccl", nccl_tactics},   {"recurrence", recurrence_tactics},
+    {"depthwise", depthwise_tactics},
 };
+
+// Those of them that are also asked about runs of steps.
+inline constexpr NamedFamily kFamiliesOfRuns[] = {{"depthwise", depthwise_tactics}};
 
 }  // namespace kiln::cuda

@@ -39,8 +39,8 @@ struct Control {
   // It needs nothing of the kernel before it, which starts it only once all earlier ones have
   // ended. So it waits at its own end instead, for the sake of those after it.
   bool overtakes = false;
-  // It takes its tiles from the last to the first. What the kernel before it touched last is still
-  // in L2, so a kernel that can do so runs against the direction of that one.
+  // It takes its tiles or points from the last to the first. What the kernel before it touched last
+  // is still in L2, so a kernel that can do so runs against the direction of that one.
   bool backwards = false;
 };
 

@@ -25,6 +25,8 @@ Graph fold_affine(const Graph&, const PassOptions&);
 Graph fold_upsampling(const Graph&, const PassOptions&);
 Graph scale_filters(const Graph&, const PassOptions&);
 Graph reshape_contractions(const Graph&, const PassOptions&);
+Graph order_columns(const Graph&, const PassOptions&);
+Graph align_columns(const Graph&, const PassOptions&);
 Graph interleave_gates(const Graph&, const PassOptions&);
 Graph merge_siblings(const Graph&, const PassOptions&);
 Graph pair_rotations(const Graph&, const PassOptions&);

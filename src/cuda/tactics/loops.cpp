@@ -5,6 +5,7 @@
 
 #include "cuda/codegen/body.h"
 #include "cuda/codegen/dots.h"
+#include "cuda/codegen/repeats.h"
 #include "cuda/codegen/windows.h"
 #include "cuda/families.h"
 
@@ -15,7 +16,9 @@ struct Style {
   int vectors = 0;  // Of an inner dimension, for each thread. 0 chooses by the amount of work.
   bool other_direction = false, other_cache = false;
   int width = 8;
-  int run = 1;  // Windows for each thread.
+  int run = 1;      // Windows for each thread.
+  int repeats = 1;  // Vectors of a pointwise loop for each thread, or rows for each team.
+  bool transposes = false;
 };
 
 struct Schedule {
@@ -23,7 +26,8 @@ struct Schedule {
   std::vector<Mapping> mappings;
   int threads = 256, run = 1;
   Expr line = 1;  // As in WindowRun.
-  bool prefers_l1 = false;
+  bool prefers_l1 = false, backwards = false;
+  std::string form;  // For the name, if the loop was rewritten.
 };
 
 int64_t power_of_two_above(int64_t n) {
@@ -82,6 +86,19 @@ int width_for(const Loop& loop, Mapping mapping) {
   return std::min(width, mapping.width);
 }
 
+// Whether more of the loop's accesses are vectors with 4 lanes than with 8, as in rows of 180.
+bool is_better_narrow(const Task& task, const Loop& loop, const Sizes& sizes) {
+  auto vectors_with = [&](int width) {
+    const Mapping m{!loop.inner.empty() && runs_along_rows(task, loop, sizes), width};
+    const VectorLoop vectors(loop, widths_of(loop, m));
+    int count = 0;
+    for (int i = 0; i < loop.code.size(); i++)
+      count += vectors.vector_bytes(i) && !task.is_constant(loop.code[i].slot);
+    return count;
+  };
+  return vectors_with(4) > vectors_with(8);
+}
+
 Schedule schedule(const Task& task, std::span<const Loop> loops, const Sizes& sizes, Style style) {
   const int64_t processors = task.architecture.multiprocessors;
   const bool alone = loops.size() == 1;
@@ -93,6 +110,14 @@ Schedule schedule(const Task& task, std::span<const Loop> loops, const Sizes& si
     if (run && sizes(run->line) >= style.run && style.width * (run->taps + style.run) <= kRegisters)
       std::tie(result.loops[0], result.line, result.run) =
           std::tie(run->loop, run->line, style.run);
+  }
+  if (alone && (style.transposes || style.repeats > 1)) {
+    if (auto loop = style.transposes ? transposed(loops[0]) : repeated(loops[0], style.repeats)) {
+      result.loops[0] = std::move(*loop);
+      result.form = style.transposes ? " transposed"
+                                     : fmt::format(" of {} {}", style.repeats,
+                                                   loops[0].inner.empty() ? "vectors" : "rows");
+    }
   }
   for (const Loop& loop : result.loops) {
     Mapping m{.width = style.width};
@@ -139,7 +164,25 @@ double instructions_of(const Instruction& x, double lanes, const Rates& r) {
   return lanes * (arity(x.fn) == 1 ? r.windows_unary : r.windows_binary);
 }
 
-// In microseconds, for a loop over windows: those are bound by their instructions, not by memory.
+// From the first element that each access touches to its last. Windows read most of them again.
+double bytes_spanned(const Loop& loop, const Sizes& sizes) {
+  Substitution first, last;
+  for (const Dimension& d : joined(loop.outer, loop.inner)) {
+    if (!d.variable.atom()) continue;
+    first.emplace_back(d.variable, 0);
+    last.emplace_back(d.variable, d.extent - 1);
+  }
+  double bytes = 0;
+  for (const Instruction& x : loop.code) {
+    if (!accesses_memory(x)) continue;
+    const int64_t span = sizes(substitute(x.expr, last) - substitute(x.expr, first));
+    bytes += static_cast<double>(std::abs(span) * byte_size(x.dtype));
+  }
+  return bytes;
+}
+
+// In microseconds, for a loop over windows: those are bound by their instructions as much as by
+// memory.
 double window_estimate(const Task& task, const Schedule& s, const Sizes& sizes) {
   const Rates& r = task.architecture.rates;
   const Loop& loop = s.loops[0];
@@ -152,7 +195,9 @@ double window_estimate(const Task& task, const Schedule& s, const Sizes& sizes) 
   }
   const double warps = static_cast<double>(sizes(loop.outer[0].extent)) / lanes / 32;
   const double for_each_scheduler = warps / 4 / task.architecture.multiprocessors;
-  return r.loops_launch + instructions * (for_each_scheduler + r.windows_latency) / r.clock;
+  const double issuing = instructions * (for_each_scheduler + r.windows_latency) / r.clock;
+  return r.loops_launch +
+         std::hypot(issuing, bytes_spanned(task.step.loops[0], sizes) / r.loops_bandwidth);
 }
 
 class LoopTactic : public Tactic {
@@ -167,8 +212,8 @@ class LoopTactic : public Tactic {
       blocks_ = blocks_ + blocks_of(schedule_.loops[k++], m, schedule_.threads);
     }
     if (schedule_.run > 1) code += fmt::format(" of {} windows", schedule_.run);
-    code += fmt::format(" in {}", schedule_.threads);
-    name = code + (schedule_.prefers_l1 ? "; L1" : "");
+    code += fmt::format("{} in {}", schedule_.form, schedule_.threads);
+    name = code + (schedule_.prefers_l1 ? "; L1" : "") + (schedule_.backwards ? "; backwards" : "");
     likeness = fmt::format("loops {} {}", with_prologue, schedule_.run);
   }
 
@@ -182,7 +227,9 @@ class LoopTactic : public Tactic {
 
   std::vector<Launch> launches(const Task&, std::span<const Kernel> kernels,
                                const Sizes& sizes) const override {
-    return {Launch(kernels[0], sizes, sizes(blocks_), kernels[0].shared_limit)};
+    Launch launch(kernels[0], sizes, sizes(blocks_), kernels[0].shared_limit);
+    launch.control.backwards = schedule_.backwards;
+    return {launch};
   }
 
  private:
@@ -213,6 +260,23 @@ std::vector<Style> styles_for(bool has_windows) {
   return styles;
 }
 
+// Adds the styles that only a pointwise loop has. They leave fewer threads, so they come first only
+// in a large loop.
+std::vector<Style> pointwise_styles(std::vector<Style> styles, int64_t points, int processors) {
+  constexpr int64_t kFull = 8 * 2048;  // The points of a multiprocessor's threads.
+  styles.insert(points >= 2 * kFull * processors ? styles.begin() : styles.end(), {.repeats = 2});
+  styles.insert(points >= kFull * processors / 8 ? styles.begin() : styles.end(),
+                {.transposes = true});
+  return styles;
+}
+
+// A team has few loads in flight for such a row, so it may gain by taking two.
+bool has_many_short_rows(const Task& task, const Loop& loop, const Sizes& sizes) {
+  const int64_t rows = sizes(loop.outer[0].extent);
+  return !loop.inner.empty() && inner_length(loop, sizes) <= 512 &&
+         rows >= 256L * task.architecture.multiprocessors && runs_along_rows(task, loop, sizes);
+}
+
 // The cost model cannot tell most styles apart, so each ranks this much lower than the one before.
 constexpr double kLaterStyle = 1.02;
 
@@ -220,14 +284,32 @@ void add_tactics(const Task& task, const std::vector<Loop>& loops, const Sizes& 
                  double estimate, bool runs_prologue, Tactics& to) {
   const bool has_windows = task.step.op == Op::map && loops.size() == 1 && loops[0].copies == 1 &&
                            run_of_windows(loops[0], 2) && !runs_along_rows(task, loops[0], sizes);
+  std::vector<Style> styles = styles_for(has_windows);
+  if (task.step.op == Op::map && loops.size() == 1 && loops[0].inner.empty())
+    styles = pointwise_styles(std::move(styles), sizes(loops[0].outer[0].extent),
+                              task.architecture.multiprocessors);
+  if (task.step.op == Op::map && loops.size() == 1 && has_many_short_rows(task, loops[0], sizes))
+    styles.insert(styles.begin() + 2, Style{.repeats = 2});
+  // Where L2 cannot hold all of a loop's operands, it matters which end the loop starts at.
+  const bool is_large = task.step.op == Op::map && bytes_moved(task, loops, sizes) > 16e6;
+  if (is_large && !has_windows && loops.size() == 1 && is_better_narrow(task, loops[0], sizes)) {
+    for (Style& style : styles) style.width = std::min(style.width, 4);
+    styles.emplace(styles.begin() + 2);
+  }
   std::set<std::string> names;
-  for (const Style& style : styles_for(has_windows)) {
-    const Schedule chosen = schedule(task, loops, sizes, style);
+  for (const Style& style : styles) {
+    Schedule chosen = schedule(task, loops, sizes, style);
+    if (chosen.form.empty() && (style.transposes || style.repeats > 1)) continue;
     auto tactic = std::make_shared<LoopTactic>(chosen, runs_prologue);
     if (!names.insert(tactic->name).second) continue;
     estimate *= kLaterStyle;
     tactic->estimate = has_windows ? window_estimate(task, chosen, sizes) : estimate;
-    to.push_back(std::move(tactic));
+    to.push_back(tactic);
+    if (!is_large) continue;
+    chosen.backwards = true;
+    auto reversed = std::make_shared<LoopTactic>(chosen, runs_prologue);
+    reversed->estimate = tactic->estimate + kTieBreak;
+    to.push_back(std::move(reversed));
   }
 }
 
