@@ -84,9 +84,7 @@ class Layer {
       state[0] = last_of(outputs);
       return outputs;
     }
-    const Expr folded_bytes = x.size(3) * state[1].size(2) * byte_size(x.dtype());
-    return provably_le(folded_bytes, kMostFoldedBytes) ? run_folded(x, state)
-                                                       : run_spelled_out(x, state);
+    return folds_projection(x) ? run_folded(x, state) : run_spelled_out(x, state);
   }
 
  private:
@@ -117,6 +115,17 @@ class Layer {
     Vals parts{outputs.select(0, outputs.size(0) - 1).select(1, 0)};
     if (directions() == 2) parts.push_back(outputs.select(0, 0).select(1, 1));
     return stack(parts, 1);
+  }
+
+  // In true float32 the folded form has three times eager's error. Any coarser rounding hides that.
+  bool folds_projection(Val x) const {
+    const Weights& w = weights_[0];
+    const Rounding of_input =
+        rounding_for(c_, x.size(0) * x.size(1), w.input.size(1), kTf32InputTerms);
+    const bool is_coarse =
+        is_half(x.dtype()) || (x.dtype() == DType::f32 && (of_input.tf32 || rounding(x).tf32));
+    const Expr bytes = x.size(3) * w.projection.size(1) * byte_size(x.dtype());
+    return is_coarse && provably_le(bytes, kMostFoldedBytes);
   }
 
   // An output m is projected by p before it meets w, and (m p^T) w^T = m (w p)^T. So the steps need

@@ -38,7 +38,7 @@ def lowered(module):
     return open_program(module._run_on_acc_0.program).graph.text()
 
 
-@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("kind", ["lstm", "gru", "tanh", "relu"])
 def test_each_layer_is_one_step(kind, device):
     model, args = with_initial_state(kind, 70, device)
     module = build(model, args, device)
@@ -67,17 +67,22 @@ def test_float64(device):
     assert_same(build(model, args, device)(*args), model(*args))
 
 
-def test_a_projection_without_an_initial_state_takes_one_more_matmul(device):
-    model, (x, _) = with_initial_state("projected", 6, device)
-    module = build(model, [x], device)
-    assert_same(module(x), model(x))
-    assert lowered(module).count("= matmul(") == 3 * model.num_layers  # One folds the weights.
+@pytest.mark.parametrize("has_state", [False, True])
+def test_a_projection_is_folded_into_the_weights(has_state):
+    make = lambda: nn.LSTM(128, 9, bidirectional=True, proj_size=4).eval().requires_grad_(False)
+    model, other, x = make(), make(), torch.randn(7, 3, 128)
+    args = (x, tree_map(torch.randn_like, model(x)[1]))[: 1 + has_state]
+    module = build(model, args, disable_tf32=False)  # The host computes in float32 all the same.
+    assert "recurrence(" in lowered(module) and lowered(module).count("= matmul(") == 3 + has_state
+    assert_same(module(*args), model(*args))
+    torch_kiln.refit(module, other.state_dict())
+    assert_same(module(*args), other(*args))
 
 
-def test_a_projection_that_is_too_large_to_fold(device):
-    model = nn.LSTM(3, 730, proj_size=2, bidirectional=True).eval().to(device)
-    x = torch.randn(3, 2, 3, device=device)
-    module = build(model, [x], device)
+@pytest.mark.parametrize(("units", "disable_tf32"), [(9, True), (730, False)])
+def test_a_projection_is_not_folded_in_true_float32_or_if_it_is_large(units, disable_tf32):
+    model, x = nn.LSTM(128, units, proj_size=2, bidirectional=True).eval(), torch.randn(3, 6, 128)
+    module = build(model, [x], disable_tf32=disable_tf32)
     assert "recurrence(" not in lowered(module)
     assert_same(module(x), model(x))
 
