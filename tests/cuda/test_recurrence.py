@@ -26,6 +26,8 @@ PROBLEMS = [
 
 def extremes(case, exchange):
     """The tactics of this exchange with the fewest and with the most blocks and rows."""
+    if exchange == "grid" and not IS_HOPPER:  # Its names are listed for another number of SMs.
+        return ["recurrence grid"]
     names = [name for name in proposed_tactics(case) if name.startswith(f"recurrence {exchange}")]
     names.sort(key=lambda name: [int(n) for n in re.findall(r"\d+", name)])
     return names[0], names[-1]
