@@ -14,6 +14,7 @@ bool depends_on_any(Expr e, std::span<const Expr> variables) {
 
 std::vector<Dimension> dimensions(const Index& variables, const Shape& extents) {
   std::vector<Dimension> all;
+  all.reserve(extents.size());
   for (size_t k = 0; k < extents.size(); k++) all.push_back({variables[k], extents[k]});
   return all;
 }

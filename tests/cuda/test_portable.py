@@ -5,6 +5,8 @@ import torch
 from ir_cases import DEVICE, HAS_GPU, Case, among, on_gpu
 from problems import CONVOLUTIONS, attention
 
+from comparing import relative_error
+
 __test__ = HAS_GPU
 pytestmark = on_gpu
 
@@ -145,3 +147,16 @@ def test_tuned_engine():
     g.output(g.map("sub", x, g.spread(g.reduce("max", x, [2]), x.shape))).check(
         optimization_level=3
     )
+
+
+@pytest.mark.parametrize("tile", ["8x16", "32x32"])
+@pytest.mark.parametrize("depth", [256, 4096])
+def test_small_float32_products_are_as_accurate_as_split_sums(tile, depth):
+    """cuBLAS has errors of 1.1e-7 and 1.3e-7 here. One running sum has 2.9e-7 and 1.1e-6."""
+    g, x, w = Case(), torch.randn(1, 4, depth), torch.randn(1, 64, depth)
+    w[0, 0, 7] = torch.inf
+    g.output(g.matmul(g.input("f32", x.shape), g.input("f32", w.shape)))
+    (y,) = g.engine(tactics=[f"tiled {tile}"])(x.to(DEVICE), w.to(DEVICE))
+    exact = x.double() @ w.double().mT
+    assert torch.equal(y[..., 0].cpu(), exact[..., 0].float())
+    assert relative_error(y[..., 1:].cpu(), exact[..., 1:]) < 1.5e-7

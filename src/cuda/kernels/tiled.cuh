@@ -112,9 +112,25 @@ struct Multiplier<T, 0> {
   static constexpr int kDown = THREADS / 16, kRows = TILE_M / kDown, kColumns = TILE_N / 16;
   static constexpr int kRun = 16 / sizeof(T);
   const int row = threadIdx.x / 16, column = threadIdx.x % 16;
-  Sum sums[kRows][kColumns] = {};
+  // Small tiles serve small results, for which cuBLAS splits each sum. To be as accurate in
+  // float32, they sum each slice by itself, and keep what adding it to the total rounds off
+  // (Kahan).
+  static constexpr bool kCompensates = kSame<T, f32> && kRows * kColumns <= 8;
+  using Sums = Sum[kRows][kColumns];
+  Sums totals = {}, lost = {};
 
   void add(const char* x, const char* w) {
+    if constexpr (!kCompensates) return add_to(totals, x, w);
+    Sums slice = {};
+    add_to(slice, x, w);
+    EACH(i, kRows)
+      EACH(l, kColumns) {
+        const Sum before = totals[i][l];
+        totals[i][l] += slice[i][l];
+        lost[i][l] += before - totals[i][l] + slice[i][l];
+      }
+  }
+  void add_to(Sums& sums, const char* x, const char* w) const {
 #pragma unroll 2
     for (int k = 0; k < SLICE; k += 16) {
       Pack<T, kRun> xs, ws[kColumns];
@@ -129,7 +145,11 @@ struct Multiplier<T, 0> {
   }
   void write(Sum* to) const {
     UNROLL for (int i = 0; i < kRows; i++) {
-      EACH(l, kColumns) to[(row + i * kDown) * kSumPitch + column + l * 16] = sums[i][l];
+      EACH(l, kColumns) {
+        const bool corrects = kCompensates && lost[i][l] - lost[i][l] == 0;  // It is finite.
+        to[(row + i * kDown) * kSumPitch + column + l * 16] =
+            corrects ? totals[i][l] + lost[i][l] : totals[i][l];
+      }
     }
   }
 };
