@@ -35,6 +35,7 @@ struct Effect {
   Values factors;  // Of whole rows of scores, such as a learned temperature for each head.
   Value offset = nullptr, kept = nullptr;
   bool causal = false;     // They also hide the keys after the query's position.
+  bool absorbs = false;    // The offset has kAbsorbing for float16's lowest number.
   bool only_hides = true;  // The offset is 0 where scores are kept, and -inf elsewhere.
 };
 
@@ -214,7 +215,6 @@ class Recognizer {
     auto number = [&](double value) { return r.constant(value, DType::f32, m.shape); };
     auto map = [&](Fn fn, Values in) { return simplified(r, r.map(fn, std::move(in))); };
     Effect e{.offset = number(0), .kept = r.constant(true, DType::b8, m.shape)};
-    bool absorbs = false;
     for (size_t k = m.links.size(); k-- > 0;) {
       const Link& link = m.links[k];
       Value x = link.map.source;
@@ -232,13 +232,13 @@ class Recognizer {
           kept = parts.rest;
         }
         if (!kept) continue;
-        const bool is_lowest = absorbs && *fill == kLowestHalf;
+        const bool is_lowest = e.absorbs && *fill == kLowestHalf;
         e.offset = map(Fn::select, {kept, e.offset, number(is_lowest ? kAbsorbing : *fill)});
         e.kept = map(Fn::bit_and, {e.kept, kept});
         e.only_hides &= *fill == -INFINITY;
       } else if (adds(link)) {
         Value given = other(1 - link.side), addend = m.rounds_to_half ? absorbing(r, given) : given;
-        absorbs |= addend != given;
+        e.absorbs |= addend != given;
         e.offset = x->is(Fn::add) && holds(e.offset, 0) ? addend : map(x->fn, {e.offset, addend});
         e.only_hides = false;
       } else if (const auto factor = constant_of(x->in[1 - link.side])) {
@@ -289,6 +289,19 @@ class Recognizer {
     return b.view(b.narrow(e.source, stored->in[0]->dtype), mask->shape, e.index);
   }
 
+  // A sink that equals the mask's fill has to stay equal to it, whatever became of the fill.
+  static Value sinks_for(Rewriter& r, const Match& m, const Effect& e, Value mask) {
+    auto map = [&](Fn fn, Values in) { return simplified(r, r.map(fn, std::move(in))); };
+    auto number = [&](double value) { return r.constant(value, DType::f32); };
+    const Shape shape{m.shape[0], m.shape[1], m.shape[2], 1};
+    Value x = simplified(r, r.cast(r.view(r[m.sink->source], shape, m.sink->index), DType::f32));
+    if (e.absorbs)
+      x = map(Fn::select, {map(Fn::eq, {x, number(kLowestHalf)}), number(kAbsorbing), x});
+    if (!mask || mask->dtype != DType::i32) return x;
+    return map(Fn::bitcast,
+               {map(Fn::bit_and, {map(Fn::bitcast, {x}), r.constant(~1, DType::i32)})});
+  }
+
   static Value build(Rewriter& r, Value result, const Match& m) {
     const std::optional<Effect> effect = effect_of(r, m);
     if (!effect) return nullptr;
@@ -317,10 +330,7 @@ class Recognizer {
     const double scale = effect->scale * effect->inside_tanh.value_or(1);
     Value fused = r.attention(q, factor(Role::w, 3), v, mask, scale, effect->causal, rounding);
     Extras extras{.spelled = true, .cap = effect->inside_tanh ? effect->scale : 0};
-    if (m.sink) {
-      Value sinks = r.view(r[m.sink->source], {s[0], s[1], s[2], 1}, m.sink->index);
-      extras.sinks = simplified(r, r.cast(sinks, DType::f32));
-    }
+    if (m.sink) extras.sinks = sinks_for(r, m, *effect, mask);
     return r.reshape(with_extras(r, fused, extras), result->shape);
   }
 

@@ -206,6 +206,21 @@ def test_sinks_stay_in_the_kernel(dtype, device):
     assert built.steps.count("attention") == 1 and "matmul" not in built.steps
 
 
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+@pytest.mark.parametrize("how", ["fill", "add"])
+def test_a_sink_as_low_as_the_fill_shares_a_row_that_sees_nothing(how, dtype, device):
+    lowest = torch.finfo(dtype).min
+
+    def model(q, k, v, keep, sink):
+        scores, keep = q @ k.mT * 0.25, keep[:, None, None]
+        penalty = torch.zeros_like(keep, dtype=dtype).masked_fill(~keep, lowest)
+        scores = scores.masked_fill(~keep, lowest) if how == "fill" else scores + penalty
+        return torch.cat([scores, sink.expand(B, H, L, 1)], -1).softmax(-1)[..., :-1] @ v
+
+    built = Built(model, *qkv(), padding(), torch.tensor([lowest]), device=device, dtype=dtype)
+    assert built.agrees().steps.count("attention") == 1
+
+
 @pytest.mark.parametrize("model", [capped, Function(with_sinks, sinks=torch.randn(H))])
 def test_what_has_no_kernel_keeps_its_cap_and_sinks(model, device):
     # It is recognized for float16, but stays float32, for which the heads are too large.
