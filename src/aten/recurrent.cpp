@@ -213,7 +213,9 @@ Args layers(const Call& c) {
       finals[part].push_back(state[part].move_axis(1, 0));
   }
   Args results{is_batch_first ? x.move_axis(0, 1) : x};
-  for (const Vals& all : finals) results.emplace_back(concat(all, 0));
+  // Under autocast, eager may leave the memory in float32.
+  for (int k = 1; const Vals& all : finals)
+    results.emplace_back(c.as(concat(all, 0), c.dtype(k++)));
   return results;
 }
 

@@ -157,3 +157,16 @@ if torch.cuda.is_available():
             with pytest.raises(torch_kiln.Unsupported, match="needs the host"):
                 module(x)
             x.add_(1)
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_autocast_gives_eagers_dtypes(kind, device):
+    def run(x, layer):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return layer(x)
+
+    layer, (x, _) = with_initial_state(kind, 6, device)
+    model = Function(run, layer=layer)
+    for actual, expected in zip(*map(tree_leaves, (build(model, [x], device)(x), model(x)))):
+        assert actual.dtype == expected.dtype
+        assert_same(actual.bfloat16(), expected.bfloat16())

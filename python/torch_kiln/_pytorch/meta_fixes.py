@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -13,12 +15,13 @@ from torch import fx
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 aten = torch.ops.aten
 
 UNIQUES = aten._unique2.default, aten.unique_dim.default, aten.unique_consecutive.default
 _RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+_LIBRARIES: tuple[Any, ...] = torch.backends.cudnn, torch.backends.mkldnn
 
 
 def _tensors_of(value: Any) -> list[Any]:
@@ -43,19 +46,67 @@ def _recurrent_results(x: torch.Tensor, state: Any, *arguments: Any) -> tuple[to
     return output, *(x.new_empty(each.shape) for each in states)
 
 
+def _autocast_dtypes(op: Any, x: torch.Tensor, state: Any, weights: Any, *flags: Any) -> Any:
+    """The dtypes of eager's results under autocast, from one real step.
+
+    They depend on the library that eager picks: cuDNN and oneDNN cast a whole layer, and PyTorch's
+    own code only its matmuls.
+    """
+    dtype = torch.get_autocast_dtype(x.device.type)
+
+    def zeros(like: torch.Tensor, *shape: int) -> Callable[[], torch.Tensor]:
+        return functools.partial(torch.zeros, [*map(int, shape)], dtype=like.dtype, device=x.device)
+
+    makers = (
+        zeros(x, 1, 1, weights[0].shape[1]),
+        tree_map(lambda each: zeros(each, each.shape[0], 1, each.shape[2]), state),
+        [zeros(each, *each.shape) for each in weights],
+    )
+
+    def step() -> list[torch.dtype]:
+        with torch.autocast(x.device.type, dtype), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The weights do not lie side by side.
+            return dtypes_of(op(*tree_map(lambda make: make(), makers), *flags))
+
+    with ThreadPoolExecutor(1) as pool:  # Another thread has none of the modes that trace.
+        return pool.submit(step).result()
+
+
+@contextlib.contextmanager
+def _libraries_enabled(choice: list[bool]) -> Iterator[None]:
+    def choose(flags: list[bool]) -> None:
+        for library, is_enabled in zip(_LIBRARIES, flags, strict=True):
+            with torch.backends.__allow_nonbracketed_mutation():
+                library.enabled = is_enabled
+
+    before = [library.enabled for library in _LIBRARIES]
+    try:
+        choose(choice)
+        yield
+    finally:
+        choose(before)
+
+
 @contextlib.contextmanager
 def whole_recurrent_layers() -> Iterator[None]:
     """Traces a recurrent layer as one op. Stepping through it would fix the sequence length."""
 
-    def kernel(original: Callable[..., Any], x: torch.Tensor, *arguments: Any) -> Any:
-        is_plain = is_fake(x) and not torch.is_autocast_enabled(x.device.type)
-        return (_recurrent_results if is_plain else original)(x, *arguments)
+    def kernel(op: Any, original: Callable[..., Any], x: torch.Tensor, *arguments: Any) -> Any:
+        if not is_fake(x):
+            return original(x, *arguments)
+        results = _recurrent_results(x, *arguments)
+        if not torch.is_autocast_enabled(x.device.type):
+            return results
+        with _libraries_enabled(users_choice):  # Export has turned them off.
+            dtypes = _autocast_dtypes(op, x, *arguments)
+        return tuple(map(torch.Tensor.to, results, dtypes))
 
+    users_choice = [library.enabled for library in _LIBRARIES]
     saved = {op: dict(op.py_kernels) for op in _RECURRENT}
     try:
         for op, kernels in saved.items():
             for key in (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd):
-                op.py_kernels[key] = functools.partial(kernel, kernels[key])
+                op.py_kernels[key] = functools.partial(kernel, op, kernels[key])
             op._dispatch_cache.clear()
         yield
     finally:
@@ -71,7 +122,7 @@ def unique_results(traced: Any, x: torch.Tensor, *_: Any, **__: Any) -> Any:
 
 def _lstm_results(traced: Any, *arguments: Any) -> Any:
     """Corrects the final states, which are traced with one axis too many."""
-    return tuple(each.to(traced[0].dtype) for each in _recurrent_results(*arguments))
+    return tuple(map(torch.Tensor.to, _recurrent_results(*arguments), dtypes_of(traced)))
 
 
 def _bincount_result(traced: Any, x: Any, weights: Any = None, *_: Any, **__: Any) -> Any:
