@@ -322,6 +322,36 @@ def test_layers_are_excluded_by_name(names):
         torch_kiln.compile(model, **settings, quantize_exclude=["fc"])
 
 
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.body = nn.Linear(64, 64), nn.ModuleDict({"a": stack(64, 64)})
+
+    def forward(net, x):  # Dynamo's names begin with this argument's.
+        return net.router(x), net.body["a"](x)
+
+
+@pytest.mark.parametrize(
+    ("name", "kept"), [("router", 0), ("router.weight", 0), ("body.a.0", 1), ("body.*", 1)]
+)
+def test_layers_are_excluded_by_name_under_torch_compile(name, kept):
+    model, x = Branches().eval(), torch.randn(8, 64)
+    options = {"device": "cpu", "quantize": "int4_weights", "quantize_exclude": [name]}
+    actual, expected = torch.compile(model, backend="kiln", options=options)(x), model(x)
+    assert_same(actual[kept], expected[kept])
+    assert relative_error(actual[1 - kept], expected[1 - kept]) > 0.01
+
+
+def test_modules_stay_float32_by_their_paths_under_torch_compile(caplog):
+    model, x = Branches().eval(), torch.randn(8, 64) * 1e5
+    options = {"device": "cpu", "enabled_precisions": {torch.half}}
+    options["autocast_excluded_nodes"] = [r"body\.a\.0", "misspelled"]
+    lowered, kept = torch.compile(model, backend="kiln", options=options)(x)
+    assert_same(kept, model(x)[1])
+    assert not lowered.isfinite().all()
+    assert "'misspelled', which names nothing" in caplog.text and "body" not in caplog.text
+
+
 def test_the_budget_keeps_the_most_sensitive_layer_wide():
     model, batches = stack(64, 64, 64, 64), list(torch.randn(3, 64, 64))
     # A dead channel with huge weights takes the middle layer's whole range.

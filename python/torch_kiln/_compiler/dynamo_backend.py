@@ -19,7 +19,7 @@ from .._frontend.extensions import PASSES
 from .._frontend.flatten import Flattener, uses_vmap
 from .._graph.aliasing import Aliasing, storages_of, written_by
 from .._graph.capture import Capture
-from .._graph.nodes import calls_of, has_effect
+from .._graph.nodes import PATH, calls_of, has_effect, path_in_model
 from .._graph.storage_offsets import Offsets, first_elsewhere, traced_offsets
 from .._precision.quantize import quantized
 from .._pytorch.eager_strides import with_eager_strides
@@ -254,6 +254,10 @@ def _capture(
             sources, traced.graph.find_nodes(op="placeholder"), fakes, strict=True
         )
     ]
+    for node, source in zip(inputs, sources, strict=True):
+        node.meta[PATH] = path_in_model(
+            getattr(getattr(source, "_dynamo_source", None), "name", "")
+        )
     results = flattener.add(traced, inputs)
     returned: Any = gm.graph.output_node().args[0]
     for ours, theirs in zip(results, returned, strict=True):

@@ -15,6 +15,12 @@ from .._pytorch.internals import LazyGraphModule
 from .._pytorch.sizes import Range
 from .nodes import device_of
 
+# Ends the warning about a setting that names a module, in a graph that `is_fragment`.
+UNMATCHED_IN_FRAGMENT = (
+    "which names nothing in one of the graphs from torch.compile. After a graph break, names start "
+    "at the module in whose forward the graph begins."
+)
+
 
 @dataclasses.dataclass
 class Capture:

@@ -25,6 +25,8 @@ from .._pytorch.sizes import is_static, traced_value
 KEEP_FLOAT32 = "kiln_wide"
 # Set in that of a product whose weights have the 2:4 pattern of zeros.
 SPARSE = "kiln_sparse"
+# Set in that of a placeholder from Dynamo: where the model keeps the tensor, such as `fc.weight`.
+PATH = "kiln_path"
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 # Torch-TensorRT sees a graph after decomposition, so its users exclude ops by these other names.
 _DECOMPOSED_NAMES = {
@@ -116,6 +118,18 @@ def origin_of(node: fx.Node) -> tuple[str, str, str]:
     frames = [frame for frame in frames if not is_pytorchs(frame[0])] or frames
     op = node.target if isinstance(node.target, OpOverload) else function_name(node.target)
     return str(op), modules[-1][0] if modules else "", ":".join(frames[-1]) if frames else ""
+
+
+def path_in_model(expression: str) -> str:
+    """Dynamo's `L['self']._modules['fc']._parameters['weight']` as `fc.weight`. Paths stay."""
+    below_root = re.sub(r"^[LG]\['\w+'\]", "", expression)
+    dotted = re.sub(r"(?:\._(?:modules|parameters|buffers))?\['?([^]']*)'?\]", r".\1", below_root)
+    return dotted.lstrip(".")
+
+
+def module_paths(node: fx.Node) -> list[str]:
+    """The paths of the modules around the node, outermost first."""
+    return [path_in_model(path) for path, _ in node.meta.get("nn_module_stack", {}).values()]
 
 
 def function_name(target: Any) -> str:

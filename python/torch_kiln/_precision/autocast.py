@@ -14,12 +14,20 @@ import torch
 from torch import fx
 
 from .._common.settings import CompilationSettings, engine_options
-from .._graph.capture import Capture
-from .._graph.nodes import KEEP_FLOAT32, calls_of, list_ops, matching_ops, op_name, origin_of
+from .._graph.capture import UNMATCHED_IN_FRAGMENT, Capture
+from .._graph.nodes import (
+    KEEP_FLOAT32,
+    calls_of,
+    list_ops,
+    matching_ops,
+    module_paths,
+    op_name,
+    origin_of,
+)
 from .._graph.signature import Signature
 from .._pytorch.internals import pytree
 from .._pytorch.sizes import traced_value
-from ..logging import _logger
+from ..logging import _logger, _warn_once
 from .calibration import Batches, Runner
 
 _PRODUCT = re.compile(r"linear|mm|matmul|conv|attention|einsum|dot|lstm|gru|rnn|\.(add)?mv")
@@ -35,6 +43,10 @@ def mark_float32_ops(capture: Capture, settings: CompilationSettings) -> None:
     for node in calls_of(graph):
         is_named = any(each.match(name) for name in _names_of(node) for each in patterns)
         node.meta[KEEP_FLOAT32] = is_half or is_named or node in by_op
+    names = {name for node in calls_of(graph) for name in _names_of(node)}
+    for pattern in patterns if capture.is_fragment else ():
+        if not any(map(pattern.match, names)):
+            _warn_once(f"autocast_excluded_nodes has {pattern.pattern!r}, {UNMATCHED_IN_FRAGMENT}")
 
 
 def _is_half_model(capture: Capture) -> bool:
@@ -50,7 +62,7 @@ def _is_half_model(capture: Capture) -> bool:
 
 def _names_of(node: fx.Node) -> Iterator[str]:
     yield node.name
-    for path, _ in node.meta.get("nn_module_stack", {}).values():
+    for path in module_paths(node):
         yield from (path, path.rpartition(".")[2])
 
 

@@ -13,9 +13,10 @@ from torch import fx
 
 from .._core import InputError
 from .._graph.aliasing import Aliasing, bound_arguments
-from .._graph.capture import Capture
-from .._graph.nodes import calls_of
+from .._graph.capture import UNMATCHED_IN_FRAGMENT, Capture
+from .._graph.nodes import PATH, calls_of, module_paths
 from .._pytorch.internals import memory_of
+from ..logging import _warn_once
 
 aten = torch.ops.aten
 
@@ -154,10 +155,8 @@ def _flips(node: fx.Node, output_axis: int, rank: int) -> bool | None:
 
 def names_of(layer: Layer, capture: Capture) -> list[str]:
     """The paths of the modules around the layer, outermost first, and then its weight's name."""
-    modules = [path for path, _ in layer.node.meta.get("nn_module_stack", {}).values()]
-    # Dynamo spells paths as the expressions that reach the modules.
-    modules = [path.removeprefix("L['self']").lstrip(".") for path in modules]
-    return [*filter(None, modules), capture.names.get(layer.weight.name, layer.weight.name)]
+    weight = layer.weight.meta.get(PATH) or capture.names.get(layer.weight.name, layer.weight.name)
+    return [*filter(None, module_paths(layer.node)), weight]
 
 
 def without(layers: Sequence[Layer], patterns: Collection[str], capture: Capture) -> list[Layer]:
@@ -167,11 +166,15 @@ def without(layers: Sequence[Layer], patterns: Collection[str], capture: Capture
             fnmatch.fnmatchcase(name, each) for name in names for each in (pattern, f"{pattern}.*")
         )
 
-    for pattern in () if capture.is_fragment else patterns:
-        if not any(matches(layer, pattern) for layer in layers):
+    for pattern in patterns:
+        if any(matches(layer, pattern) for layer in layers):
+            continue
+        if not capture.is_fragment:
             known = ", ".join(repr(names_of(layer, capture)[-1]) for layer in layers[:3])
             raise InputError(
                 f"quantize_exclude has {pattern!r}, which names no layer with a weight. "
                 f"The first weights are {known or 'none'}"
             )
+        if layers:
+            _warn_once(f"quantize_exclude has {pattern!r}, {UNMATCHED_IN_FRAGMENT}")
     return [layer for layer in layers if not any(matches(layer, each) for each in patterns)]
