@@ -34,7 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--write-docs", action="store_true", help="put the table into docs/performance.md")
     add("--device", choices=("cuda", "cpu"), default="cuda")
     add("--jobs", type=int, default=os.cpu_count(), help="workloads in flight (default: cores)")
-    add("--timeout", type=float, help="seconds for each half of a workload (default: 90 or 240)")
+    add("--timeout", type=float, default=300, help="seconds for each half of a workload")
     options = parser.parse_args()
     known = LARGE if options.large else WORKLOADS
     for name in options.names:
@@ -43,7 +43,6 @@ def parse_arguments() -> argparse.Namespace:
     options.names = [each for each in known if each.startswith(tuple(options.names) or "")]
     options.rounds = options.rounds or (3 if options.large else 1)
     options.jobs = min(options.jobs, len(options.names))
-    options.timeout = options.timeout or (90 if options.kiln_only else 240)
     return options
 
 

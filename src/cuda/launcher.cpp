@@ -75,7 +75,7 @@ class GraphLauncher : public Launcher {
   Sizes sizes_;
   FaultWord fault_;
   bool has_run_ = false;
-  bool is_captured_ = false;  // A call that its caller captures has launchers of its own.
+  bool is_captured_ = false;   // A call that its caller captures has launchers of its own.
   std::vector<int> launched_;  // The steps that a sequence was given.
   Sequence sequence_;
   Kernel marker_;
