@@ -160,3 +160,13 @@ def test_small_float32_products_are_as_accurate_as_split_sums(tile, depth):
     exact = x.double() @ w.double().mT
     assert torch.equal(y[..., 0].cpu(), exact[..., 0].float())
     assert relative_error(y[..., 1:].cpu(), exact[..., 1:]) < 1.5e-7
+
+
+def test_wide_fp8_sums_keep_their_digits():
+    """Ada's tensor cores would lose a quarter of a percent of these."""
+    g = Case()
+    x, w = (g.input("e4m3", [1, 16, 4096], torch.rand) for _ in range(2))
+    g.output(g.matmul(x, w, attributes="wide", dtype="f32"))
+    x, w = g.arguments({})
+    (y,) = g.engine(tactics=["tiled"])(x.to(DEVICE), w.to(DEVICE))
+    assert relative_error(y.cpu(), x.double() @ w.double().mT) < 2e-4

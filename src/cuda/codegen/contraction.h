@@ -61,4 +61,9 @@ Loop flat_epilogue(const Step& step, bool adds_bias,
 // first `axes` indices.
 void write_accessor(Source& out, std::string_view name, const Operand& x, size_t axes);
 
+// Whether the step needs sums that are finer than the tensor cores' own.
+inline bool promotes(const Step& step) {
+  return step.full_precision && step.operand(Role::x).dtype == DType::e4m3;
+}
+
 }  // namespace kiln::cuda

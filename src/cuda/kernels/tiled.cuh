@@ -4,6 +4,7 @@
 //   TILE_M, TILE_N      a block's share of the result
 //   SLICE, STAGES       bytes of depth in a pipeline stage, and how many stages there are
 //   WARPS_M             with tensor cores, how many warps lie along the rows; else 0
+//   PROMOTES            each mma's sums are added in float32, since Ada keeps few bits of e4m3's
 //   X_VECTOR, W_VECTOR  how many elements of depth each operand has in one aligned run
 //   x_at, w_at          the address of such a run, or null where it is padding
 //   GROUPED             for a grouped matmul, with what row_groups.cuh needs. The batch that w_at
@@ -81,6 +82,12 @@ struct Multiplier {
     if constexpr (kSame<T, f32>)
       EACH(l, 4) x[l] = round_to_tf32(x[l]);
   }
+  static void multiply(Accumulator (&to)[4], const u32 (&x)[4], u32 first, u32 second) {
+    if constexpr (!PROMOTES) return mma(to, x, first, second, T{});
+    Accumulator part[4] = {};
+    mma(part, x, first, second, T{});
+    EACH(l, 4) to[l] += part[l];
+  }
   void add(const char* x, const char* w) {
     x += (row + lane % 16) * kPitch + lane / 16 * 16;
     w += (column + lane % 8 + lane / 16 * 8) * kPitch + lane / 8 % 2 * 16;
@@ -90,8 +97,8 @@ struct Multiplier {
       UNROLL for (int j = 0; j < kColumns / 8; j += 2) {
         load(ws, w + j * 8 * kPitch + k);
         EACH(l, kRows / 16) {
-          mma(sums[l][j], xs[l], ws[0], ws[1], T{});
-          mma(sums[l][j + 1], xs[l], ws[2], ws[3], T{});
+          multiply(sums[l][j], xs[l], ws[0], ws[1]);
+          multiply(sums[l][j + 1], xs[l], ws[2], ws[3]);
         }
       }
     }

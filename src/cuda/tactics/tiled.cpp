@@ -61,6 +61,7 @@ class TiledTactic : public Tactic {
              tile_.rows, tile_.columns, tile_.slice, tile_.stages, tile_.warps_m);
     out.line("constexpr int X_VECTOR = {}, W_VECTOR = {};", run_length(task.step, Role::x),
              run_length(task.step, Role::w));
+    out.line("constexpr bool PROMOTES = {};", promotes(task.step));
     write_locators(out);
     if (is_grouped(task.step)) write_row_groups(out, tile_.rows);
     if (is_depth_major(task.step)) out.line("#define DEPTH_MAJOR");

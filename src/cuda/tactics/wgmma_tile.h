@@ -84,10 +84,6 @@ void write_wgmma(Source& out, std::string_view name, DType operand, int columns,
 
 // Defines `sparse_wgmma(float* d, u64 a, u64 b, u32 positions, int selector)`, over 64 bytes of b.
 void write_sparse_wgmma(Source& out, DType operand, int columns);
-// Whether the step needs sums that are finer than wgmma's own.
-inline bool promotes(const Step& step) {
-  return step.full_precision && step.operand(Role::x).dtype == DType::e4m3;
-}
 
 // Part of wgmma_tactics.
 Tactics halo_tactics(const Task& task, const Sizes& sizes);

@@ -34,6 +34,9 @@ void multiply(Product* const* lanes) {
     for (int r = 0; r < 4; r++) {
       const float *row = a[lane / 4 + r / 2 * 8], *column = b[lane % 4 * 2 + r % 2];
       for (int k = 0; k < depth; k++) lanes[lane]->d[r] += row[k] * column[k];
+      if (lanes[0]->element != Element::e4m3) continue;
+      float& sum = lanes[lane]->d[r];  // Ada keeps 13 bits of its mantissa.
+      sum = std::bit_cast<float>(std::bit_cast<Word>(sum) & ~Word{0x3ff});
     }
   }
 }
