@@ -116,8 +116,10 @@ std::string describe_gpus() {
                 ", "));
 }
 
-std::string describe_nvrtc(std::span<const std::string> folders, bool has_driver) {
-  const cuda::Jit jit(cuda::Architecture::named("sm_80"), DiskCache({}), folders);
+std::string describe_nvrtc(std::span<const std::string> folders, bool has_driver, bool has_gpu) {
+  const cuda::Architecture architecture =
+      has_gpu ? cuda::Device::get(0).architecture() : cuda::Architecture::named("sm_80");
+  const cuda::Jit jit(architecture, DiskCache({}), folders);
   jit.compile(R"(#include "common.cuh"
     constexpr int THREADS = 32;
     struct Args {};
@@ -169,7 +171,7 @@ int doctor(std::span<const std::string> words) {
   const bool has_driver = check("driver", on_host, [&] { return describe_driver(folders); });
   const bool has_gpu = has_driver && check("GPU", on_host, describe_gpus);
   const bool compiles = check("NVRTC", "a GPU runs only engines that hold code for it",
-                              [&] { return describe_nvrtc(folders, has_driver); });
+                              [&] { return describe_nvrtc(folders, has_driver, has_gpu); });
   const char* own_kernels = "Kiln's own kernels do its work";
   check("cuBLASLt", own_kernels, [&] { return cuda::cublaslt_version(folders); });
   check("cuDNN", own_kernels, [&] { return cuda::cudnn_version(folders); });

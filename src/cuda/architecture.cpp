@@ -13,7 +13,10 @@ Architecture Architecture::named(const std::string& name) {
       {.capability = 90, .multiprocessors = 132, .shared_bytes = 227 << 10, .has_wgmma = true},
       {.capability = 90, .multiprocessors = 132, .shared_bytes = 227 << 10},
       {.capability = 100, .multiprocessors = 148, .shared_bytes = 227 << 10},
-      {.capability = 120, .multiprocessors = 170, .shared_bytes = 99 << 10}};
+      {.capability = 103, .multiprocessors = 148, .shared_bytes = 227 << 10},
+      {.capability = 110, .multiprocessors = 20, .shared_bytes = 227 << 10},
+      {.capability = 120, .multiprocessors = 170, .shared_bytes = 99 << 10},
+      {.capability = 121, .multiprocessors = 48, .shared_bytes = 99 << 10}};
   const auto found = std::ranges::find(known, name, &Architecture::name);
   if (found == known.end())
     fail<InputError>("the architecture '{}' is unknown. Kiln knows {}", name,

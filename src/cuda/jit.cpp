@@ -9,9 +9,17 @@ namespace kiln::cuda {
 
 extern const std::map<std::string, const char*> kDeviceHeaders;
 
+namespace {
+
+bool is_ptx(const std::string& target) { return target.starts_with("-arch=compute"); }
+
+}  // namespace
+
 struct Jit::Nvrtc {
   Library library;
   KILN_IMPORT(nvrtcVersion);
+  KILN_IMPORT(nvrtcGetNumSupportedArchs);
+  KILN_IMPORT(nvrtcGetSupportedArchs);
   KILN_IMPORT(nvrtcGetErrorString);
   KILN_IMPORT(nvrtcCreateProgram);
   KILN_IMPORT(nvrtcDestroyProgram);
@@ -34,9 +42,9 @@ Jit::Jit(const Architecture& architecture, DiskCache cache,
     : cache_(std::move(cache)),
       library_dirs_(library_dirs.begin(), library_dirs.end()),
       saved_(saved),
-      as_ptx_(architecture.as_ptx),
-      target_(as_ptx_ ? fmt::format("-arch=compute_{}", architecture.capability)
-                      : "-arch=" + architecture.name()) {
+      capability_(architecture.capability),
+      target_(architecture.as_ptx ? fmt::format("-arch=compute_{}", architecture.capability)
+                                  : "-arch=" + architecture.name()) {
   for (const auto& [name, text] : kDeviceHeaders) headers_ = hex_digest(headers_ + text);
   for (const std::string& folder : library_dirs) includes_.push_back("-I" + folder + "/../include");
 }
@@ -59,6 +67,19 @@ std::pair<int, int> Jit::version() const {
   std::pair<int, int> numbers;
   nvrtc().check(nvrtc().nvrtcVersion(&numbers.first, &numbers.second));
   return numbers;
+}
+
+// A cubin runs on the later GPUs of its major version. Beyond those, the driver compiles PTX.
+std::string Jit::known_target() const {
+  int count = 0;
+  nvrtc().check(nvrtc().nvrtcGetNumSupportedArchs(&count));
+  std::vector<int> known(count);
+  nvrtc().check(nvrtc().nvrtcGetSupportedArchs(known.data()));
+  std::erase_if(known, [&](int each) { return each > capability_; });
+  if (known.empty() || contains(known, capability_)) return target_;
+  const int nearest = std::ranges::max(known);
+  const bool as_ptx = is_ptx(target_) || nearest / 10 != capability_ / 10;
+  return fmt::format("-arch={}_{}", as_ptx ? "compute" : "sm", nearest);
 }
 
 std::string Jit::identity() const {
@@ -97,7 +118,8 @@ std::string Jit::compile(const std::string& source) const {
     nvrtc().check(get(program, bytes.data()));
     return bytes;
   };
-  std::vector<const char*> options = {target_.c_str(), "-std=c++17", "-default-device", "-w"};
+  const std::string target = known_target();
+  std::vector<const char*> options = {target.c_str(), "-std=c++17", "-default-device", "-w"};
   for (const std::string& option : includes_)
     if (is_users) options.push_back(option.c_str());
   if (!is_users && version().first >= 13) options.insert(options.end(), {"-no-cache", "-minimal"});
@@ -106,14 +128,14 @@ std::string Jit::compile(const std::string& source) const {
   if (result != NVRTC_SUCCESS) {
     const std::string log = fetch(nvrtc().nvrtcGetProgramLogSize, nvrtc().nvrtcGetProgramLog);
     if (result != NVRTC_ERROR_COMPILATION)
-      fail<PlatformError>("NVRTC could not compile with {}: {}", target_, log.c_str());
+      fail<PlatformError>("NVRTC could not compile with {}: {}", target, log.c_str());
     if (is_users)
       fail<InputError>("the {} does not compile:\n{}", source.substr(3, source.find('\n') - 3),
                        log.c_str());
     fail<InternalError>("a generated kernel does not compile:\n{}\n{}", log.c_str(), source);
   }
-  std::string image = as_ptx_ ? fetch(nvrtc().nvrtcGetPTXSize, nvrtc().nvrtcGetPTX)
-                              : fetch(nvrtc().nvrtcGetCUBINSize, nvrtc().nvrtcGetCUBIN);
+  std::string image = is_ptx(target) ? fetch(nvrtc().nvrtcGetPTXSize, nvrtc().nvrtcGetPTX)
+                                     : fetch(nvrtc().nvrtcGetCUBINSize, nvrtc().nvrtcGetCUBIN);
   cache_.put("kernels", key, image);
   return image;
 }

@@ -30,11 +30,13 @@ class Jit {
   struct Nvrtc;
   const Nvrtc& nvrtc() const;
   std::pair<int, int> version() const;
+  // NVRTC's option for `target_`, or for the nearest that it knows and that the GPU runs.
+  std::string known_target() const;
 
   DiskCache cache_;
   std::vector<std::string> library_dirs_;
   const Code* saved_;
-  bool as_ptx_;
+  int capability_;
   std::string target_, headers_;
   std::vector<std::string> includes_;  // For users' kernels: the headers beside the libraries.
   mutable std::atomic<int> misses_ = 0;

@@ -13,7 +13,7 @@ from ctypes import byref, c_int32, c_int64, c_size_t, c_void_p
 
 import pytest
 import torch
-from ir_cases import EMULATED, Case
+from ir_cases import EMULATED, IS_HOPPER, Case
 
 import torch_kiln
 from comparing import assert_same
@@ -79,13 +79,21 @@ class NativeEngine:
 
 if EMULATED:
 
+    @pytest.mark.parametrize("newest", ["80", "75"], ids=["cubin", "ptx"])
+    def test_a_gpu_that_is_newer_than_nvrtc_gets_kernels(newest, monkeypatch, tmp_path):
+        monkeypatch.setenv("KILN_EMULATOR_NEWEST", newest)
+        case_for("tiled").check(family="tiled", device=1, cache_dir=str(tmp_path))  # An sm_86.
+
     @pytest.mark.parametrize("family", ["loops", "cublaslt", "cudnn", "cufft"])
     def test_an_engine_keeps_to_its_gpu_whichever_is_current(family):
         g, engines = case_for(family), []
         for gpu in (0, 1):
             with current(1 - gpu):
                 engines.append(g.check(family=family, exact=False, device=gpu))
-        assert [each.code().arch for each in engines] == ["sm_80", "sm_86"]
+        assert [each.code().arch for each in engines] == [
+            "sm_90a" if IS_HOPPER else "sm_80",
+            "sm_86",
+        ]
 
         def call(gpu, callers):
             arguments, expected = g.answer(0, {})

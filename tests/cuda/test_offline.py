@@ -266,3 +266,9 @@ def test_declarations_agree_with_nvidias_headers(ours, theirs, tmp_path):
             )
     command = ["c++", "-std=c++20", "-fsyntax-only", f"-I{tmp_path}", "-xc++", "-"]
     subprocess.run(command, input="\n".join(lines), text=True, check=True)
+
+
+@pytest.mark.parametrize("arch", ["sm_86", "sm_87", "sm_100", "sm_103", "sm_110", "sm_121"])
+def test_the_other_targets_compile(arch):
+    kernels = _core.compile_for(matmul("f16", 1, 97, 76, 200, 1).graph(), arch, library_dirs())
+    assert kernels and all(kernel["cubin"].startswith(b"\x7fELF") for kernel in kernels)

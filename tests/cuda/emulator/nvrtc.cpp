@@ -2,6 +2,7 @@
 #include <nvrtc.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
@@ -10,6 +11,7 @@
 #include <map>
 #include <regex>
 #include <string>
+#include <vector>
 
 struct _nvrtcProgram {
   std::map<std::string, std::string> files;
@@ -63,6 +65,14 @@ std::string without_assembly(std::string text) {
   return text;
 }
 
+// KILN_EMULATOR_NEWEST makes it an NVRTC that knows no later architecture.
+std::vector<int> known_architectures() {
+  const char* newest = std::getenv("KILN_EMULATOR_NEWEST");
+  std::vector<int> known{75, 80, 86, 89, 90};
+  std::erase_if(known, [&](int each) { return newest && each > std::stoi(newest); });
+  return known;
+}
+
 nvrtcResult give_size(const std::string& text, size_t* size) {
   *size = text.size() + 1;
   return NVRTC_SUCCESS;
@@ -77,6 +87,16 @@ nvrtcResult give(const std::string& text, char* to) {
 
 nvrtcResult nvrtcVersion(int* major, int* minor) {
   *major = *minor = 0;  // So that a kernel cache never mistakes these for real cubins.
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetNumSupportedArchs(int* count) {
+  *count = static_cast<int>(known_architectures().size());
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetSupportedArchs(int* all) {
+  std::ranges::copy(known_architectures(), all);
   return NVRTC_SUCCESS;
 }
 
@@ -105,6 +125,7 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int, const char* const* options) {
   const std::string target = options[0];
   const int capability = std::stoi(target.substr(target.find('_') + 1));
+  if (capability > known_architectures().back()) return NVRTC_ERROR_INVALID_OPTION;
   const std::string command = std::string(std::getenv("KILN_EMULATOR_COMPILE")) +
                               " -D__CUDA_ARCH__=" + std::to_string(10 * capability);
   std::string all = command;
