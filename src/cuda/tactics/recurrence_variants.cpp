@@ -6,8 +6,8 @@ namespace {
 using Layout = smem::Recurrence;
 using smem::Exchange;
 
-constexpr int kLargestCluster =
-    8;  // One of 16, which not every GPU holds, is no faster than a grid.
+// A cluster of 16, which not every GPU holds, is no faster than a grid.
+constexpr int kLargestCluster = 8;
 constexpr int64_t kMostUnits = 1 << 14;  // No GPU holds more. It keeps a layout's sizes in an int.
 // These bound a thread's registers, and the length of the unrolled code.
 constexpr int kMostCells = 4, kMostSums = 64, kMostHeld = 160;

@@ -139,9 +139,7 @@ bool can_decode_in_registers(const Task& task) {
 // columns, eager sums in a tree, which is more accurate than either.
 bool can_split_floats(const Task& task, const Sizes& sizes) {
   const Step& step = task.step;
-  if (!task.architecture.has_wgmma || !step.operand(Role::w) || !needs_all_of_float32(step) ||
-      step.dequantizes())
-    return false;
+  if (!needs_all_of_float32(step) || step.dequantizes()) return false;
   const Contraction c(step);
   return step.operand(Role::x).has_aligned_rows() && step.operand(Role::w).has_aligned_rows() &&
          sizes(c.depth) >= 64 && sizes(c.rows) > 8 && sizes(c.columns) > 8;
@@ -149,7 +147,7 @@ bool can_split_floats(const Task& task, const Sizes& sizes) {
 
 // wgmma can transpose only 16-bit operands.
 bool can_read_depth_major(const Task& task) {
-  if (!task.architecture.has_wgmma || !is_depth_major(task.step)) return false;
+  if (!is_depth_major(task.step)) return false;
   Operand w = task.step.operand(Role::w);
   std::swap(w.shape[1], w.shape[2]);
   std::swap(w.strides[1], w.strides[2]);
@@ -233,6 +231,10 @@ Tactics float32_tactics(const Task& task, const Sizes& sizes) {
 }  // namespace
 
 Tactics wgmma_tactics(const Task& task, const Sizes& sizes) {
+  const Op op = task.step.op;
+  if (!task.architecture.has_wgmma ||
+      (op != Op::matmul && op != Op::conv && !is_grouped(task.step)))
+    return {};
   if (can_split_floats(task, sizes)) return float32_tactics(task, sizes);
   if (!suits_wgmma(task) && !can_read_depth_major(task)) return {};
   const bool decodes = task.step.dequantizes();

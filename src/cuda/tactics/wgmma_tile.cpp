@@ -166,8 +166,6 @@ void write_sparse_wgmma(Source& out, DType operand, int columns) {
 
 bool suits_wgmma(const Task& task) {
   const Step& step = task.step;
-  if (!task.architecture.has_wgmma || !step.operand(Role::w)) return false;
-  if (step.op == Op::recurrence) return false;
   const DType dtype = step.operand(Role::x).dtype;
   return (is_half(dtype) || (dtype == DType::f32 && step.tf32) || is_quantized(dtype)) &&
          byte_size(step.dtype) > 1 && step.operand(Role::x).has_aligned_rows() &&
