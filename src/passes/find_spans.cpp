@@ -63,9 +63,7 @@ class Finder {
   }
 
   Value without_repeats(Value mask) {
-    Shape shape = scores_;
-    for (int k = 0; k < 3; k++)
-      if (!varies_along(mask, k)) shape[k] = 1;
+    const Shape shape = compact_shape(mask, 3);
     return b_.view(mask, shape, axes_of(shape));
   }
 

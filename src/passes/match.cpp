@@ -41,6 +41,13 @@ bool varies_along(Value x, int64_t axis) {
   return depends_on(x->index, Expr::variable(static_cast<int>(axis), x->shape[axis]));
 }
 
+Shape compact_shape(Value x, int count) {
+  Shape shape = x->shape;
+  for (int k = 0; k < count; k++)
+    if (!varies_along(x, k)) shape[k] = 1;
+  return shape;
+}
+
 std::vector<bool> feeding(const Graph& graph, bool (*test)(Value)) {
   std::vector<bool> feeds(graph.nodes.size());
   for (size_t id = graph.nodes.size(); id-- > 0;) {

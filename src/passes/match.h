@@ -40,6 +40,8 @@ std::optional<Expr> expression_of(Value x);
 bool depends_on(const Index& index, Expr variable);
 // False if x is known to repeat along the axis.
 bool varies_along(Value x, int64_t axis);
+// x's shape, with 1 for each of the first `count` axes along which x only repeats.
+Shape compact_shape(Value x, int count);
 
 inline bool is_contraction(Value x) { return x->op == Op::matmul || x->op == Op::conv; }
 // Whether x is any of the ops that sum products. Passes rewrite only the forms that they know, so a

@@ -2,6 +2,7 @@
 #include "ir/depth_major.h"
 #include "ir/packed_weights.h"
 #include "ir/rewrite.h"
+#include "passes/match.h"
 #include "plan/planner.h"
 
 namespace kiln::planning {
@@ -20,16 +21,6 @@ Node copy_of(Value x, Ints order = {}, std::string name = {}) {
   node.name = std::move(name);
   node.origin = x->origin;
   return node;
-}
-
-// x's shape, with 1 for each of the first `count` axes along which x only repeats.
-Shape compact_shape(Value x, int count) {
-  Shape shape = x->shape;
-  if (x->op != Op::view && x->op != Op::index && x->op != Op::constant) return shape;
-  const Index axes = axes_of(shape);
-  for (int k = 0; k < count; k++)
-    if (std::ranges::none_of(x->index, [&](Expr e) { return e.depends_on(axes[k]); })) shape[k] = 1;
-  return shape;
 }
 
 // [before, along, after]
@@ -89,7 +80,7 @@ class Copier {
   }
 
   Value stored(Value x, int repeats, const Ints& order = {}) {
-    const Shape shape = compact_shape(x, repeats);
+    const Shape shape = passes::compact_shape(x, repeats);
     Value compact = r_->view(x, shape, axes_of(shape));
     Value& copy = copies_[{compact, order}];
     if (!copy) copy = r_->add_node(copy_of(compact, order));
