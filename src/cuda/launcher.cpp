@@ -3,16 +3,18 @@
 namespace kiln::cuda {
 namespace {
 
+// A graph of this many kernels outlasts the launch of the next, and is still quick to build.
+constexpr int64_t kLaunchesOfTrips = 128;
+
 class GraphLauncher : public Launcher {
  public:
   GraphLauncher(LaunchKit kit, Stage stage, Sizes sizes, Faults faults)
       : kit_(std::move(kit)),
         stage_(stage),
         sizes_(std::move(sizes)),
-        fault_(faults.word),
+        faults_(faults),
         sequence_(device(), kit_.overlaps) {
-    fill(sequence_);
-    if (faults.are_fatal && kit_.assertion) sequence_.assert_no_fault(*kit_.assertion, fault_);
+    fill_for_calls(sequence_, 1);
   }
   ~GraphLauncher() override {
     last_scope_.enter(device());
@@ -34,11 +36,28 @@ class GraphLauncher : public Launcher {
     is_direct ? sequence_.enqueue(stream) : sequence_.replay(stream);
   }
 
+  // From the second call on, one graph holds many trips, whose kernels overlap as any others do.
+  void repeat(const Addresses& buffers, Address scratch, Stream stream, int64_t times) override {
+    if (has_run_ && !is_captured_ && times > 1) {
+      const Device::Scope scope(device());
+      if (!trips_) {
+        const auto launches = std::max<int64_t>(sequence_.launch_count(), 1);
+        trips_at_once_ = std::clamp<int64_t>(kLaunchesOfTrips / launches, 1, times);
+        fill_for_calls(trips_.emplace(device(), kit_.overlaps), trips_at_once_);
+      }
+      trips_->place(buffers, scratch);
+      for (; times >= trips_at_once_; times -= trips_at_once_)
+        trips_->replay(static_cast<CUstream>(stream));
+    }
+    Launcher::repeat(buffers, scratch, stream, times);
+  }
+
   std::vector<double> profile(const Addresses& buffers, Address scratch, Stream stream) override {
     const Device::Scope scope(device());
     if (!timed_) {
       marker_ = make_marker(kit_.toolkit);
-      fill(timed_.emplace(device(), kit_.overlaps));
+      Patterns patterns;
+      fill(timed_.emplace(device(), kit_.overlaps), patterns);
       timed_->time_steps(marker_);
     }
     timed_->place(buffers, scratch);
@@ -51,8 +70,9 @@ class GraphLauncher : public Launcher {
  private:
   Device& device() const { return *kit_.toolkit.device; }
 
-  void fill(Sequence& sequence) {
-    std::map<const Kind*, std::optional<Pattern>> patterns;  // Empty if it has no work.
+  using Patterns = std::map<const Kind*, std::optional<Pattern>>;  // Empty if it has no work.
+
+  void fill(Sequence& sequence, Patterns& patterns) {
     launched_.clear();
     for (int i = stage_.begin; i < stage_.end; i++) {
       if (kit_.steps[i].op == Op::read) continue;
@@ -63,21 +83,30 @@ class GraphLauncher : public Launcher {
       if (is_new && sizes_(kit_.steps[i].work()) > 0)
         pattern.emplace(kind.task, run ? *run : kit_.catalog.select(i, sizes_), sizes_);
       if (!pattern) continue;
-      sequence.add(kit_.steps[i], *pattern, {.fault = fault_, .fault_code = fault_code(i)});
+      sequence.add(kit_.steps[i], *pattern, {.fault = faults_.word, .fault_code = fault_code(i)});
       launched_.push_back(i);
       if (run) i += run->tactic->parts_served - 1;
     }
+  }
+
+  void fill_for_calls(Sequence& sequence, int64_t times) {
+    Patterns patterns;
+    while (times-- > 0) fill(sequence, patterns);
+    if (faults_.are_fatal && kit_.assertion)
+      sequence.assert_no_fault(*kit_.assertion, faults_.word);
   }
 
   Device::LastScope last_scope_;
   LaunchKit kit_;
   Stage stage_;
   Sizes sizes_;
-  FaultWord fault_;
+  Faults faults_;
   bool has_run_ = false;
   bool is_captured_ = false;   // A call that its caller captures has launchers of its own.
   std::vector<int> launched_;  // The steps that a sequence was given.
   Sequence sequence_;
+  std::optional<Sequence> trips_;
+  int64_t trips_at_once_ = 1;
   Kernel marker_;
   std::optional<Sequence> timed_;
 };

@@ -42,8 +42,8 @@ void Sequence::add(const Step& step, const Pattern& pattern, Control control) {
   // Kernels read their constants before they wait, so those must be complete when any starts.
   if (!last_step_ || (last_step_->prepares && !step.prepares)) launches_[first].overlaps = false;
   // Steps with no work are left out, and one of those may have begun the wave.
-  const bool is_in_wave =
-      last_step_ && std::all_of(last_step_ + 1, &step + 1, std::mem_fn(&Step::overtakes));
+  const bool is_in_wave = last_step_ && last_step_ < &step &&
+                          std::all_of(last_step_ + 1, &step + 1, std::mem_fn(&Step::overtakes));
   const bool overtakes = is_in_wave && launches_.size() == first + 1 &&
                          pattern.scratch_bytes == 0 && overtake_if_possible();
   last_wave_can_fault_ = !step.indexing.empty() || (overtakes && last_wave_can_fault_);

@@ -21,8 +21,8 @@ class Sequence {
   // With `overlaps`, each kernel but the first may start while the one before it still runs.
   Sequence(Device& device, bool overlaps) : device_(device), overlaps_(overlaps) {}
 
-  // Steps come in their order in one list. `control` holds the fault word and the step's code.
-  // For the pattern of a run, `step` is its first.
+  // Steps come in their order in one list, and a loop's body may come again. `control` holds the
+  // fault word and the step's code. For the pattern of a run, `step` is its first.
   void add(const Step& step, const Pattern& pattern, Control control);
   // After the last step: makes the launch fail if one of them has written to `word`.
   void assert_no_fault(const Assertion& assertion, FaultWord word);

@@ -124,8 +124,8 @@ void Context::place(Binding& b, Stage stage, Address base) const {
     if (b.arena.offset(k) != kNone) b.addresses[k] = base + b.arena.offset(k);
 }
 
-void Context::launch(Binding& b, Stage stage, Address base, const Call& call, Outputs& outputs) {
-  const Plan& plan = engine_.plan_;
+void Context::launch(Binding& b, Stage stage, int64_t times, Address base, const Call& call,
+                     Outputs& outputs) {
   place(b, stage, base);
   for (const Result& result : b.results) {
     // A size that a loop reads becomes known on every trip.
@@ -139,8 +139,12 @@ void Context::launch(Binding& b, Stage stage, Address base, const Call& call, Ou
   for (auto [buffer, position] : b.inputs)
     b.addresses[buffer] = position == kSeed ? seed_.get() : call.inputs[position];
   Address scratch = base + b.arena.bytes();
-  if (!call.profile) return b.launcher().launch(b.addresses, scratch, call.stream);
+  if (!call.profile) return b.launcher().repeat(b.addresses, scratch, call.stream, times);
+  while (times-- > 0) profile(b, stage, scratch, call);
+}
 
+void Context::profile(const Binding& b, Stage stage, Address scratch, const Call& call) const {
+  const Plan& plan = engine_.plan_;
   for (int i = stage.begin; double time : b.launcher().profile(b.addresses, scratch, call.stream)) {
     const Step& step = plan.run[i];
     StepTime& entry =
@@ -186,7 +190,9 @@ void Context::walk(Stream stream, Visit visit) {
   std::shared_ptr<Binding> b;
   for (size_t s = 0;;) {
     const Stage& stage = engine_.stages_[s];
-    b = visit(s, b.get());
+    const bool is_whole_body = stage.jump == s;
+    const bool runs_all_trips = is_whole_body && loops.back().head.operands.empty();
+    b = visit(s, b.get(), 1 + (runs_all_trips ? std::exchange(loops.back().trips_left, 0) : 0));
     if (++s == engine_.stages_.size()) return;
 
     const Step& step = engine_.plan_.run[stage.end - 1];
@@ -212,11 +218,11 @@ void Context::run_stages(const Call& call, Scratch::Lease& scratch) {
   const std::shared_ptr<Binding> first = find(call, 0, nullptr);
   // Later stages are apt to need what they did the last time, and growing would move the memory.
   scratch.reserve(std::max(first->bytes(), std::exchange(first->peak_bytes, 0)), 0);
-  walk(call.stream, [&](size_t s, const Binding* previous) {
+  walk(call.stream, [&](size_t s, const Binding* previous, int64_t times) {
     const int64_t live_bytes = previous ? previous->arena.bytes() : 0;
     std::shared_ptr<Binding> b = previous ? find(call, s, previous) : first;
     first->peak_bytes = std::max(first->peak_bytes, b->bytes());
-    launch(*b, engine_.stages_[s], scratch.reserve(b->bytes(), live_bytes), call, outputs);
+    launch(*b, engine_.stages_[s], times, scratch.reserve(b->bytes(), live_bytes), call, outputs);
     return b;
   });
 }
@@ -236,15 +242,15 @@ void Context::run_captured(const Call& call) {
   // The caller's graph outlives this call, so it gets bindings and memory of its own.
   std::vector<std::shared_ptr<Binding>> bindings(engine_.stages_.size());
   int64_t bytes = 0;
-  walk(call.stream, [&](size_t s, const Binding* previous) {
+  walk(call.stream, [&](size_t s, const Binding* previous, int64_t) {
     if (!bindings[s]) bindings[s] = std::make_shared<Binding>(bind(call, s, previous));
     bytes = std::max(bytes, bindings[s]->bytes());
     return bindings[s];
   });
   const Memory arena = engine_.allocate_(bytes);
   Outputs outputs;
-  walk(call.stream, [&](size_t s, const Binding*) {
-    launch(*bindings[s], engine_.stages_[s], arena.get(), call, outputs);
+  walk(call.stream, [&](size_t s, const Binding*, int64_t times) {
+    launch(*bindings[s], engine_.stages_[s], times, arena.get(), call, outputs);
     return bindings[s];
   });
 }

@@ -59,15 +59,17 @@ class Context {
   void enter(Binding& binding, const Step& host_step) const;
   std::shared_ptr<Binding> find(const Call& call, size_t stage, const Binding* previous);
   void place(Binding& binding, Stage stage, Address base) const;
-  // Goes through the stages as the host steps direct. `visit(stage, previous)` gives the binding of
-  // each. It must also launch it, if the host is to read anything.
+  // Goes through the stages as the host steps direct. `visit(stage, previous, times)` gives the
+  // binding of each. It must also launch it that many times, if the host is to read anything.
   template <class Visit>
   void walk(Stream stream, Visit visit);
   void run_captured(const Call& call);
   void run_stages(const Call& call, Scratch::Lease& scratch);
   void refuse_after_fatal_fault() const;
   void set_seed(const Call& call);
-  void launch(Binding& binding, Stage stage, Address base, const Call& call, Outputs& outputs);
+  void launch(Binding& binding, Stage stage, int64_t times, Address base, const Call& call,
+              Outputs& outputs);
+  void profile(const Binding& binding, Stage stage, Address scratch, const Call& call) const;
   int64_t scalar(const Binding& binding, const Step& step, Stream stream) const;
 
   Engine& engine_;

@@ -23,6 +23,10 @@ class Launcher {
   virtual ~Launcher() = default;
   virtual int64_t scratch_bytes() const { return 0; }
   virtual void launch(const Addresses& buffers, Address scratch, Stream stream) = 0;
+  // The trips of a counted loop whose body is this stage.
+  virtual void repeat(const Addresses& buffers, Address scratch, Stream stream, int64_t times) {
+    while (times-- > 0) launch(buffers, scratch, stream);
+  }
   // Launches, waits, and gives the microseconds that each step of the stage took.
   virtual std::vector<double> profile(const Addresses& buffers, Address scratch, Stream stream) = 0;
 };

@@ -124,9 +124,9 @@ ORACLE = pytest.mark.parametrize("oracle", [False, True], ids=["optimized", "ora
 
 @ORACLE
 def test_a_counted_loop_stacks_its_results(oracle, device):
-    w = torch.randn(8, 8) / 3
+    w = torch.randn(8, 8) / 5
     run = Running(RECURRENCE, device, w, oracle=oracle)
-    for n in (5, 0, 1, 5, 40):
+    for n in (5, 0, 1, 5, 5, 301, 301, 301):  # Later calls launch many trips at once.
         x, h = torch.randn(n, 8), torch.ones(1, 1, 8)
         wanted = x.clone()
         for t in range(n):
