@@ -13,6 +13,7 @@ from ._common.input import gather_inputs
 from ._common.settings import parse_settings
 from ._compiler.dynamo_backend import backend
 from ._compiler.pipeline import IncompleteCompilation, compile_program
+from ._compiler.size_cases import compile_module
 from ._core import Unsupported
 from ._files.save_load import export
 from ._files.torchscript_writer import to_script
@@ -21,7 +22,6 @@ from ._frontend.torchscript.reader import export_script
 from ._graph.argument_edits import EDITS, require_no_edits
 from ._pytorch import jit
 from ._runtime.module import CompiledModule
-from ._tracing.checked_tracer import paths_of_state
 from ._tracing.export_module import export_module
 from .logging import _logger
 
@@ -95,10 +95,7 @@ def compile(
 
     parsed = parse_settings(settings)
     parsed.device = resolve_device(parsed.device)  # Fails before the slow part, if it does.
-    program = export_module(module, args, kwargs, strict=parsed.strict or None)
-    compiled = compile_program(program, args, kwargs, parsed)
-    compiled._follow(module, paths_of_state(module, program, compiled))
-    return _in_format(compiled, parsed.output_format)
+    return _in_format(compile_module(module, args, kwargs, parsed), parsed.output_format)
 
 
 def compile_exported(

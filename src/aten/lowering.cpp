@@ -237,9 +237,8 @@ void Lowering::require_traced_size(const Arg& result, int axis, Expr traced) {
 }
 
 void Lowering::adopt_assumptions(Lowering& other) {
-  for (const auto& [margin, reason] : other.context_.builder.graph().requirements)
-    if (reason.find("the model was traced") != std::string::npos && context_.traced.knows(margin))
-      require(margin, reason);
+  for (const Requirement& r : other.context_.builder.graph().requirements)
+    if (r.is_assumption() && context_.traced.knows(r.margin)) require(r.margin, r.reason);
 }
 
 void Lowering::output(const Arg& result, bool with_eager_strides) {

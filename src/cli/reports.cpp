@@ -15,11 +15,24 @@ using runtime::json_quoted;
 struct Report {
   runtime::Ports ports;
   std::string planned_for;
-  std::vector<std::string> steps;
+  std::vector<std::string> steps;  // Of the first program.
+  // For each program, what it needs of the inputs' sizes beyond the ranges of `ports`.
+  std::vector<std::vector<std::string>> conditions;
   // Bytes: in the file, on the device, of each context's state, and of scratch at typical shapes.
   int64_t stored = 0, resident = 0, state = 0, scratch = 0;
   int missing = 0;  // Weights.
 };
+
+std::vector<std::vector<std::string>> conditions_of(const Signature& all) {
+  if (all.programs.empty()) return {all.conditions()};
+  return mapped(all.programs, [&](const Signature& program) {
+    std::vector<std::string> lines;
+    for (size_t k = 0; const Port& port : program.inputs)
+      if (port.accepted_shape() != all.inputs[k++].accepted_shape())
+        lines.push_back(fmt::format("{} is {}", port.name, port.accepted_shape()));
+    return joined(std::move(lines), program.conditions());
+  });
+}
 
 Report report_on(const EngineFile& file) {
   const Manifest& manifest = file.manifest;
@@ -37,11 +50,13 @@ Report report_on(const EngineFile& file) {
   } catch (const InputError&) {  // It was built on a GPU of which Kiln has no typical figures.
     passes = cuda::pass_options(r.planned_for = "sm_80");
   }
-  const Plan plan = optimize_and_plan(file.graph, passes, {manifest.precision});
+  const Plans plans = plan_programs(file.graph, passes, {manifest.precision});
+  const Plan& plan = plans.of_programs[0];
   r.steps = mapped(plan.run, std::mem_fn(&Step::title));
-  for (int64_t bytes : constant_bytes(plan)) r.resident += std::max<int64_t>(bytes, 0);
+  r.conditions = conditions_of(file.signature);
+  for (int64_t bytes : constant_bytes(plans.whole)) r.resident += std::max<int64_t>(bytes, 0);
   Arena arena(plan.run, plan.buffers);
-  const Sizes sizes = sample_sizes(file.signature, plan, {})[0];
+  const Sizes sizes = sample_sizes(Signature::of_one_program(file.graph), plan, {})[0];
   for (Stage stage : stages_of(plan.run)) arena.place(stage, sizes);
   r.scratch = arena.bytes();
   return r;
@@ -64,11 +79,12 @@ std::string as_json(const Manifest& manifest, const Report& r) {
   };
   return fmt::format(
       R"({{"producer": {}, "inputs": {}, "outputs": {}, "weights": {}, "missing_weights": {}, )"
-      R"("code": {}, "planned_for": {}, "steps": {}, )"
+      R"("programs": {}, "code": {}, "planned_for": {}, "steps": {}, )"
       R"("bytes": {{"stored": {}, "weights": {}, "state": {}, "scratch": {}}}}})"
       "\n",
       json_quoted(manifest.producer), json_list(r.ports.inputs, port),
       json_list(r.ports.outputs, port), json_list(r.ports.weights, port), r.missing,
+      json_list(r.conditions, [](const auto& lines) { return json_list(lines, json_quoted); }),
       json_list(manifest.code, code), json_quoted(r.planned_for), json_list(r.steps, json_quoted),
       r.stored, r.resident, r.state, r.scratch);
 }
@@ -84,6 +100,11 @@ std::string as_text(const Manifest& manifest, const Report& r) {
     line("input",
          fmt::format("{}: {}{}", p.name, shape_text(p), p.is_written ? ", written in place" : ""));
   for (const runtime::Port& p : r.ports.outputs) line("output", p.name + ": " + shape_text(p));
+  for (size_t k = 0; k < r.conditions.size(); k++) {
+    if (r.conditions.size() > 1)
+      line("program", fmt::format("{} of {}", k + 1, r.conditions.size()));
+    for (const std::string& condition : r.conditions[k]) line("only if", condition);
+  }
   line("weights", fmt::format("{}, of which {} are left out; {} of tensors in the file",
                               r.ports.weights.size(), r.missing, units(r.stored)));
   for (const cuda::Code& c : manifest.code)

@@ -1,5 +1,6 @@
 #include "engine/batching.h"
 
+#include "ir/programs.h"
 #include "passes/passes.h"
 
 namespace kiln {
@@ -284,9 +285,9 @@ Graph with_equal(const Graph& graph, const Substitution& symbols) {
 
 bool is_symbol(Expr e) { return e.atom() && e.atom()->kind == Atom::kSymbol; }
 
-}  // namespace
+constexpr const char* kAllStatic = "no input has a dynamic size";
 
-Batching find_batching(const Graph& graph) {
+Batching batching_of_one(const Graph& graph) {
   Shape tried;
   std::optional<Batching> first;
   for (Value x : graph.inputs) {
@@ -309,7 +310,35 @@ Batching find_batching(const Graph& graph) {
       }
     }
   }
-  return first.value_or(Batching{"no input has a dynamic size"});
+  return first.value_or(Batching{kAllStatic});
+}
+
+}  // namespace
+
+Batching find_batching(const Graph& graph) {
+  Batching found = batching_of_one(graph);
+  if (graph.later_programs.empty()) return found;
+  // Joined calls must run the program that each would run alone.
+  Batching branching{"the model branches on the number of rows"};
+  if (found.obstacle == kAllStatic) return branching;
+  if (!found.obstacle.empty()) return found;
+  for (const Graph* program : programs_of(graph)) {
+    for (size_t k = 0; k < graph.inputs.size(); k++) {
+      if (found.inputs[k] < 0) continue;
+      const Expr count = program->inputs[k]->shape[found.inputs[k]];
+      auto asks = [&](const Requirement& r) {
+        return r.is_assumption() && r.margin.depends_on(count);
+      };
+      if (count.range() != graph.inputs[k]->shape[found.inputs[k]].range() ||
+          std::ranges::any_of(program->requirements, asks))
+        return branching;
+    }
+    if (program == &graph) continue;
+    Batching own = batching_of_one(*program);
+    if (!own.obstacle.empty()) return own;
+    if (own.inputs != found.inputs || own.outputs != found.outputs) return branching;
+  }
+  return found;
 }
 
 }  // namespace kiln

@@ -35,6 +35,20 @@ double bytes_accessed(const Step& step, int slot, const Sizes& sizes) {
 
 }  // namespace
 
+Context::Context(Engine& engine, StreamKey key)
+    : engine_(engine),
+      checked_fault_(engine.machine_.allocate_fault_word()),
+      scratch_(Scratch::of(engine.machine_, key)) {
+  for (const Engine::Program& program : engine.programs_)
+    tracks_.push_back({program, engine.machine_.allocate_fault_word(),
+                       std::vector<Bindings>(program.stages.size())});
+  track_ = tracks_.data();
+}
+
+void Context::reset() {
+  for (Track& track : tracks_) std::ranges::fill(track.bindings, Bindings());
+}
+
 void Context::enter(Binding& b, const Step& step) const {
   if (step.flow == Step::Flow::read) {
     if (!step.index[0].range().contains(b.key.back()))
@@ -47,30 +61,36 @@ void Context::enter(Binding& b, const Step& step) const {
   for (const Step* head : b.entered | std::views::reverse)
     for (auto [symbol, size] : head->definitions)
       if (b.sizes.knows(size)) b.sizes.bind(symbol, b.sizes(size));
-  for (const Step* head : b.entered) engine_.signature_.check(b.sizes, head->requirements);
-  engine_.signature_.check(b.sizes);
+  for (const Step* head : b.entered) program().signature.check(b.sizes, head->requirements);
+  program().signature.check(b.sizes);
 }
 
-void Context::set_key(const Call& call, bool is_checked) {
+void Context::begin(const Call& call, bool is_checked) {
   key_.assign(call.sizes.begin(), call.sizes.end());
   key_.push_back(is_checked_ = is_checked);
   for (Address weight : call.weights) key_.push_back(reinterpret_cast<intptr_t>(weight));
+  auto has_served = [&](const Track& track) {
+    return std::ranges::find(track.bindings[0], key_, &Binding::key) != track.bindings[0].end();
+  };
+  if (tracks_.size() == 1 || has_served(*track_)) return;
+  const auto found = std::ranges::find_if(tracks_, has_served);
+  track_ = found != tracks_.end() ? &*found : &tracks_[engine_.signature_.choose(call.sizes)];
 }
 
 Context::Binding Context::bind(const Call& call, size_t stage, const Binding* previous) const {
-  const Plan& plan = engine_.plan_;
-  const Signature& signature = engine_.signature_;
+  const Plan& plan = program().plan;
+  const Signature& signature = program().signature;
   Binding b{key_, previous ? previous->sizes : signature.solve(call.sizes),
             previous ? previous->arena : Arena(plan.run, plan.buffers)};
-  const Stage steps = engine_.stages_[stage];
+  const Stage steps = program().stages[stage];
   if (previous) {
     b.entered = previous->entered;
     enter(b, plan.run[steps.begin - 1]);
   }
   b.arena.place(steps, b.sizes);
   verify_memory_if_asked(plan.run, plan.buffers, steps, b.sizes, b.arena);
-  b.faults = {(is_checked_ ? checked_fault_ : fatal_fault_).get(), !is_checked_};
-  b.placed.push_back({nullptr, engine_.bind(steps, b.sizes, b.faults)});
+  b.faults = {(is_checked_ ? checked_fault_ : track_->fatal_fault).get(), !is_checked_};
+  b.placed.push_back({nullptr, engine_.bind(program(), steps, b.sizes, b.faults)});
   b.addresses = engine_.constants_.addresses;
 
   std::vector<int> buffer_of_output(signature.outputs.size(), kNone);
@@ -98,7 +118,7 @@ Context::Binding Context::bind(const Call& call, size_t stage, const Binding* pr
 
 std::shared_ptr<Context::Binding> Context::find(const Call& call, size_t stage,
                                                 const Binding* previous) {
-  Bindings& known = bindings_[stage];
+  Bindings& known = track_->bindings[stage];
   if (auto found = std::ranges::find(known, key_, &Binding::key); found != known.end()) {
     known.splice(known.begin(), known, found);
   } else {
@@ -115,7 +135,7 @@ void Context::place(Binding& b, Stage stage, Address base) const {
   if (auto found = std::ranges::find(placed, base, &Placed::base); found != placed.end()) {
     placed.splice(placed.begin(), placed, found);
   } else if (placed.front().base) {
-    placed.push_front({base, engine_.bind(stage, b.sizes, b.faults)});
+    placed.push_front({base, engine_.bind(program(), stage, b.sizes, b.faults)});
     if (placed.size() > kMaxPlaces) placed.pop_back();
   } else {
     placed.front().base = base;
@@ -144,11 +164,11 @@ void Context::launch(Binding& b, Stage stage, int64_t times, Address base, const
 }
 
 void Context::profile(const Binding& b, Stage stage, Address scratch, const Call& call) const {
-  const Plan& plan = engine_.plan_;
+  const Plan& plan = program().plan;
   for (int i = stage.begin; double time : b.launcher().profile(b.addresses, scratch, call.stream)) {
     const Step& step = plan.run[i];
     StepTime& entry =
-        call.profile->emplace_back(step.title(), engine_.backend_->tactic_name(i++, b.sizes), time,
+        call.profile->emplace_back(step.title(), program().backend->tactic_name(i++, b.sizes), time,
                                    step.flops(b.sizes), 0, b.bytes());
     for (int k = 0; k < step.slots.size(); k++) {
       const Buffer& buffer = plan.buffers[step.slots[k].buffer];
@@ -189,13 +209,13 @@ void Context::walk(Stream stream, Visit visit) {
   std::vector<OpenLoop> loops;
   std::shared_ptr<Binding> b;
   for (size_t s = 0;;) {
-    const Stage& stage = engine_.stages_[s];
+    const Stage& stage = program().stages[s];
     const bool is_whole_body = stage.jump == s;
     const bool runs_all_trips = is_whole_body && loops.back().head.operands.empty();
     b = visit(s, b.get(), 1 + (runs_all_trips ? std::exchange(loops.back().trips_left, 0) : 0));
-    if (++s == engine_.stages_.size()) return;
+    if (++s == program().stages.size()) return;
 
-    const Step& step = engine_.plan_.run[stage.end - 1];
+    const Step& step = program().plan.run[stage.end - 1];
     using enum Step::Flow;
     if (step.flow == read) key_.push_back(scalar(*b, step, stream));
     if (step.flow == otherwise || (step.flow == then && b->sizes(step.index[0]) == 0))
@@ -222,7 +242,7 @@ void Context::run_stages(const Call& call, Scratch::Lease& scratch) {
     const int64_t live_bytes = previous ? previous->arena.bytes() : 0;
     std::shared_ptr<Binding> b = previous ? find(call, s, previous) : first;
     first->peak_bytes = std::max(first->peak_bytes, b->bytes());
-    launch(*b, engine_.stages_[s], times, scratch.reserve(b->bytes(), live_bytes), call, outputs);
+    launch(*b, program().stages[s], times, scratch.reserve(b->bytes(), live_bytes), call, outputs);
     return b;
   });
 }
@@ -230,17 +250,17 @@ void Context::run_stages(const Call& call, Scratch::Lease& scratch) {
 // The sizes decide counted loops and branches on sizes, so the graph gets each trip and the side
 // that is taken.
 void Context::run_captured(const Call& call) {
-  for (const Step& step : engine_.plan_.run)
+  begin(call, false);  // A replay has nobody to wait for it.
+  for (const Step& step : program().plan.run)
     if (step.op == Op::read && !step.operands.empty())
       fail<Unsupported>("this engine cannot be captured in a CUDA graph: {} needs the host",
                         step.title());
-  if (engine_.signature_.takes_seed)
+  if (program().signature.takes_seed)
     fail<Unsupported>(
         "this engine cannot be captured in a CUDA graph: each replay would draw the same random "
         "numbers");
-  set_key(call, false);  // A replay has nobody to wait for it.
   // The caller's graph outlives this call, so it gets bindings and memory of its own.
-  std::vector<std::shared_ptr<Binding>> bindings(engine_.stages_.size());
+  std::vector<std::shared_ptr<Binding>> bindings(program().stages.size());
   int64_t bytes = 0;
   walk(call.stream, [&](size_t s, const Binding* previous, int64_t) {
     if (!bindings[s]) bindings[s] = std::make_shared<Binding>(bind(call, s, previous));
@@ -250,18 +270,20 @@ void Context::run_captured(const Call& call) {
   const Memory arena = engine_.allocate_(bytes);
   Outputs outputs;
   walk(call.stream, [&](size_t s, const Binding*, int64_t times) {
-    launch(*bindings[s], engine_.stages_[s], times, arena.get(), call, outputs);
+    launch(*bindings[s], program().stages[s], times, arena.get(), call, outputs);
     return bindings[s];
   });
 }
 
 // The word stays set, since the launch that is to fail for it may not have read it yet.
 void Context::refuse_after_fatal_fault() const {
-  if (const uint32_t code = *FaultWord{fatal_fault_.get()})
-    fail<InputError>(
-        "{}, in a call that was not checked. The GPU runs nothing more for this process, as after "
-        "such a fault in PyTorch.\n  To recover from a bad index, ask for checked calls.",
-        fault_messages(engine_.plan_.run).at(code));
+  for (const Track& track : tracks_)
+    if (const uint32_t code = *FaultWord{track.fatal_fault.get()})
+      fail<InputError>(
+          "{}, in a call that was not checked. The GPU runs nothing more for this process, as "
+          "after "
+          "such a fault in PyTorch.\n  To recover from a bad index, ask for checked calls.",
+          fault_messages(track.program.plan.run).at(code));
 }
 
 void Context::wait(Stream stream) const {
@@ -277,12 +299,12 @@ void Context::run(const Call& call) {
   Scratch::Lease scratch(*scratch_, engine_.allocate_, engine_.has_caching_allocator_);
   refuse_after_fatal_fault();
   if (engine_.machine_.is_capturing(call.stream)) return run_captured(call);
-  set_key(call, call.is_checked || call.profile || engine_.is_on_host_);
-  if (engine_.signature_.takes_seed) set_seed(call);
+  begin(call, call.is_checked || call.profile || engine_.is_on_host_);
+  if (program().signature.takes_seed) set_seed(call);
   auto check = [&] {
     if (!is_checked_) return;
     wait(call.stream);
-    report_fault(checked_fault_.get(), engine_.plan_.run);
+    report_fault(checked_fault_.get(), program().plan.run);
   };
   try {
     run_stages(call, scratch);

@@ -10,17 +10,12 @@ namespace kiln {
 
 class Context {
  public:
-  Context(Engine& engine, StreamKey key)
-      : engine_(engine),
-        checked_fault_(engine.machine_.allocate_fault_word()),
-        fatal_fault_(engine.machine_.allocate_fault_word()),
-        bindings_(engine.stages_.size()),
-        scratch_(Scratch::of(engine.machine_, key)) {}
+  Context(Engine& engine, StreamKey key);
 
   void run(const Call& call);
   void wait(Stream stream) const;
   // Forgets all that depends on the addresses of weights.
-  void reset() { std::ranges::fill(bindings_, Bindings()); }
+  void reset();
 
  private:
   struct Result {
@@ -54,7 +49,16 @@ class Context {
   using Bindings = std::list<std::shared_ptr<Binding>>;        // The most recently used first.
   using Outputs = std::vector<std::tuple<int, int, Address>>;  // Position, buffer and address.
 
-  void set_key(const Call& call, bool is_checked);
+  // What it keeps for each of the engine's programs.
+  struct Track {
+    const Engine::Program& program;
+    std::shared_ptr<uint32_t> fatal_fault;  // Where unchecked calls report an index out of range.
+    std::vector<Bindings> bindings;         // By stage.
+  };
+
+  const Engine::Program& program() const { return track_->program; }
+  // Sets the key and the track.
+  void begin(const Call& call, bool is_checked);
   Binding bind(const Call& call, size_t stage, const Binding* previous) const;
   void enter(Binding& binding, const Step& host_step) const;
   std::shared_ptr<Binding> find(const Call& call, size_t stage, const Binding* previous);
@@ -73,11 +77,11 @@ class Context {
   int64_t scalar(const Binding& binding, const Step& step, Stream stream) const;
 
   Engine& engine_;
-  // Where checked calls, and all others, report an index out of range.
-  std::shared_ptr<uint32_t> checked_fault_, fatal_fault_;
-  Ints key_;  // These two are of the call under way.
+  std::shared_ptr<uint32_t> checked_fault_;  // Where checked calls report an index out of range.
+  std::vector<Track> tracks_;
+  Track* track_;  // These three are of the call under way, or of the last.
+  Ints key_;
   bool is_checked_ = false;
-  std::vector<Bindings> bindings_;  // By stage.
   std::shared_ptr<Scratch> scratch_;
   Memory seed_;
 };

@@ -1,8 +1,10 @@
 #include "engine/engine.h"
 
 #include "engine/context.h"
+#include "engine/linking.h"
 #include "engine/samples.h"
 #include "host/backend.h"
+#include "ir/programs.h"
 
 namespace kiln {
 namespace {
@@ -26,6 +28,22 @@ class Lane {
   uint64_t bit_;
 };
 
+std::unique_ptr<Backend> make_backend(const BuildOptions& options) {
+  return options.cuda ? cuda::make_backend(*options.cuda) : host::make_backend(options.threads);
+}
+
+const Signature& signature_of(const Signature& all, size_t program) {
+  return all.programs.empty() ? all : all.programs[program];
+}
+
+void merge(cuda::Code& code, cuda::Code more) {
+  more.kernels.merge(code.kernels);
+  more.tactics.merge(code.tactics);
+  more.notes.merge(code.notes);
+  more.toolkit = std::max(more.toolkit, code.toolkit);
+  code = std::move(more);
+}
+
 }  // namespace
 
 Plan optimize_and_plan(const Graph& graph, PassOptions passes, const BuildOptions& options) {
@@ -36,23 +54,39 @@ Plan optimize_and_plan(const Graph& graph, PassOptions passes, const BuildOption
   return make_plan(optimize(graph, passes), planning);
 }
 
+Plans plan_programs(const Graph& graph, const PassOptions& passes, const BuildOptions& options) {
+  Plans plans;
+  for (const Graph* program : programs_of(graph))
+    plans.of_programs.push_back(optimize_and_plan(*program, passes, options));
+  plans.whole = link_plans(plans.of_programs);
+  return plans;
+}
+
 cuda::Code build_code(const Graph& graph, const BuildOptions& options) {
-  const Plan plan = optimize_and_plan(graph, cuda::pass_options(*options.cuda->arch), options);
-  return cuda::code_for(plan, sample_sizes(Signature(graph), plan, options.profiles),
-                        *options.cuda);
+  const Plans plans = plan_programs(graph, cuda::pass_options(*options.cuda->arch), options);
+  const Signature signature(graph);
+  cuda::Code code;
+  for (size_t k = 0; const Plan& plan : plans.of_programs) {
+    const auto samples = sample_sizes(signature_of(signature, k++), plan, options.profiles);
+    merge(code, cuda::code_for(plan, samples, *options.cuda));
+  }
+  return code;
 }
 
 Engine::Engine(const Graph& graph, Allocator allocator, const BuildOptions& options)
     : signature_(graph),
       is_on_host_(!options.cuda),
       has_caching_allocator_(options.has_caching_allocator),
-      backend_(is_on_host_ ? host::make_backend(options.threads)
-                           : cuda::make_backend(*options.cuda)),
+      first_backend_(make_backend(options)),
       machine_(is_on_host_ ? Machine::host() : Machine::gpu(options.cuda->device, {})),
-      plan_(optimize_and_plan(graph, backend_->pass_options(), options)),
-      allocate_(std::move(allocator)),
-      stages_(stages_of(plan_.run)) {
-  backend_->compile(plan_, sample_sizes(signature_, plan_, options.profiles));
+      plans_(plan_programs(graph, first_backend_->pass_options(), options)),
+      allocate_(std::move(allocator)) {
+  for (const Plan& plan : plans_.of_programs) {
+    const Signature& signature = signature_of(signature_, programs_.size());
+    auto backend = first_backend_ ? std::move(first_backend_) : make_backend(options);
+    backend->compile(plan, sample_sizes(signature, plan, options.profiles));
+    programs_.push_back({signature, plan, std::move(backend), stages_of(plan.run)});
+  }
 }
 
 Engine::~Engine() {
@@ -60,7 +94,7 @@ Engine::~Engine() {
   for (const auto& [key, context] : contexts_)
     if (key.stream != load_stream_ || key.thread || constants_.is_streamed()) wait_quietly(key);
   contexts_.clear();
-  backend_.reset();
+  programs_.clear();
 }
 
 // The calls that were under way have no thread in a forked child, so they never end there.
@@ -89,9 +123,11 @@ std::unique_lock<std::shared_mutex> Engine::stop_calls() {
 void Engine::load(const Weights& weights, Stream stream, const std::function<void()>& overwrite) {
   const auto lock = stop_calls();
   if (!load_fault_) load_fault_ = machine_.allocate_fault_word();
-  Constants next(plan_, weights, constants_, machine_, allocate_);
+  Constants next(plan(), weights, constants_, machine_, allocate_);
   {
-    Preparation preparation(plan_, weights, next, *backend_, load_fault_.get(), allocate_);
+    const Program& first = programs_[0];
+    Preparation preparation(first.plan, weights, next, *first.backend, load_fault_.get(),
+                            allocate_);
     for (const auto& [other, context] : contexts_) wait_for(other);
     if (overwrite) overwrite();
     preparation.run(machine_, stream);
@@ -99,7 +135,7 @@ void Engine::load(const Weights& weights, Stream stream, const std::function<voi
   if (!next.lies_as(constants_))
     for (const auto& [other, context] : contexts_) context->reset();
   constants_ = std::move(next);
-  report_fault(load_fault_.get(), plan_.prepare);
+  report_fault(load_fault_.get(), plan().prepare);
   if (load_stream_) return;
   tune(stream);
   load_stream_ = stream;
@@ -107,7 +143,7 @@ void Engine::load(const Weights& weights, Stream stream, const std::function<voi
 
 // Streamed weights are timed as if they were resident, and one block stands in for all of them.
 void Engine::tune(Stream stream) {
-  const Ints bytes = constant_bytes(plan_);
+  const Ints bytes = constant_bytes(plan());
   int64_t largest = 0;
   for (size_t k = 0; k < bytes.size(); k++)
     if (constants_.homes[k].address) largest = std::max(largest, bytes[k]);
@@ -115,19 +151,21 @@ void Engine::tune(Stream stream) {
   Addresses addresses = constants_.addresses;
   for (size_t k = 0; k < bytes.size(); k++)
     if (constants_.homes[k].address) addresses[k] = stand_in.get();
-  backend_->tune(addresses, allocate_, stream);
+  for (const Program& program : programs_) program.backend->tune(addresses, allocate_, stream);
 }
 
-std::unique_ptr<Launcher> Engine::bind(Stage stage, const Sizes& sizes, Faults faults) const {
-  auto plain = [&](Stage part) { return backend_->bind(plan_.run, part, sizes, faults); };
+std::unique_ptr<Launcher> Engine::bind(const Program& program, Stage stage, const Sizes& sizes,
+                                       Faults faults) const {
+  const Plan& plan = program.plan;
+  auto plain = [&](Stage part) { return program.backend->bind(plan.run, part, sizes, faults); };
   if (!constants_.is_streamed()) return plain(stage);
-  return make_streaming_launcher(machine_, chunks_of(plan_, plan_.run, stage, constants_.homes),
+  return make_streaming_launcher(machine_, chunks_of(plan, plan.run, stage, constants_.homes),
                                  plain);
 }
 
 int64_t Engine::weight_bytes() const {
   int64_t sum = 0;
-  for (int64_t bytes : constant_bytes(plan_)) sum += std::max<int64_t>(bytes, 0);
+  for (int64_t bytes : constant_bytes(plan())) sum += std::max<int64_t>(bytes, 0);
   return sum;
 }
 
@@ -138,11 +176,17 @@ int64_t Engine::automatic_budget() {
 
 std::optional<cuda::Code> Engine::code() {
   const auto lock = stop_calls();
-  return is_on_host_ ? std::nullopt : std::optional(cuda::code_of(*backend_));
+  if (is_on_host_) return std::nullopt;
+  cuda::Code code;
+  for (const Program& program : programs_) merge(code, cuda::code_of(*program.backend));
+  return code;
 }
 
 std::string Engine::rebuild_note() const {
-  return is_on_host_ ? "" : cuda::rebuild_note(*backend_);
+  std::string note;
+  for (const Program& program : programs_)
+    if (!is_on_host_ && note.empty()) note = cuda::rebuild_note(*program.backend);
+  return note;
 }
 
 Context& Engine::context_for(Stream stream) {
@@ -178,20 +222,23 @@ void Engine::forget(Stream stream) noexcept {
 
 std::string Engine::describe() const {
   std::string out;
-  const Sizes sizes = hinted_sizes(plan_.run);
-  for (int i = 0; const Step& step : plan_.run) {
-    out += fmt::format("{:4} {}: {}\n", i, step.title(), backend_->tactic_name(i, sizes));
-    i++;
+  for (int k = 0; const Program& program : programs_) {
+    if (programs_.size() > 1) out += fmt::format("program {}\n", k++);
+    const Sizes sizes = hinted_sizes(program.plan.run);
+    for (int i = 0; const Step& step : program.plan.run) {
+      out += fmt::format("{:4} {}: {}\n", i, step.title(), program.backend->tactic_name(i, sizes));
+      i++;
+    }
   }
-  return out +
-         fmt::format("{} steps in each call, {} at load\n", plan_.run.size(), plan_.prepare.size());
+  return out + fmt::format("{} steps in each call, {} at load\n", programs_[0].plan.run.size(),
+                           plan().prepare.size());
 }
 
 std::string Engine::listing() const {
   std::string out;
-  for (const auto* steps : {&plan_.prepare, &plan_.run}) {
+  for (const auto* steps : {&plan().prepare, &plan().run}) {
     for (const Step& step : *steps) {
-      out += fmt::format("{} {} on buffers {}\n{}", steps == &plan_.run ? "run" : "prepare",
+      out += fmt::format("{} {} on buffers {}\n{}", steps == &plan().run ? "run" : "prepare",
                          step.title(), mapped(step.slots, [](Access a) { return a.buffer; }),
                          step.text());
     }

@@ -23,7 +23,13 @@ struct BuildOptions {
   std::vector<std::map<std::string, int64_t>> profiles;  // More sizes to tune for, by symbol.
 };
 
+// Of the graph's first program.
 Plan optimize_and_plan(const Graph& graph, PassOptions passes, const BuildOptions& options);
+struct Plans {
+  std::vector<Plan> of_programs;
+  Plan whole;  // As `link_plans` gives it.
+};
+Plans plan_programs(const Graph& graph, const PassOptions& passes, const BuildOptions& options);
 // For `options.cuda->arch`, with no GPU.
 cuda::Code build_code(const Graph& graph, const BuildOptions& options);
 
@@ -73,7 +79,8 @@ class Engine {
   int64_t weight_bytes() const;
   // As many of those bytes as leave a quarter of the device's room free.
   int64_t automatic_budget();
-  const Plan& plan() const { return plan_; }
+  // With the steps of all programs.
+  const Plan& plan() const { return plans_.whole; }
   // A prepared buffer's memory on the device. Without a budget, every load keeps the same.
   const Memory& memory_of(int buffer) const { return constants_.memory_of(buffer); }
   // The compiled kernels and the chosen tactics, for a file. The host has none.
@@ -87,8 +94,16 @@ class Engine {
 
  private:
   friend class Context;
+  struct Program {
+    const Signature& signature;
+    const Plan& plan;
+    std::unique_ptr<Backend> backend;
+    std::vector<Stage> stages;
+  };
+
   Context& context_for(Stream stream);
-  std::unique_ptr<Launcher> bind(Stage stage, const Sizes& sizes, Faults faults) const;
+  std::unique_ptr<Launcher> bind(const Program& program, Stage stage, const Sizes& sizes,
+                                 Faults faults) const;
   std::unique_lock<std::shared_mutex> stop_calls();
   void forget_calls();
   void tune(Stream stream);
@@ -97,11 +112,11 @@ class Engine {
 
   Signature signature_;
   bool is_on_host_, has_caching_allocator_;
-  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Backend> first_backend_;  // Until the first program has it.
   Machine& machine_;
-  Plan plan_;
+  Plans plans_;
+  std::vector<Program> programs_;
   Allocator allocate_;
-  std::vector<Stage> stages_;
 
   std::mutex gate_;
   std::atomic<bool> is_stopping_ = false;

@@ -16,9 +16,9 @@ constexpr uint32_t kFormat = 2;  // The newest that is read.
 constexpr int64_t kHeaderBytes = 24, kChecksumBytes = 8, kSectionAlignment = 64;
 constexpr int64_t kBlockBytes = 4 << 20, kMaxGraphBytes = 64 << 20;
 
-// A file gets the oldest version that has all its ops, so that older releases can read it.
+// A file gets the oldest version that has all its syntax, so that older releases can read it.
 uint32_t oldest_format_for(std::string_view graph) {
-  for (const char* added : {" = grouped_matmul(", " = recurrence("})
+  for (const char* added : {" = grouped_matmul(", " = recurrence(", "\nprogram\n"})
     if (graph.find(added) != graph.npos) return 2;
   return 1;
 }

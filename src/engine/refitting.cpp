@@ -194,6 +194,9 @@ Names resolve_names(const Names& given, const Names& known) {
 }
 
 Ints indexing_weights(const Graph& graph) {
+  std::set<int64_t> positions;
+  for (const auto& program : graph.later_programs)
+    for (int64_t k : indexing_weights(*program)) positions.insert(k);
   const std::vector<bool> is_constant = depends_only_on_weights(graph);
   std::vector<bool> indexes(graph.nodes.size());
   for (size_t id = graph.nodes.size(); id-- > 0;) {
@@ -206,9 +209,9 @@ Ints indexing_weights(const Graph& graph) {
         indexes[x->id] = true;
     }
   }
-  Ints positions = sequence(0, std::ssize(graph.weights));
-  std::erase_if(positions, [&](int64_t k) { return !indexes[graph.weights[k]->id]; });
-  return positions;
+  for (int64_t k = 0; k < std::ssize(graph.weights); k++)
+    if (indexes[graph.weights[k]->id]) positions.insert(k);
+  return {positions.begin(), positions.end()};
 }
 
 }  // namespace kiln

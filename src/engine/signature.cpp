@@ -1,5 +1,7 @@
 #include "engine/signature.h"
 
+#include "ir/programs.h"
+
 namespace kiln {
 namespace {
 
@@ -9,7 +11,37 @@ Port port_of(Value x) {
   return port;
 }
 
-Shape given_sizes(const Port& port) { return port.size ? Shape{*port.size} : port.shape; }
+// Makes `port` stand for `other` too. Its sizes then tell only their ranges.
+void widen(Port& port, const Port& other) {
+  auto spanning = [](Expr own, Expr more) -> Expr {
+    const Range a = own.range(), b = more.range();
+    const Range both{std::min(a.min, b.min), std::max(a.max, b.max)};
+    return both.min == both.max ? both.min : Expr::symbol("size", both, own.hint());
+  };
+  port.is_written |= other.is_written;
+  port.is_stride_sensitive |= other.is_stride_sensitive;
+  if (port.size) port.size = spanning(*port.size, *other.size);
+  for (size_t k = 0; k < port.shape.size() && port.shape.size() == other.shape.size(); k++)
+    port.shape[k] = spanning(port.shape[k], other.shape[k]);
+}
+
+[[noreturn]] void refuse(const Port& port, std::span<const int64_t> came,
+                         const std::string& detail = "") {
+  const std::string what = port.size ? fmt::format("is {}", came[0])
+                                     : fmt::format("has shape ({})", fmt::join(came, ", "));
+  fail<InputError>("input '{}' {}, but the engine accepts {}{}", port.name, what,
+                   port.accepted_shape(), detail);
+}
+
+// Removes the sizes of `port` from the front of `given`, and checks their ranges.
+std::span<const int64_t> take_sizes(const Port& port, std::span<const int64_t>& given) {
+  const Shape shape = port.sizes();
+  const std::span<const int64_t> came = given.first(shape.size());
+  given = given.subspan(shape.size());
+  for (size_t axis = 0; axis < shape.size(); axis++)
+    if (!shape[axis].range().contains(came[axis])) refuse(port, came);
+  return came;
+}
 
 std::string describe_range(Expr size) {
   const Range range = size.range();
@@ -45,29 +77,74 @@ std::string Port::accepted_shape() const {
   return fmt::format("({})", fmt::join(mapped(shape, describe_range), ", "));
 }
 
-Signature::Signature(const Graph& graph)
-    : inputs(mapped(graph.inputs, port_of)),
-      weights(mapped(graph.weights, port_of)),
-      requirements(graph.requirements) {
-  for (size_t k = 0; k < inputs.size(); k++) {
-    inputs[k].is_stride_sensitive = contains(graph.stride_sensitive, graph.inputs[k]);
-    inputs[k].is_complex = contains(graph.complex, graph.inputs[k]);
-    for (const Update& update : graph.updates)
-      inputs[k].is_written |= update.input == graph.inputs[k];
+Signature Signature::of_one_program(const Graph& graph) {
+  Signature s;
+  s.inputs = mapped(graph.inputs, port_of);
+  s.weights = mapped(graph.weights, port_of);
+  s.requirements = graph.requirements;
+  for (size_t k = 0; Port& port : s.inputs) {
+    const Value x = graph.inputs[k++];
+    port.is_stride_sensitive = contains(graph.stride_sensitive, x);
+    port.is_complex = contains(graph.complex, x);
+    for (const Update& update : graph.updates) port.is_written |= update.input == x;
   }
-  for (size_t k = 0; k < weights.size(); k++)
-    weights[k].is_complex = contains(graph.complex, graph.weights[k]);
-  for (const auto& node : graph.nodes) takes_seed |= node->op == Op::seed;
+  for (size_t k = 0; Port& port : s.weights)
+    port.is_complex = contains(graph.complex, graph.weights[k++]);
+  for (const auto& node : graph.nodes) s.takes_seed |= node->op == Op::seed;
   for (const Output& output : graph.outputs) {
-    outputs.push_back({"", output.value->dtype, output.value->shape, output.order});
-    outputs.back().is_complex = output.is_complex;
-    if (output.is_size) outputs.back().size = output.value->index[0];
+    s.outputs.push_back({"", output.value->dtype, output.value->shape, output.order});
+    s.outputs.back().is_complex = output.is_complex;
+    if (output.is_size) s.outputs.back().size = output.value->index[0];
+  }
+  return s;
+}
+
+Signature::Signature(const Graph& graph) : Signature(of_one_program(graph)) {
+  if (graph.later_programs.empty()) return;
+  requirements.clear();
+  for (const Graph* program : programs_of(graph)) {
+    const Signature& one = programs.emplace_back(of_one_program(*program));
+    for (size_t k = 0; k < inputs.size(); k++) widen(inputs[k], one.inputs[k]);
+    for (size_t k = 0; k < outputs.size(); k++) widen(outputs[k], one.outputs[k]);
+    takes_seed |= one.takes_seed;
   }
 }
 
+size_t Signature::choose(std::span<const int64_t> given) const {
+  if (programs.empty()) return solve(given), 0;
+  std::string shapes;
+  for (auto rest = given; const Port& port : inputs)
+    shapes += fmt::format("{}'{}' ({})", shapes.empty() ? "" : ", ", port.name,
+                          fmt::join(take_sizes(port, rest), ", "));
+  // The program whose branches the call takes can tell best why it fails.
+  std::string refusal = fmt::format("the engine has no program for the sizes {}", shapes);
+  int closest = 0;
+  for (size_t k = 0; k < programs.size(); k++) {
+    int closeness = 0;
+    try {
+      const Sizes sizes = programs[k].match(given);
+      auto leads_elsewhere = [&](const Requirement& r) {
+        return r.is_assumption() && sizes.knows(r.margin) && sizes(r.margin) < 0;
+      };
+      closeness = std::ranges::any_of(programs[k].requirements, leads_elsewhere) ? 1 : 2;
+      programs[k].check(sizes);
+      return k;
+    } catch (const InputError& error) {
+      if (closeness > closest) std::tie(closest, refusal) = std::pair(closeness, error.what());
+    }
+  }
+  throw InputError(refusal);
+}
+
 Sizes Signature::solve(std::span<const int64_t> given) const {
+  Sizes sizes = match(given);
+  check(sizes);
+  return sizes;
+}
+
+Sizes Signature::match(std::span<const int64_t> given) const {
   Shape expected;
-  for (const Port& port : inputs) expected = joined(std::move(expected), given_sizes(port));
+  for (const Port& port : inputs) expected = joined(std::move(expected), port.sizes());
   Sizes sizes;
   for (size_t i = 0; i < expected.size(); i++)
     if (expected[i].atom()) solve_for(expected[i], given[i], sizes);
@@ -76,46 +153,79 @@ Sizes Signature::solve(std::span<const int64_t> given) const {
       progress |= solve_for(expected[i], given[i], sizes);
 
   for (const Port& port : inputs) {
-    const Shape shape = given_sizes(port);
-    const std::span<const int64_t> came = given.first(shape.size());
-    given = given.subspan(shape.size());
-    auto refuse = [&](const std::string& detail) {
-      const std::string what = port.size ? fmt::format("is {}", came[0])
-                                         : fmt::format("has shape ({})", fmt::join(came, ", "));
-      fail<InputError>("input '{}' {}, but the engine accepts {}{}", port.name, what,
-                       port.accepted_shape(), detail);
-    };
+    const Shape shape = port.sizes();
+    const std::span<const int64_t> came = take_sizes(port, given);
     for (size_t axis = 0; axis < shape.size(); axis++) {
       if (!sizes.knows(shape[axis]))
         fail<Unsupported>("no input gives the sizes in {}, of input '{}'", shape[axis], port.name);
-      if (!shape[axis].range().contains(came[axis])) refuse("");
       for (Expr symbol : shape[axis].leaves())
-        if (!symbol.range().contains(sizes(symbol))) refuse("");
+        if (!symbol.range().contains(sizes(symbol))) refuse(port, came);
       if (sizes(shape[axis]) != came[axis])
-        refuse(fmt::format(", and axis {} must be {} here, which is {}", axis, shape[axis],
-                           sizes(shape[axis])));
+        refuse(port, came,
+               fmt::format(", and axis {} must be {} here, which is {}", axis,
+                           in_terms_of_inputs(shape[axis]), sizes(shape[axis])));
     }
   }
-  check(sizes);
   return sizes;
+}
+
+std::pair<const Port*, int64_t> Signature::place_of(Expr symbol) const {
+  for (const Port& port : inputs) {
+    if (port.size == symbol) return {&port, -1};
+    const auto found = std::ranges::find(port.shape, symbol);
+    if (found != port.shape.end()) return {&port, found - port.shape.begin()};
+  }
+  return {};
+}
+
+std::string Signature::in_terms_of_inputs(Expr size) const {
+  Substitution names;
+  for (Expr symbol : size.leaves()) {
+    const auto [port, axis] = place_of(symbol);
+    if (!port) continue;
+    const std::string name = axis < 0 ? port->name : fmt::format("{}.shape[{}]", port->name, axis);
+    names.emplace_back(symbol, Expr::symbol(name, symbol.range(), symbol.hint()));
+  }
+  std::string text = substitute(size, names).text();
+  std::erase(text, '"');
+  return text;
 }
 
 void Signature::check(const Sizes& sizes, const std::vector<Requirement>& others) const {
   for (const Requirement& r : others) {
     if (!sizes.knows(r.margin) || sizes(r.margin) >= 0) continue;
-    auto describe = [&](Expr symbol) {
-      std::string text = fmt::format("{} = {}", symbol, sizes(symbol));
-      for (const Port& port : inputs) {
-        if (port.size == symbol) return fmt::format("{} (input '{}')", text, port.name);
-        const auto axis = std::ranges::find(port.shape, symbol) - port.shape.begin();
-        if (axis < port.shape.size())
-          return fmt::format("{} (axis {} of input '{}')", text, axis, port.name);
-      }
-      return text;
-    };
-    fail<InputError>("the engine does not accept {}: {} ({} >= 0 must hold)",
-                     fmt::join(mapped(r.margin.leaves(), describe), ", "), r.reason, r.margin);
+    std::vector<std::string> culprits;
+    for (Expr symbol : r.margin.leaves()) {
+      const auto [port, axis] = place_of(symbol);
+      const int64_t value = sizes(symbol);
+      if (port && axis >= 0)
+        culprits.push_back(fmt::format("{} on axis {} of input '{}'", value, axis, port->name));
+      else if (port)
+        culprits.push_back(fmt::format("{} as input '{}'", value, port->name));
+      else if (symbol.range().max > 1)  // Otherwise it is the truth of a condition.
+        culprits.push_back(fmt::format("a computed size of {}", value));
+    }
+    if (culprits.empty()) culprits = {"these inputs"};
+    fail<InputError>("the engine does not accept {}: {}", fmt::join(culprits, " with "), r.reason);
   }
+}
+
+std::vector<std::string> Signature::conditions() const {
+  std::vector<std::string> lines;
+  for (const Port& port : inputs)
+    for (int64_t axis = 0; axis < std::ssize(port.shape); axis++)
+      if (const Expr size = port.shape[axis];
+          !size.constant() && place_of(size) != std::pair(&port, axis))
+        lines.push_back(
+            fmt::format("{}.shape[{}] == {}", port.name, axis, in_terms_of_inputs(size)));
+  for (const Requirement& r : requirements) {
+    auto is_given = [&](Expr symbol) { return place_of(symbol).first != nullptr; };
+    if (r.is_assumption() && !contains(lines, r.reason))
+      lines.push_back(r.reason);
+    else if (!r.is_assumption() && std::ranges::all_of(r.margin.leaves(), is_given))
+      lines.push_back(fmt::format("{} >= 0, so that {}", in_terms_of_inputs(r.margin), r.reason));
+  }
+  return lines;
 }
 
 void Signature::refuse_overlaps(const std::function<Span(int64_t)>& span_of) const {

@@ -294,6 +294,9 @@ struct Update {
 struct Requirement {
   Expr margin;
   std::string reason;
+
+  // Whether it comes from the sizes of a trace, so that the model itself may do without it.
+  bool is_assumption() const { return reason.find("the model was traced") != std::string::npos; }
 };
 
 struct Graph {
@@ -306,6 +309,8 @@ struct Graph {
   // reaches. A call with other strides is refused, where any other input would be copied to fit.
   Values stride_sensitive;
   Values complex;  // Inputs and weights whose last axis holds the real and the imaginary part.
+  // More programs, for sizes that this one does not accept. Passes drop them; see ir/programs.h.
+  std::vector<std::shared_ptr<const Graph>> later_programs;
 };
 
 }  // namespace kiln

@@ -2,6 +2,7 @@
 #include <list>
 
 #include "ir/builder.h"
+#include "ir/programs.h"
 #include "ir/text.h"
 #include "ir/verify.h"
 
@@ -159,8 +160,9 @@ class Parser {
   }
 
   Graph finish() {
-    if (scopes_.size() > 1) fail<InputError>("a body has no end");
-    return close_scope();
+    end_program();
+    verify_programs(*first_);
+    return std::move(*first_);
   }
 
  private:
@@ -181,6 +183,16 @@ class Parser {
     return graph;
   }
 
+  void end_program() {
+    if (scopes_.size() > 1) fail<InputError>("a body has no end");
+    if (first_)
+      first_->later_programs.push_back(std::make_shared<const Graph>(close_scope()));
+    else
+      first_ = close_scope();
+    scopes_.emplace_back();
+    symbols_.clear();
+  }
+
   void statement(const std::string& keyword) {
     Graph& graph = scope().builder.graph();
     if (keyword == "symbol") {
@@ -193,6 +205,8 @@ class Parser {
       graph.stride_sensitive.push_back(value());
     } else if (keyword == "complex") {
       graph.complex.push_back(value());
+    } else if (keyword == "program") {
+      end_program();
     } else if (keyword == "body") {
       if (scopes_.size() > kMaxNesting) fail<InputError>("bodies are nested too deeply");
       scopes_.emplace_back();
@@ -389,6 +403,7 @@ class Parser {
   }
 
   Scanner in_;
+  std::optional<Graph> first_;  // Once it has ended.
   std::list<Scope> scopes_{1};
   std::unordered_map<std::string, Expr> symbols_;
   Index variables_;  // What i0, i1, ... mean on this line.

@@ -69,6 +69,8 @@ std::string print_graph(const Graph& graph, Origins origins) {
                         atom.range.max == kMaxSize ? "" : fmt::format(" max={}", atom.range.max),
                         atom.hint);
   }
+  for (const auto& program : graph.later_programs)
+    body += "program\n" + print_graph(*program, origins);
   return head + body;
 }
 

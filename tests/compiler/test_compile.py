@@ -134,10 +134,17 @@ def test_a_branch_on_size_one(x, device, warnings):
     assert_same(shortcut(x[:1]), 2 * x[:1])
     assert not warnings()
     different = torch_kiln.compile(Alone(3.0), inputs=[Input(**ROWS)], device=device)
+    assert_same(different(x[:1]), 3 * x[:1])
+    assert_same(different(x), 2 * x)
+    assert [
+        each.engines()[0].engine.describe().count("program") for each in (shortcut, different)
+    ] == [0, 2]
+
+    program = torch_kiln.dynamo.trace(Alone(3.0), [Input(**ROWS)])
+    alone = torch_kiln.dynamo.compile(program, [Input(**ROWS)], device=device)
     assert "holds for 2 to 16 only" in warnings()[0]
     with pytest.raises(InputError, match=r"2\.\.16"):
-        different(x[:1])
-    assert_same(different(x), 2 * x)
+        alone(x[:1])
 
 
 def test_a_slice_whose_length_the_model_reads_is_refused_where_it_is_shorter(device):

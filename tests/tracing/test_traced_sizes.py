@@ -215,8 +215,10 @@ def test_such_a_model_may_take_only_multiples(device):
 @pytest.mark.parametrize("is_typical", [lambda n: n == 12, lambda n: n > 11])
 def test_a_smaller_size_does_not_stand_in_if_it_takes_another_branch(is_typical, device):
     model = Function(lambda x: x + 1 if is_typical(x.size(0)) else x - 1)
+    check(model, device, [(12,), (3,), (11,)])
     with pytest.raises((UserError, ValueError), match=r"constant \(12\)|static shape of 12"):
-        torch_kiln.compile(model, inputs=[spanning([(12,), (3,)])], device=device)
+        program = torch_kiln.dynamo.trace(model, inputs := [spanning([(12,), (3,)])])
+        torch_kiln.dynamo.compile(program, inputs, device=device)
 
 
 def assert_refuses_other(compiled, function, device, traced, other):
@@ -226,14 +228,12 @@ def assert_refuses_other(compiled, function, device, traced, other):
         compiled(torch.randn(other, device=device))
 
 
-def test_a_branch_that_a_shape_rule_has_decided_is_checked(device):
+def test_a_branch_that_a_shape_rule_has_decided_has_both_sides(device):
     def by_halves(x):
         half = x[::2].contiguous().t().contiguous()
         return half * 2 if half.size(1) != 1 else half
 
-    inputs = [spanning([(6, 3), (2, 3)])]
-    compiled = torch_kiln.compile(Function(by_halves), inputs=inputs, device=device, **WHOLE)
-    assert_refuses_other(compiled, by_halves, device, (6, 3), (2, 3))
+    check(Function(by_halves), device, [(6, 3), (2, 3), (3, 3)])
 
 
 def test_a_number_that_a_script_passes_is_checked(device):
@@ -316,11 +316,8 @@ def test_a_saved_program_is_not_held_to_the_guards_of_shape_rules(device):
 @pytest.mark.parametrize(
     "is_single", [lambda x: x.size(0) * x.size(1) == 1, lambda x: x.shape[:2] == (1, 1)]
 )
-def test_a_branch_on_two_sizes_being_one_is_refused_only_there(is_single, device):
+def test_a_branch_on_two_sizes_being_one_has_both_sides(is_single, device):
     def scaled(x):
         return x * 2 if is_single(x) else x * 3
 
-    inputs = [spanning([(3, 4, 5), (1, 1, 1)])]
-    compiled = torch_kiln.compile(Function(scaled), inputs=inputs, device=device, **WHOLE)
-    for fine in (1, 4, 1), (3, 1, 1):
-        assert_refuses_other(compiled, scaled, device, fine, (1, 1, 5))
+    check(Function(scaled), device, [(3, 4, 5), (1, 1, 1), (1, 4, 1), (3, 1, 1), (1, 1, 5)])

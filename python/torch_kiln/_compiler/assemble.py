@@ -13,10 +13,11 @@ import torch
 from torch import fx
 
 from .._common.settings import CompilationSettings, allows_tf32, engine_options
+from .._core import Graph
 from .._graph.aliasing import Aliasing
 from .._graph.capture import Capture, graph_module
 from .._graph.nodes import calls_of, device_of
-from .._lowering.lower import lower, number_holder
+from .._lowering.lower import Lowered, lower, number_holder
 from .._lowering.reproducer import lowering_script
 from .._pytorch.internals import is_contiguous_or_false, memory_of
 from .._pytorch.meta_fixes import is_mistaken_assertion
@@ -24,7 +25,7 @@ from .._runtime.borrowing_engine import BorrowingEngine
 from .._runtime.cache import Cache
 from .._runtime.debug_hooks import leaving_reproducer
 from .._runtime.engine import READ, SIZE, WRITTEN, EngineModule, make_spec
-from .._runtime.module import is_reserved
+from .._runtime.module import WHOLE_ENGINE, is_reserved
 from .partition import Segment
 
 aten = torch.ops.aten
@@ -64,10 +65,20 @@ class Assembler:
         if self.capture.is_fragment:
             self.add(0, Segment(True, calls_of(graph)))
             return
-        owned = [n for n in graph.find_nodes(op="placeholder") if n.name in self.capture.owned]
-        inputs = self.capture.inputs + [node for node in owned if node.users]
         outputs = graph.output_node().all_input_nodes
-        self._add_engine("_run_on_acc_0", calls_of(graph), inputs, outputs)
+        self._add_engine(WHOLE_ENGINE, calls_of(graph), self._inputs_of_whole(), outputs)
+
+    def lower_whole(self, outputs: Sequence[fx.Node | int]) -> tuple[Graph, list[fx.Node]]:
+        """Lowers the graph as `add_whole` would, but with these outputs. Also gives its weights."""
+        inputs = self._inputs_of_whole()
+        lowered = self._lower(calls_of(self.capture.gm.graph), inputs, outputs, False)
+        return lowered.graph, [inputs[position] for position in lowered.weights]
+
+    def _inputs_of_whole(self) -> list[fx.Node]:
+        placeholders = self.capture.gm.graph.find_nodes(op="placeholder")
+        return self.capture.inputs + [
+            node for node in placeholders if node.name in self.capture.owned and node.users
+        ]
 
     def add(self, index: int, segment: Segment) -> None:
         inputs, outputs = segment.inputs(), segment.outputs()
@@ -146,24 +157,8 @@ class Assembler:
         checks_for: fx.GraphModule | None = None,
     ) -> tuple[torch.nn.Module, list[fx.Node]]:
         """Returns an engine, and the nodes whose values each call passes to it."""
-        tf32_matmul, tf32_conv, tf32_rnn = allows_tf32(self.settings)
         keeps_strides = self.capture.is_fragment or not self.is_whole
-        is_live = self.capture.is_fragment and not self.settings.freeze_weights
-        part = self._extract(nodes, inputs, outputs)
-        with leaving_reproducer(lambda: lowering_script(part)):
-            lowered = lower(
-                part,
-                weights={node.name for node in inputs if self._is_weight(node)},
-                names=self.capture.names,
-                ranges=self.capture.ranges,
-                tf32_matmul=tf32_matmul,
-                tf32_conv=tf32_conv,
-                tf32_rnn=tf32_rnn,
-                max_depth=self.settings.autocast_max_depth_of_reduction,
-                eager_strides=keeps_strides,
-                weights_in_place=is_live,
-                checks_for=checks_for,
-            )
+        lowered = self._lower(nodes, inputs, outputs, keeps_strides, checks_for)
         passed = [inputs[position] for position in lowered.inputs]
         weights = [inputs[position] for position in lowered.weights]
         writes = set().union(*(self.aliasing.writes.get(node, ()) for node in nodes))
@@ -179,7 +174,7 @@ class Assembler:
         if self.capture.profiles:
             options["profiles"] = self.capture.profiles
         if self.capture.is_fragment:
-            options["live_weights"] = is_live
+            options["live_weights"] = self._has_live_weights
             engine = BorrowingEngine(lowered.graph, kinds, self.device, options, cache)
             return engine, passed + weights
         takes = [node.meta["val"] for node in passed]
@@ -199,11 +194,40 @@ class Assembler:
             self.places[self._name(node.name)].append(f"{name}.{attribute}")
         return module, passed
 
+    @property
+    def _has_live_weights(self) -> bool:
+        return self.capture.is_fragment and not self.settings.freeze_weights
+
+    def _lower(
+        self,
+        nodes: Sequence[fx.Node],
+        inputs: Sequence[fx.Node],
+        outputs: Sequence[fx.Node | int],
+        keeps_strides: bool,
+        checks_for: fx.GraphModule | None = None,
+    ) -> Lowered:
+        tf32_matmul, tf32_conv, tf32_rnn = allows_tf32(self.settings)
+        part = self._extract(nodes, inputs, outputs)
+        with leaving_reproducer(lambda: lowering_script(part)):
+            return lower(
+                part,
+                weights={node.name for node in inputs if self._is_weight(node)},
+                names=self.capture.names,
+                ranges=self.capture.ranges,
+                tf32_matmul=tf32_matmul,
+                tf32_conv=tf32_conv,
+                tf32_rnn=tf32_rnn,
+                max_depth=self.settings.autocast_max_depth_of_reduction,
+                eager_strides=keeps_strides,
+                weights_in_place=self._has_live_weights,
+                checks_for=checks_for,
+            )
+
     def _name(self, placeholder: str) -> str:
         return self.capture.names.get(placeholder, placeholder)
 
     def _extract(
-        self, nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]
+        self, nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node | int]
     ) -> fx.GraphModule:
         graph = fx.Graph()
         copies = {}
@@ -212,7 +236,7 @@ class Assembler:
             copies[node].meta = dict(node.meta)
         for node in itertools.filterfalse(is_mistaken_assertion, nodes):
             copies[node] = graph.node_copy(node, lambda n: copies.get(n) or graph.node_copy(n))
-        graph.output(tuple(copies[node] for node in outputs))
+        graph.output(fx.map_arg(tuple(outputs), copies.__getitem__))
         return graph_module(self.capture.gm, graph)
 
     def _call(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,15 +18,16 @@ from .._frontend.exported_program import capture_program
 from .._graph.aliasing import Aliasing
 from .._graph.capture import Capture
 from .._graph.nodes import calls_of, device_of, list_ops, op_name
-from .._graph.signature import Example
+from .._graph.signature import Example, Signature
 from .._lowering.lower import unsupported_nodes
 from .._precision.autocast import calibrated, mark_float32_ops
 from .._precision.quantize import quantized
 from .._precision.sparsity import mark_sparse
 from .._runtime.debug_hooks import note_module
-from .._runtime.derived_tensors import find_dependents
+from .._runtime.derived_tensors import Dependent, find_dependents
 from .._runtime.interface import Interface
 from .._runtime.module import CompiledModule
+from .._runtime.weight_encoding import WeightEncoding
 from .._tracing.contiguous_calls import guard_strides
 from .._tracing.training_mode import warn_of_training
 from ..logging import _logger
@@ -39,28 +40,72 @@ class IncompleteCompilation(Unsupported, AssertionError):
     """`require_full_compilation` cannot be met. Torch-TensorRT raises AssertionError for that."""
 
 
+@dataclasses.dataclass
+class Prepared:
+    """A program that is ready to be lowered. The other fields are those of an `Interface`."""
+
+    capture: Capture
+    signature: Signature
+    settings: CompilationSettings
+    fingerprint: str
+    kept_wide: str
+    constants: list[str]
+    codings: Sequence[WeightEncoding]
+    sparse: list[tuple[str, int]]
+    dependents: list[Dependent]
+
+
+def prepare(
+    program: torch.export.ExportedProgram,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    settings: CompilationSettings,
+) -> Prepared:
+    """Captures, calibrates and quantizes a program."""
+    capture, signature = capture_program(program, args, kwargs, settings)
+    settings, kept_wide = calibrated(capture, signature, settings)
+    fingerprint, given = capture.identity(), set(capture.owned)
+    dependents = find_dependents(program, capture)
+    guard_strides(capture, program)
+    quantization = quantized(capture, signature, settings)
+    capture, codings = quantization.capture, quantization.codings
+    derived = {name for each in codings for name in each.names()}
+    ranges = [capture.names[key] for key in capture.owned if key not in given]
+    return Prepared(
+        capture,
+        signature,
+        settings.without_calibration(),
+        fingerprint,
+        kept_wide="\n".join(filter(None, (kept_wide, quantization.report))),
+        constants=[
+            *program.constants,
+            *(name for name in ranges if name not in derived),
+            *(name for x in codings if x.weight in program.constants for name in x.names()),
+        ],
+        codings=codings,
+        sparse=list(mark_sparse(capture)) if settings.sparse_weights else [],
+        dependents=dependents,
+    )
+
+
 def compile_program(
     program: torch.export.ExportedProgram,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     settings: CompilationSettings,
 ) -> CompiledModule:
-    device = resolve_device(settings.device)
-    capture, signature = capture_program(program, args, kwargs, settings)
-    settings, kept_wide = calibrated(capture, signature, settings)
-    fingerprint, given = capture.identity(), set(capture.owned)
-    dependents = find_dependents(program, capture)
+    resolve_device(settings.device)  # Fails before the slow part, if it does.
     warn_of_training(program)
-    guard_strides(capture, program)
-    quantization = quantized(capture, signature, settings)
-    capture, settings = quantization.capture, settings.without_calibration()
-    sparse = list(mark_sparse(capture)) if settings.sparse_weights else []
-    derived = {name for each in quantization.codings for name in each.names()}
-    ranges = [capture.names[key] for key in capture.owned if key not in given]
+    return build(prepare(program, args, kwargs, settings))
+
+
+def build(prepared: Prepared) -> CompiledModule:
+    capture, settings = prepared.capture, prepared.settings
+    device = resolve_device(settings.device)
     built = assemble(capture, settings, device)
     inputs = capture.inputs
     interface = Interface(
-        signature,
+        prepared.signature,
         device,
         input_devices=[built.placed(device_of(node)) for node in inputs],
         written=[k for k, node in enumerate(inputs) if built.aliasing.is_written(node)],
@@ -71,23 +116,14 @@ def compile_program(
             autocast_excluded_ops=list(map(op_name, settings.autocast_excluded_ops or ())),
         ),
         weights=built.places,
-        fingerprint=fingerprint,
+        fingerprint=prepared.fingerprint,
         fallbacks=built.fallbacks,
-        kept_wide="\n".join(filter(None, (kept_wide, quantization.report))),
-        constants=[
-            *program.constants,
-            *(name for name in ranges if name not in derived),
-            *(
-                name
-                for x in quantization.codings
-                if x.weight in program.constants
-                for name in x.names()
-            ),
-        ],
-        codings=quantization.codings,
-        sparse=sparse,
+        kept_wide=prepared.kept_wide,
+        constants=prepared.constants,
+        codings=prepared.codings,
+        sparse=prepared.sparse,
         zeroed_state=[name for name, x in built.attributes.items() if _is_zeroed_state(name, x)],
-        dependents=dependents,
+        dependents=prepared.dependents,
     )
     if not built.is_whole and not settings.dryrun:
         interface.checked = [

@@ -22,12 +22,10 @@ from .._runtime.cache import Cache, manifest_of
 from .._runtime.derived_tensors import Dependent
 from .._runtime.engine import WRITTEN, EngineModule, library_dirs, open_program, read_spec
 from .._runtime.interface import Interface
-from .._runtime.module import CompiledModule
+from .._runtime.module import WHOLE_ENGINE, CompiledModule
 from .._runtime.weight_encoding import WeightEncoding
 from .migration import MISSING_FROM_DESCRIPTION, MISSING_FROM_REFIT_RULES
 from .structures import LoadedSignature, dump, leaf_paths, restore
-
-_ENGINE = "_run_on_acc_0"
 
 
 def write_engine(
@@ -49,7 +47,7 @@ def write_engine(
             cache = Cache.of(interface.settings).arguments()
             code.append(_core.code_for(file, arch, library_dirs(), **cache))
 
-    paths = [f"{_ENGINE}.{name}" for name in engine.weight_names] + state
+    paths = [f"{WHOLE_ENGINE}.{name}" for name in engine.weight_names] + state
     positions = {path: position for position, path in enumerate(paths)}
     manifest = manifest_of(file.graph, read_spec(engine.spec)["options"], code)
     manifest.state = range(len(interface.examples), len(engine.kinds))
@@ -92,7 +90,7 @@ def _only_engine(module: CompiledModule) -> tuple[EngineModule, list[str], list[
     calls = graph.find_nodes(op="call_module")
     others = [n for n in graph.nodes if n.op == "call_function" and n.target != operator.getitem]
     placeholders = graph.find_nodes(op="placeholder")
-    is_one = not others and [each.target for each in calls] == [_ENGINE]
+    is_one = not others and [each.target for each in calls] == [WHOLE_ENGINE]
     if not is_one or list(map(unmoved, calls[0].args[: len(placeholders)])) != placeholders:
         raise _core.Unsupported(
             "a .kiln file holds one engine, but part of this module runs in PyTorch. Save it as "
@@ -175,7 +173,7 @@ def read_engine(
     missing = [k for k in file.missing() if k < count]
     engine = EngineModule(file.graph, weights, spec, device, cache, file, missing)
     file.require_unchanged()
-    paths = [f"{_ENGINE}.{name}" for name in engine.weight_names] + state
+    paths = [f"{WHOLE_ENGINE}.{name}" for name in engine.weight_names] + state
     examples = [
         Example(dtype and getattr(torch, dtype), tuple(sizes), tuple(varying))
         for dtype, sizes, varying in described["examples"]
@@ -204,7 +202,7 @@ def read_engine(
         missing_state=[paths[k] for k in file.missing() if k >= count],
     )
     graph = _graph(order, state, len(manifest.outputs), results)
-    attributes = {_ENGINE: engine, **dict(zip(state, buffers, strict=True))}
+    attributes = {WHOLE_ENGINE: engine, **dict(zip(state, buffers, strict=True))}
     return CompiledModule(attributes, graph, interface)
 
 
@@ -257,7 +255,7 @@ def _graph(
     inputs = {k: graph.placeholder(f"input_{k}") for k in order}
     operands = [inputs[k] for k in sorted(inputs)]
     operands += [graph.create_node("get_attr", name) for name in state]
-    made = [call := graph.call_module(_ENGINE, tuple(operands))]
+    made = [call := graph.call_module(WHOLE_ENGINE, tuple(operands))]
     if outputs != 1:
         made = [graph.call_function(operator.getitem, (call, k)) for k in range(outputs)]
     graph.output(tuple(made[each[0]] if isinstance(each, list) else each for each in results))

@@ -106,6 +106,7 @@ def save(
     output_format: str | None = None,
     targets: Sequence[str] = (),
     weights: bool | None = None,
+    allow_missing_sizes: bool = False,
     pickle_protocol: int = 2,
     inductor_configs: Mapping[str, Any] | None = None,
     **others: Any,
@@ -126,13 +127,15 @@ def save(
             need not be in this machine.
         weights: False leaves the weights and the state out of a .kiln file, for a later `refit` to
             supply. True stores them even if the module was compiled with `strip_engine_weights`.
+        allow_missing_sizes: Saves a module that builds some of its declared sizes only when they
+            come. The saved one refuses those that have not come yet.
         pickle_protocol: Passed to `torch.export.save`.
         inductor_configs: Passed to AOTInductor.
         others: Torch-TensorRT's arguments about tracing, such as `inputs`. They are not needed.
 
     Raises:
         Unsupported: The format cannot hold the module. For example, "kiln" cannot hold ops that run
-            in PyTorch.
+            in PyTorch, and no format can build missing sizes.
         ValueError: An argument does not apply to the format, or `module` is a plain program or
             TorchScript and the format is not its own.
         TypeError: A keyword is unknown.
@@ -163,6 +166,12 @@ def save(
             raise ValueError(f"a {kind} cannot be saved as '{output_format}'")
         saved: Any = module
     else:
+        if compiled._missing_sizes and not allow_missing_sizes:
+            raise Unsupported(
+                f"the saved module would refuse some sizes: {compiled._missing_sizes.describe()}\n"
+                "  Call the module with the sizes that you need, and pass "
+                "allow_missing_sizes=True. Or declare a smaller range."
+            )
         if output_format == "kiln":
             with replacing(file_path) as file:
                 return write_engine(compiled, file.write, targets=targets, weights=weights)

@@ -21,6 +21,7 @@ from .._graph.storage_offsets import traced_offsets
 from .._pytorch.guards import recover_guards
 from .._pytorch.internals import assume, pytree
 from .._pytorch.sizes import Range
+from .._tracing.export_module import COMPARES_SIZES
 from .._tracing.zero_one_sizes import LEAST_SIZES
 from ..logging import _logger
 from .flatten import Flattener, uses_vmap
@@ -114,6 +115,7 @@ def _ranges(program: ExportedProgram, capture: Capture, axes: Sequence[_Axis]) -
     }
     excluded = program.graph_module.meta.get(LEAST_SIZES, {})
     bounds = {s: (excluded.get(str(s), low), high) for s, (low, high) in bounds.items()}
+    is_alone = COMPARES_SIZES not in program.graph_module.meta
     hints = {}
     for node in capture.inputs:
         example = node.meta["val"]
@@ -123,7 +125,7 @@ def _ranges(program: ExportedProgram, capture: Capture, axes: Sequence[_Axis]) -
     for name, spec, axis, size in axes:
         low, opt, high = (shape[axis] for shape in spec._bounds())
         symbol = size.node.expr if isinstance(size, torch.SymInt) else None
-        if symbol is None and (low, high) != (size, size):
+        if is_alone and symbol is None and (low, high) != (size, size):
             raise ValueError(
                 f"input '{name}' is given sizes {low} to {high} on axis {axis}, but the program "
                 f"was exported for {size} only.\n  Export it with that axis in dynamic_shapes."
@@ -138,7 +140,7 @@ def _ranges(program: ExportedProgram, capture: Capture, axes: Sequence[_Axis]) -
             max(low, least) if least > 1 or str(symbol) in excluded else low,
             min(high, most),
         )
-        if bounds[symbol] != (low, high):
+        if is_alone and bounds[symbol] != (low, high):
             _logger.warning(
                 "Input '%s' is given sizes %d to %d on axis %d, but the model as traced holds for "
                 "%d to %d only, so the engine refuses the rest.",

@@ -178,7 +178,8 @@ def _saturates_e4m3() -> bool:
 def _declare_input(lowering: _core.Lowering, sizes: Sizes, name: str, example: Any) -> Any:
     if isinstance(example, torch.Tensor):
         meta = describe_tensor(example)
-        return lowering.input(name, meta, [sizes.of_input(size) for size in example.shape])
+        shape = [sizes.of_input(n, f"{name}.shape[{k}]") for k, n in enumerate(example.shape)]
+        return lowering.input(name, meta, shape)
     if isinstance(example, (int, torch.SymInt)) and not isinstance(example, bool):
-        return lowering.size_input(name, sizes.of_input(example))
+        return lowering.size_input(name, sizes.of_input(example, name))
     raise _core.Unsupported(f"'{name}' is a {type(example).__name__}, not a tensor or an int")

@@ -114,9 +114,9 @@ class NodeLowering:
 
     def assume(self, guard: sympy.Basic) -> None:
         """Makes each call check `guard`, unless it concerns the sizes of another segment."""
-        reason = f"the model was traced assuming {guard}"
+        reason = f"the model was traced assuming {self._sizes.describe(guard)}"
         try:
-            self._lowering.require(self._sizes.convert(guard), reason)
+            self._lowering.require(self._sizes.convert_condition(guard), reason)
         except _core.Unsupported:
             try:
                 arguments = [self._number(guard), reason]

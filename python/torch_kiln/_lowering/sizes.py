@@ -11,8 +11,9 @@ import sympy
 import torch
 
 from .. import _core
-from .._pytorch.guards import guards_of
+from .._pytorch.guards import describe_guard, guards_of
 from .._pytorch.sizes import UNKNOWN_SIZE, Range, is_static, traced_value
+from .float_conditions import with_integers
 
 
 def _fold(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -56,6 +57,8 @@ class Sizes:
     def __init__(self, examples: Iterable[Any], ranges: Mapping[str, Range]) -> None:
         self._ranges = ranges
         self._known: dict[sympy.Basic, _core.Size] = {}
+        self._bounds: dict[sympy.Basic, tuple[int, int]] = {}
+        self._names: dict[sympy.Basic, str] = {}
         self._shape_env: Any = None
         self.traced: list[tuple[_core.Size, int]] = []
 
@@ -73,11 +76,13 @@ class Sizes:
             if term.is_Symbol and term not in self._known:
                 self._add_symbol(term, self._shape_env.backed_var_to_val.get(term))
 
-    def of_input(self, size: int | torch.SymInt) -> _core.Size:
+    def of_input(self, size: int | torch.SymInt, name: str) -> _core.Size:
+        """`name` is how messages call the size."""
         if is_static(size):
             return _core.Size(traced_value(size))
         assert isinstance(size, torch.SymInt)
         self._shape_env = size.node.shape_env
+        self._names.setdefault(size.node.expr, name)
         try:
             return self.convert(size.node.expr)
         except _core.Unsupported:
@@ -102,6 +107,20 @@ class Sizes:
         """The guards on the symbols. `of_rules` includes those of PyTorch's shape rules."""
         return guards_of(self._shape_env, of_rules) if self._shape_env else ()
 
+    def convert_condition(self, condition: sympy.Basic) -> _core.Size:
+        """As `convert`, also for most conditions that go through floats."""
+        try:
+            return self.convert(condition)
+        except _core.Unsupported:
+            if (restated := with_integers(condition, self._bounds)) is None:
+                raise
+        if restated in (sympy.true, sympy.false):
+            return _core.Size(0 if restated else -1)
+        return self.convert(restated)
+
+    def describe(self, guard: sympy.Basic) -> str:
+        return describe_guard(self._shape_env, guard, self._names)
+
     def fixing(self, guard: sympy.Basic) -> sympy.Basic | None:
         """The condition that `guard`'s symbols keep their traced values, if all are known here."""
         values = self._shape_env.backed_var_to_val
@@ -113,6 +132,8 @@ class Sizes:
         name = expr.name if expr.is_Symbol else f"d{len(self._known)}"
         low, high, hint = self._ranges.get(name) or self._range_of(expr, traced)
         symbol = self._known[expr] = _core.Size.symbol(name, low, high, hint)
+        if traced is not None and expr.is_Symbol and low is not None and high is not None:
+            self._bounds[expr] = low, high
         if traced is not None:
             self.traced.append((symbol, int(traced)))
         return symbol

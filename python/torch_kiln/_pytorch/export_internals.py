@@ -10,9 +10,12 @@ from unittest import mock
 
 import torch
 from torch import fx
+from torch._dynamo.exc import Unsupported as TracerUnsupported
 from torch._dynamo.exc import UserError, UserErrorType
 from torch._guards import TracingContext
+from torch._subclasses import fake_tensor
 from torch.export import _trace
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._sympy.numbers import int_oo
 
 __all__ = ["UserError", "int_oo"]
@@ -21,6 +24,18 @@ __all__ = ["UserError", "int_oo"]
 def is_constraint_violation(error: UserError) -> bool:
     """Whether export failed because the model fixes or bounds a size that was to vary."""
     return error.error_type is UserErrorType.CONSTRAINT_VIOLATION
+
+
+def is_tracers_failure(error: Exception) -> bool:
+    """Whether export failed for a limit of its own, and not because the model raised."""
+    return isinstance(error, UserError | TracerUnsupported | GuardOnDataDependentSymNode)
+
+
+@contextlib.contextmanager
+def without_logs() -> Iterator[None]:
+    """Keeps the shape rules from logging the errors that they also raise."""
+    with mock.patch.object(fake_tensor.log, "disabled", True):
+        yield
 
 
 def export(

@@ -14,7 +14,7 @@ import functools
 import inspect
 import re
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 from unittest import mock
@@ -33,7 +33,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils._sympy.functions import Mod, PythonMod
 
-from .._common.source_files import is_pytorchs
+from .._common.source_files import is_pytorchs, line_of
+from .._core import portable_source
+from .size_expressions import as_python
 
 # Where in PyTorch a guard is made. These files hold shape rules and decompositions.
 _RULES = re.compile(
@@ -48,6 +50,8 @@ _BRANCHES = re.compile(r"/_dynamo/(variables/|symbolic_convert\.py)")
 
 # Conditions that the model depends on, although their guards were made in a shape rule.
 _binding: weakref.WeakKeyDictionary[ShapeEnv, dict[Any, None]] = weakref.WeakKeyDictionary()
+# The model's line that evaluated each condition.
+_lines: weakref.WeakKeyDictionary[ShapeEnv, dict[Any, str]] = weakref.WeakKeyDictionary()
 
 
 def guards_of(env: ShapeEnv, of_rules: bool) -> Iterator[sympy.Basic]:
@@ -74,6 +78,15 @@ def guards_of(env: ShapeEnv, of_rules: bool) -> Iterator[sympy.Basic]:
 def bind(env: ShapeEnv, conditions: Iterable[sympy.Basic]) -> None:
     """Adds conditions that engines must check, wherever they came from."""
     _binding.setdefault(env, {}).update(dict.fromkeys(conditions))
+
+
+def describe_guard(env: ShapeEnv, guard: sympy.Basic, names: Mapping[Any, str]) -> str:
+    """The guard as Python, with the symbols under these names, and the line that made it."""
+    text = str(guard)
+    with contextlib.suppress(Exception):  # PyTorch prints only some functions.
+        text = as_python(guard, names).replace("torch.sym_", "")
+    lines = (line for asked, line in _lines.get(env, {}).items() if env.replace(asked) == guard)
+    return f"{text}, at {portable_source(line)}" if (line := next(lines, None)) else text
 
 
 def _path_of(guard: Any) -> str:
@@ -137,7 +150,8 @@ def noting_questions() -> Iterator[Questions]:
             asked.has_fixed |= path.endswith(_EXTREME)
             asked.conditions.append(expr)
             if condition.hint is not None and env._maybe_evaluate_static(expr, axioms=()) is None:
-                bind(env, [expr if answer else sympy.Not(expr)])
+                bind(env, [held := expr if answer else sympy.Not(expr)])
+                _lines.setdefault(env, {}).setdefault(held, line_of(inspect.currentframe()))
         return answer
 
     def noting_fixed(fix: Callable[..., Any]) -> Callable[..., Any]:

@@ -199,9 +199,11 @@ class EngineModule(torch.nn.Module):
         given = weights(() if missing else self.engine.packed())
         self.weight_names = [f"weight_{index}" for index in range(len(given))]
         self._start(given)
-        if file and (note := self.engine.rebuild_note()):
+        is_extended = file and file.graph.program_count() < graph.program_count()
+        if file and not is_extended and (note := self.engine.rebuild_note()):
             _logger.warning("%s", note)
-        code = [*(file.manifest().code if file else ()), None if missing else self.engine.code()]
+        kept = file.manifest().code if file and not is_extended else ()
+        code = [*kept, None if missing else self.engine.code()]
         program = tensor_of(program_of(graph, options, code), device)
         self.register_buffer("program", program, persistent=False)
         _engines[program.untyped_storage()] = self.engine, self.run
@@ -366,6 +368,12 @@ def _run_fake(
 ) -> list[torch.Tensor]:
     read = read_spec(spec)
     given = _interleave(read["inputs"], state, inputs, sizes)
+    # A program whose outputs have other ranks than the first one's is known by its fixed sizes.
+    for fixed, outputs in read.get("other_ranks", ()):
+        if not fixed:
+            raise _core.Unsupported("the ranks of this module's results depend on a branch")
+        if all(type(n := given[k].shape[axis]) is int and n == size for k, axis, size in fixed):
+            return empty_outputs(outputs, given, program.device)
     return empty_outputs(read["outputs"], given, program.device)
 
 

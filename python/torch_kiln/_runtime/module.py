@@ -6,7 +6,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import fx
@@ -17,11 +17,24 @@ from .._graph.signature import Signature
 from .._model_state.follower import Follower, Slot
 from .._model_state.snapshot import Snapshot
 from .._pickles import reduced
+from ..logging import _logger
 from .engine import EngineModule, Run, is_being_traced
 from .fx_pickle import PackedModule
 from .interface import Interface
 from .moving import move
 from .refit_gate import Gate
+
+# The name of the only child, in a module that is one engine.
+WHOLE_ENGINE = "_run_on_acc_0"
+
+
+class MissingSizes(Protocol):
+    """Builds programs for the sizes in the declared range that a module has none for yet."""
+
+    def provide(self, module: CompiledModule, inputs: Sequence[Any]) -> None:
+        """Makes the module accept these flat inputs, if they are of such sizes."""
+
+    def describe(self) -> str: ...
 
 
 class _StructuredCodeGen(fx.graph.CodeGen):
@@ -49,6 +62,8 @@ class CompiledModule(fx.GraphModule):
     _gate: Gate
     # Set if it shares state with the model that it was compiled from.
     _follower: Follower | None = None
+    _missing_sizes: MissingSizes | None = None
+    _is_refitted = False
     _flat_forward: Callable[..., tuple[Any, ...]]
 
     def __init__(self, root: Any, graph: fx.Graph, interface: Interface) -> None:
@@ -90,6 +105,8 @@ class CompiledModule(fx.GraphModule):
             interface.require_state()
         given = interface.signature.flatten(args, kwargs)
         inputs = interface.moved(given) if interface.needs_moving(given) else given
+        if (missing := self._missing_sizes) and not is_being_traced():
+            missing.provide(self, inputs)
         if self._follower and not is_being_traced():
             self._follower.before_call()
         if interface.checker is not None and not is_being_traced():
@@ -111,6 +128,8 @@ class CompiledModule(fx.GraphModule):
         calls = self.graph.find_nodes(op="call_module")
         if len(calls) != 1 or not signature.is_flat or self._interface.missing_state:
             return None
+        if self._missing_sizes:
+            return None
         engine, count = self.get_submodule(calls[0].target), len(placeholders)
         if not isinstance(engine, EngineModule) or list(calls[0].args[:count]) != placeholders:
             return None
@@ -126,11 +145,16 @@ class CompiledModule(fx.GraphModule):
 
     def _note_refit(self, names: Collection[str]) -> None:
         interface = self._interface
+        vars(self)["_is_refitted"] = True
         if interface.missing_state:
             brought = {path for name in names for path in interface.weights[name]}
             missing = [path for path in interface.missing_state if path not in brought]
             vars(self)["_interface"] = dataclasses.replace(interface, missing_state=missing)
             self.recompile()
+
+    def _set_missing_sizes(self, missing: MissingSizes | None) -> None:
+        vars(self)["_missing_sizes"] = missing
+        self.recompile()
 
     def _state(self) -> dict[str, str]:
         """Maps the model's name of each tensor that calls write to the attribute that holds it."""
@@ -166,14 +190,23 @@ class CompiledModule(fx.GraphModule):
         return fx.GraphModule(self, copy.deepcopy(self.graph))
 
     def __copy__(self) -> CompiledModule:
-        twin = _from_plain(self._plain(), self._interface)
+        twin = self._copied(self._plain(), self._interface)
         vars(twin)["_gate"] = self._gate  # They share their weights.
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModule:
-        return _from_plain(*copy.deepcopy((self._plain(), self._interface), memo))
+        return self._copied(*copy.deepcopy((self._plain(), self._interface), memo))
+
+    def _copied(self, plain: fx.GraphModule, interface: Interface) -> CompiledModule:
+        twin = CompiledModule(plain, plain.graph, interface)
+        if self._missing_sizes:
+            vars(twin)["_is_refitted"] = self._is_refitted
+            twin._set_missing_sizes(copy.copy(self._missing_sizes))
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._missing_sizes:
+            _logger.warning("The pickle will refuse some sizes: %s", self._missing_sizes.describe())
         return reduced("CompiledModule", PackedModule(self), self._interface.portable())
 
 
@@ -207,10 +240,6 @@ def compiled_module_of(module: Any) -> CompiledModule:
             f"not a {type(module).__name__}"
         )
     return found
-
-
-def _from_plain(plain: fx.GraphModule, interface: Interface) -> CompiledModule:
-    return CompiledModule(plain, plain.graph, interface)
 
 
 def _with_state(run: Run, slots: Sequence[Slot], follower: Follower | None) -> Run:

@@ -6,6 +6,8 @@ An output is null for an int, or [dtype, sizes, order of the axes in memory]. A 
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -61,6 +63,46 @@ def describe_outputs(
     return [describe(each) if isinstance(each, torch.Tensor) else None for each in outputs]
 
 
+def common_outputs(
+    described: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Any]
+) -> list[Any] | None:
+    """Makes `described` hold for another program too, which has these example inputs and outputs.
+
+    A size on which they differ counts as decided by data. If a rank differs, it gives None.
+    """
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # It imports sympy.
+
+    def common(size: Any, example: Any, name: str) -> Any:
+        with contextlib.suppress(LookupError):
+            if statically_known_true(_decode(size, inputs, _undecided) == example):
+                return size
+        return ["data", name]
+
+    result = copy.deepcopy(list(described))
+    for k, (each, example) in enumerate(zip(result, outputs, strict=True)):
+        if each and len(each[1]) != example.dim():
+            return None
+        for axis, size in enumerate(each[1] if each else ()):
+            each[1][axis] = common(size, example.shape[axis], f"{k}.{axis}")
+    return result
+
+
+def _undecided(name: str) -> Any:
+    raise LookupError(name)
+
+
+def _decode(size: Any, inputs: Sequence[Any], from_data: Callable[[str], Any]) -> Any:
+    if isinstance(size, int):
+        return size
+    kind, *operands = size
+    if kind == "data":
+        return from_data(*operands)
+    if kind == "input":
+        position, axis = operands
+        return inputs[position] if axis is None else inputs[position].shape[axis]
+    return functools.reduce(_FUNCTIONS[kind], (_decode(x, inputs, from_data) for x in operands))
+
+
 def empty_outputs(
     described: Sequence[Any], inputs: Sequence[Any], device: torch.device
 ) -> list[torch.Tensor]:
@@ -70,19 +112,8 @@ def empty_outputs(
     def from_data(_name: str) -> torch.SymInt:
         return torch.library.get_ctx().new_dynamic_size()
 
-    def decode(size: Any) -> Any:
-        if isinstance(size, int):
-            return size
-        kind, *operands = size
-        if kind == "data":
-            return from_data(*operands)
-        if kind == "input":
-            position, axis = operands
-            return inputs[position] if axis is None else inputs[position].shape[axis]
-        return functools.reduce(_FUNCTIONS[kind], map(decode, operands))
-
     def empty(dtype: str, sizes: list[Any], order: list[int]) -> torch.Tensor:
-        shape = list(map(decode, sizes))
+        shape = [_decode(size, inputs, from_data) for size in sizes]
         return torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device=device)
 
     return [

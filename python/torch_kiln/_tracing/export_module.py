@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -31,6 +32,18 @@ from .zero_one_sizes import exclude_tiny_sizes
 # A program, and the conditions that the model decided, if they are known.
 _Trace = tuple[ExportedProgram, Sequence[Any] | None]
 
+# In a program's metadata, if other programs may serve the rest of the declared range: whether the
+# model asked if two sizes of its inputs are equal.
+COMPARES_SIZES = "kiln_compares_sizes"
+
+
+class Case(enum.Enum):
+    """Which part of the declared range a program is for."""
+
+    ONLY = enum.auto()  # All of it, so no size that is to vary may become static.
+    FIRST = enum.auto()  # As much as can be around the typical shapes.
+    LATER = enum.auto()  # Exactly the typical shapes, and whatever else that trace holds for.
+
 
 def export_module(
     module: torch.nn.Module,
@@ -41,6 +54,7 @@ def export_module(
     default_dtype: torch.dtype = torch.float32,
     eager: torch.nn.Module | None = None,
     stands_in: bool = False,
+    case: Case = Case.ONLY,
 ) -> ExportedProgram:
     """Exports `module` for inputs that are tensors or `Input`s, nested in any way.
 
@@ -55,21 +69,33 @@ def export_module(
     def examples_of(shapes: Sequence[Any]) -> list[Any]:
         return [_example(*pair, default_dtype, device) for pair in zip(leaves, shapes, strict=True)]
 
-    def trace(shapes: Sequence[Any]) -> _Trace:
+    def trace(shapes: Sequence[Any], kind: Any = Dim.DYNAMIC) -> _Trace:
         examples, dynamic = examples_of(shapes), ShapesCollection()
         for leaf, example in zip(leaves, examples, strict=True):
             if isinstance(leaf, Input):
                 dynamic[example] = {
-                    axis: Dim.DYNAMIC(min=low, max=max(high, 3))
+                    axis: kind(min=low, max=max(high, 3))
                     for axis, (low, _, high) in enumerate(zip(*leaf._bounds(), strict=True))
-                    if low != high
+                    if low != high and example.shape[axis] > 1
                 }
         given = structure.unflatten(examples)
         varying = dynamic.dynamic_shapes(module, *given) if is_dynamic else None
         return _trace(module, given, varying, strict, stands_in)
 
+    def trace_case() -> _Trace:
+        if case is Case.LATER:
+            return trace([x._bounds()[1] if isinstance(x, Input) else () for x in leaves], Dim.AUTO)
+        try:
+            return _trace_for_typical_sizes(trace, leaves)
+        except UserError as error:
+            if case is Case.ONLY or not is_constraint_violation(error):
+                raise
+        return trace(_shapes(leaves, lambda _, opt, __: opt), Dim.AUTO)
+
     with _for_inference(module):
-        program, asked = _trace_for_typical_sizes(trace, leaves)
+        program, asked = trace_case()
+        if is_dynamic and case is not Case.ONLY:
+            program.graph_module.meta[COMPARES_SIZES] = any(map(_compares_sizes, asked or ()))
         if is_dynamic:
             exclude_tiny_sizes(
                 program,
@@ -79,6 +105,11 @@ def export_module(
                 lambda shapes: structure.unflatten(examples_of(shapes)),
             )
     return program
+
+
+def _compares_sizes(condition: Any) -> bool:
+    is_equality = isinstance(condition, sympy.Eq | sympy.Ne)
+    return is_equality and len(condition.free_symbols) > 1
 
 
 def export_examples(
