@@ -135,6 +135,7 @@ def by_orientation(_, x):
     "body, low, typical, high",
     [
         (by_orientation, (1, 1), (6, 4), (7, 9)),
+        (lambda _, x: x * len(x) if x.shape[0] == x.shape[1] else x, (2, 2), (4, 4), (6, 6)),
         (lambda _, x: x.squeeze(), (1, 1), (3, 4), (3, 4)),
         (lambda _, x: x * 2 if x.shape[0] == 1 else x * 3, (1, 2), (1, 2), (5, 2)),
         (lambda _, x: x[:, :3].sum(1) * x[:, :3].shape[1], (2, 1), (2, 5), (2, 6)),
@@ -157,13 +158,14 @@ def test_a_case_of_one_size_is_found_in_a_long_range():
     check(fast, model, "cpu", [(700_000,), (700_001,), (700_002,)])
 
 
-def test_sizes_that_the_model_refuses_name_its_line(warnings):
+@pytest.mark.parametrize("strict", [False, True])
+def test_sizes_that_the_model_refuses_name_its_line(strict, warnings):
     def body(_, x):
         if x.shape[0] % 4:
             raise ValueError("not a multiple of four")
         return x + 1
 
-    fast = build(Net(body), "cpu", between((4,), (8,), (16,)))
+    fast = build(Net(body), "cpu", between((4,), (8,), (16,)), strict=strict)
     assert not warnings() and graph_of(fast).program_count() == 1
     line = body.__code__.co_firstlineno + 1
     with pytest.raises(

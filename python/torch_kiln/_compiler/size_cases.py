@@ -29,7 +29,7 @@ from .._runtime.module import WHOLE_ENGINE, CompiledModule
 from .._runtime.refit_gate import refitting
 from .._runtime.weight_changes import stamp_of
 from .._tracing.checked_tracer import paths_of_state
-from .._tracing.export_module import COMPARES_SIZES, Case, export_module
+from .._tracing.export_module import COMPARES_SIZES, IS_ONE_CASE, Case, export_module
 from .._tracing.training_mode import warn_of_training
 from ..logging import _logger
 from .more_programs import Extension, Results, refusal_of
@@ -55,7 +55,7 @@ def compile_module(
     prepared = prepare(program, args, kwargs, settings)
     module = build(prepared)
     state = paths_of_state(model, program, module)
-    if COMPARES_SIZES in program.graph_module.meta and not settings.dryrun:
+    if program.graph_module.meta[IS_ONE_CASE] and not settings.dryrun:
         declared = _Declared(args, kwargs, prepared, program)
         _mark_varying(module, declared)
         if module._interface.checker is None:

@@ -21,7 +21,7 @@ from .._graph.storage_offsets import traced_offsets
 from .._pytorch.guards import recover_guards
 from .._pytorch.internals import assume, pytree
 from .._pytorch.sizes import Range
-from .._tracing.export_module import COMPARES_SIZES
+from .._tracing.export_module import IS_ONE_CASE
 from .._tracing.zero_one_sizes import LEAST_SIZES
 from ..logging import _logger
 from .flatten import Flattener, uses_vmap
@@ -115,7 +115,7 @@ def _ranges(program: ExportedProgram, capture: Capture, axes: Sequence[_Axis]) -
     }
     excluded = program.graph_module.meta.get(LEAST_SIZES, {})
     bounds = {s: (excluded.get(str(s), low), high) for s, (low, high) in bounds.items()}
-    is_alone = COMPARES_SIZES not in program.graph_module.meta
+    is_alone = not program.graph_module.meta.get(IS_ONE_CASE)
     hints = {}
     for node in capture.inputs:
         example = node.meta["val"]

@@ -28,6 +28,8 @@ def is_constraint_violation(error: UserError) -> bool:
 
 def is_tracers_failure(error: Exception) -> bool:
     """Whether export failed for a limit of its own, and not because the model raised."""
+    if str(error).startswith("Observed exception"):  # How Dynamo reports the model's.
+        return False
     return isinstance(error, UserError | TracerUnsupported | GuardOnDataDependentSymNode)
 
 

@@ -23,7 +23,7 @@ import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
+from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx.experimental.sym_node import SymNode
@@ -33,7 +33,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils._sympy.functions import Mod, PythonMod
 
-from .._common.source_files import is_pytorchs, line_of
+from .._common.source_files import is_pytorchs, is_the_models, line_of
 from .._core import portable_source
 from .size_expressions import as_python
 
@@ -130,6 +130,11 @@ class Questions:
     # Whether it turned a size into a plain number, as `int` and `min` of floats do.
     has_fixed: bool = False
 
+    def compare_sizes(self) -> bool:
+        """Whether one asks if several sizes are equal."""
+        equalities = (x for each in self.conditions for x in each.atoms(sympy.Eq, sympy.Ne))
+        return any(len(each.free_symbols) > 1 for each in equalities)
+
 
 @contextlib.contextmanager
 def noting_questions() -> Iterator[Questions]:
@@ -151,7 +156,7 @@ def noting_questions() -> Iterator[Questions]:
             asked.conditions.append(expr)
             if condition.hint is not None and env._maybe_evaluate_static(expr, axioms=()) is None:
                 bind(env, [held := expr if answer else sympy.Not(expr)])
-                _lines.setdefault(env, {}).setdefault(held, line_of(inspect.currentframe()))
+                _lines.setdefault(env, {}).setdefault(held, _models_line())
         return answer
 
     def noting_fixed(fix: Callable[..., Any]) -> Callable[..., Any]:
@@ -180,6 +185,14 @@ def noting_questions() -> Iterator[Questions]:
         mock.patch.object(ShapeEnv, "_refine_ranges", narrowed),
     ):
         yield asked
+
+
+def _models_line() -> str:
+    """Dynamo interprets the model, whose frames are then not on Python's stack."""
+    frames = [x for x in TracingContext.extract_stack() if is_the_models(x.filename)]
+    return (
+        f"{frames[-1].filename}:{frames[-1].lineno}" if frames else line_of(inspect.currentframe())
+    )
 
 
 def _asker(env: Any) -> str:

@@ -32,8 +32,9 @@ from .zero_one_sizes import exclude_tiny_sizes
 # A program, and the conditions that the model decided, if they are known.
 _Trace = tuple[ExportedProgram, Sequence[Any] | None]
 
-# In a program's metadata, if other programs may serve the rest of the declared range: whether the
-# model asked if two sizes of its inputs are equal.
+# In a program's metadata: whether other programs may serve the rest of the declared range.
+IS_ONE_CASE = "kiln_is_one_case"
+# And whether the model asked if two sizes are equal.
 COMPARES_SIZES = "kiln_compares_sizes"
 
 
@@ -94,8 +95,7 @@ def export_module(
 
     with _for_inference(module):
         program, asked = trace_case()
-        if is_dynamic and case is not Case.ONLY:
-            program.graph_module.meta[COMPARES_SIZES] = any(map(_compares_sizes, asked or ()))
+        program.graph_module.meta[IS_ONE_CASE] = is_dynamic and case is not Case.ONLY
         if is_dynamic:
             exclude_tiny_sizes(
                 program,
@@ -105,11 +105,6 @@ def export_module(
                 lambda shapes: structure.unflatten(examples_of(shapes)),
             )
     return program
-
-
-def _compares_sizes(condition: Any) -> bool:
-    is_equality = isinstance(condition, sympy.Eq | sympy.Ne)
-    return is_equality and len(condition.free_symbols) > 1
 
 
 def export_examples(
@@ -215,11 +210,14 @@ def _trace(
             program = export(strict=False)
         replace_stand_ins(program.graph_module)
         noted.note_in(program)
+        program.graph_module.meta[COMPARES_SIZES] = asked.compare_sizes()
         return program
 
     def strictly() -> ExportedProgram:
-        with noting_questions():
-            return export(strict=True)
+        with noting_questions() as questions:
+            program = export(strict=True)
+        program.graph_module.meta[COMPARES_SIZES] = questions.compare_sizes()
+        return program
 
     def with_dynamo() -> Any:
         """Only Dynamo follows a size through `len`, `int` and `math`, and takes `x[:tensor]`."""
