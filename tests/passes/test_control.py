@@ -151,7 +151,7 @@ def test_a_loop_reads_sizes_until_its_condition_fails(oracle, device):
         for k in range(first, 3000, 700) if first else ():
             a, b = b, a + int((x * x)[:k].cumsum(0).sum())
         assert run(x, torch.tensor(first)) == [a, b]
-    with pytest.raises(_core.InputError, match="m = 4001: the prefix fits"):
+    with pytest.raises(_core.InputError, match="size of 4001: the prefix fits"):
         run(x, torch.tensor(4001))
 
 

@@ -128,7 +128,7 @@ def _for_inference(module: torch.nn.Module) -> Iterator[None]:
 def _device_of(module: torch.nn.Module, leaves: Sequence[Any]) -> torch.device | None:
     """Where the model runs. It may have tensors elsewhere that it never uses, or moves itself."""
     given = [x.device for x in leaves if isinstance(x, torch.Tensor) and x.dim()]
-    held = [x.device for x in (*module.parameters(), *module.buffers()) if x.dim()]
+    held = [x.device for x in (*module.parameters(), *module.buffers()) if x.dim() or x.is_cuda]
     choices = [each for each in given if each in held] + held or given
     return min(choices, key=lambda each: (each.type == "meta", each.type == "cpu"), default=None)
 
