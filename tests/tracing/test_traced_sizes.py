@@ -4,6 +4,7 @@ import io
 import math
 
 import pytest
+import sympy
 import torch
 import torch.nn.functional as F
 from torch._dynamo.exc import UserError
@@ -321,3 +322,18 @@ def test_a_branch_on_two_sizes_being_one_has_both_sides(is_single, device):
         return x * 2 if is_single(x) else x * 3
 
     check(Function(scaled), device, [(3, 4, 5), (1, 1, 1), (1, 4, 1), (3, 1, 1), (1, 1, 5)])
+
+
+def test_windows_of_a_padded_image_need_no_slow_algebra(device, monkeypatch):
+    def through_windows(x):
+        n, c, h, w = x.shape
+        x = F.pad(x, (0, -w % 4, 0, -h % 4))
+        rows, columns = x.size(2) // 4, x.size(3) // 4
+        windows = x.view(n, c, rows, 4, columns, 4).permute(0, 2, 4, 3, 5, 1).reshape(-1, 16, c)
+        image = windows.softmax(1).view(-1, rows, columns, 4, 4, c).permute(0, 5, 1, 3, 2, 4)
+        return image.reshape(-1, c, 4 * rows, 4 * columns)[..., :h, :w]
+
+    simplified, simplify = [], sympy.simplify
+    monkeypatch.setattr(sympy, "simplify", lambda x: simplified.append(x) or simplify(x))
+    check(Function(through_windows), device)
+    assert not simplified

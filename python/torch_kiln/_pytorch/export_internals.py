@@ -18,12 +18,16 @@ from torch.export import _trace
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._sympy.numbers import int_oo
 
+from .quick_views import quick_views
+
 __all__ = ["UserError", "int_oo"]
 
 
-def is_constraint_violation(error: UserError) -> bool:
+def is_constraint_violation(error: Exception) -> bool:
     """Whether export failed because the model fixes or bounds a size that was to vary."""
-    return error.error_type is UserErrorType.CONSTRAINT_VIOLATION
+    if isinstance(error, UserError):
+        return error.error_type is UserErrorType.CONSTRAINT_VIOLATION
+    return "conflicts between user-specified ranges" in str(error)
 
 
 def is_tracers_failure(error: Exception) -> bool:
@@ -59,7 +63,7 @@ def export(
             shapes = {name: by_name[name] for name in arguments}
         return make_constraints(mode, gm, arguments, shapes, *rest)
 
-    with mock.patch.object(_trace, "make_constraints", with_each_once):
+    with mock.patch.object(_trace, "make_constraints", with_each_once), quick_views():
         return torch.export.export(
             module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict
         )

@@ -88,7 +88,7 @@ def export_module(
             return trace([x._bounds()[1] if isinstance(x, Input) else () for x in leaves], Dim.AUTO)
         try:
             return _trace_for_typical_sizes(trace, leaves)
-        except UserError as error:
+        except (UserError, ValueError) as error:
             if case is Case.ONLY or not is_constraint_violation(error):
                 raise
         return trace(_shapes(leaves, lambda _, opt, __: opt), Dim.AUTO)
@@ -162,7 +162,7 @@ def _trace_for_typical_sizes(trace: Callable[[Any], _Trace], leaves: Sequence[An
     typical = _shapes(leaves, lambda _, opt, __: opt)
     try:
         return trace(typical)
-    except UserError as error:
+    except (UserError, ValueError) as error:
         if not is_constraint_violation(error):
             raise
         nearest = _shapes(leaves, lambda _, opt, high: min(opt, high - 1))
