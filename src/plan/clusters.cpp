@@ -1,5 +1,6 @@
 // Goes through the graph in order. Each anchor starts a cluster. Each group is fused into a cluster
 // that produces one of its operands if it can be, and otherwise starts a cluster of its own.
+#include "plan/chains.h"
 #include "plan/fusion.h"
 
 namespace kiln::planning {
@@ -131,6 +132,20 @@ class Clusterer {
     note_write(draft, group.target, producers);
   }
 
+  bool has_many_bulky(const Group& group) const {
+    std::set<Value> seen{group.value};
+    int count = 0;
+    for (Values pending{group.value}; !pending.empty();) {
+      Value x = pending.back();
+      pending.pop_back();
+      if (grouping_.in_memory[x->id] && x != group.target) continue;
+      count += is_bulky(*x);
+      for (Value operand : x->in)
+        if (seen.insert(operand).second) pending.push_back(operand);
+    }
+    return count >= kManyBulky;
+  }
+
   // The clusters that the group waits for. A scatter's updates also wait for the copy of its base.
   Drafts producers_of(const Group& group) const {
     Drafts producers = group.scatters ? writers_[group.target->id] : Drafts();
@@ -139,6 +154,7 @@ class Clusterer {
   }
 
   bool may_fuse(const Group& group) const {
+    if (has_many_bulky(group)) return false;
     // The scatter goes on to change that copy, so no step may take it for the final value.
     const bool copies_base = group.target->op == Op::scatter && !group.scatters;
     // Other steps may still have to read the input's old value.

@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "ir/rewrite.h"
+#include "plan/chains.h"
 #include "plan/planner.h"
 
 namespace kiln::planning {
@@ -229,7 +230,7 @@ class Grouper {
 
   // Passes a use of x on to the elements of its operands that it needs.
   void use_operands(Value x, Use use) {
-    use.depth++;
+    use.depth += is_bulky(*x) ? kLengthOfBulky : 1;
     if (x->op == Op::view || x->op == Op::pad || x->op == Op::gather) {
       Use source = use;
       source.index = at(x->index, x->shape, use.index);

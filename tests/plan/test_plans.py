@@ -218,6 +218,17 @@ def test_a_gate_on_a_large_image_scales_the_filters(gate, device):
     assert ("f16[2, 9216, 8]" in built.nodes("matmul")[-1]) == (gate != torch.exp)
 
 
+def test_no_loop_of_a_long_chain_has_many_sines(device):
+    def chain(x):
+        for _ in range(60):
+            x = x.sin() + 0.1
+        return x
+
+    built = Built(Module(chain), torch.randn(4, 16), device=device).agrees()
+    counts = [step["text"].count("sin") for step in built.plan()["steps"]]
+    assert sum(counts) >= 60 and max(counts) < 25
+
+
 def test_a_long_chain_is_cut_into_loops():
     lines = [f"%{k + 1} = {('sin', 'tanh')[k % 2]}(%{k}) f32[4]" for k in range(10_000)]
     text = "\n".join(['%0 = input() f32[4] name="x"', *lines, "output %10000"])
