@@ -8,9 +8,12 @@ DType integer_of_size(int bytes) {
   return bytes == 1 ? DType::u8 : bytes == 2 ? DType::i16 : bytes == 4 ? DType::i32 : DType::i64;
 }
 
-// bfloat16 is the upper half of float32.
+// bfloat16 is the upper half of float32. A fused loop may not have rounded it yet, so this does.
 Val to_bits(Val x) {
-  if (x.dtype() == DType::bf16) return map(Fn::shr, to_bits(x.widen()), 16).cast(DType::i16);
+  if (x.dtype() == DType::bf16) {
+    const Val wide = to_bits(x.widen()), to_nearest_even = (map(Fn::shr, wide, 16) & 1) + 0x7fff;
+    return map(Fn::shr, wide + where(is_nan(x.widen()), 0, to_nearest_even), 16).cast(DType::i16);
+  }
   return is_float(x.dtype()) ? map(Fn::bitcast, x) : x.cast(integer_of_size(byte_size(x.dtype())));
 }
 
@@ -34,6 +37,30 @@ Val regrouped(Val x, int bytes) {
   const Val pieces = x.reshape(joined(shape, {ratio})).cast(type) & ((int64_t{1} << 8 * from) - 1);
   return map(Fn::shl, pieces, shifts.cast(type)).sum({last + 1}).reshape(shape);
 }
+
+Val bits_as(Val x, DType dtype) { return regrouped(to_bits(x), byte_size(dtype)); }
+
+class Reinterpretation : public Mirror {
+ public:
+  explicit Reinterpretation(Tensor source) : source_(std::move(source)), seen_(source_.read()) {}
+
+  Val current(Val stored) const override {
+    const Val now = source_.read();
+    if (now.node() == seen_.node()) return stored;
+    return from_bits(bits_as(now, stored.dtype()), stored.dtype());
+  }
+
+  // A float or a bool may not keep every pattern of bits, so the other elements are the source's.
+  void write_back(Val value, Val changed) override {
+    const Val bits = where(changed, to_bits(value), bits_as(source_.read(), value.dtype()));
+    source_.write(from_bits(bits_as(bits, source_.dtype()), source_.dtype()));
+    seen_ = source_.read();
+  }
+
+ private:
+  Tensor source_;
+  Val seen_;  // What the source held when the storage last agreed with it.
+};
 
 Tensor window_on(const Tensor& x, const Call& c) {
   const Arg& offset = c["storage_offset"];
@@ -79,8 +106,8 @@ Tensor reinterpreted(const Tensor& x, DType dtype) {
   for (DType type : {x.dtype(), dtype})
     if (type == DType::f16 || is_float8(type))
       fail<Unsupported>("it looks at the bits of {}", long_name(type));
-  const Tensor result(from_bits(regrouped(to_bits(x.read()), byte_size(dtype)), dtype));
-  x.storage().has_twin = result.storage().has_twin = true;
+  const Tensor result(from_bits(bits_as(x.read(), dtype), dtype));
+  result.storage().mirror = std::make_shared<Reinterpretation>(x);
   return result;
 }
 

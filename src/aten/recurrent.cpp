@@ -183,16 +183,72 @@ std::vector<Weights> weights_of(const Call& c, int64_t count) {
   });
 }
 
+// Where the rows of a packed sequence lie among steps[T, B, D]. Each direction meets a sequence
+// first and its padding afterwards, so for the backward one the sequences end at the last step.
+class Packing {
+ public:
+  Packing(Val batch_sizes, Expr rows, Expr batch, int64_t directions) {
+    Builder& b = batch_sizes.builder();
+    const Expr steps = batch_sizes.size(0);
+    const Val member = iota(b, batch).placed(1, 3), backward = iota(b, directions).placed(2, 3);
+    const Val lengths = (member < batch_sizes.placed(0, 3)).cast(DType::i64).sum({0});
+    const Val shift = backward * (lengths.like_size(steps) - lengths);
+    const Val ends = batch_sizes.scan(Fn::add, 0), starts = ends - batch_sizes;
+
+    const Val time = iota(b, steps).placed(0, 3) - shift;
+    is_inside_ = (time >= 0) & (time < lengths);
+    row_ = where(is_inside_, starts.placed(0, 3).take_along(0, maximum(time, 0)) + member, 0);
+    last_ = where(eq(backward, 0), lengths - 1, shift);
+
+    const Val row = iota(b, rows), own_time = insertion_points(ends, row, true);
+    member_ = (row - starts.take_along(0, own_time)).unsqueeze(1);
+    step_ = own_time.unsqueeze(1) + shift.squeeze({0}).take_along(0, member_);
+  }
+
+  // gates[rows, D, G * H] -> [T, B, D, G * H]. In the padding an LSTM's input gate is shut and its
+  // forget gate open, so its last memory is that of the sequence's end.
+  Val spread(Val gates, Cell cell) const {
+    constexpr double kSaturating = 30000;  // It fits float16.
+    Val filler = gates.like(0);
+    if (cell == Cell::lstm) {
+      const Val column = iota(gates.builder(), gates.size(2));
+      const Val is_input_gate = column < column.like_size(gates.size(2) / 4);
+      filler = where(is_input_gate, gates.like(-kSaturating), kSaturating);
+    }
+    return where(is_inside_.unsqueeze(3), gates.unsqueeze(0).take_along(1, row_.unsqueeze(3)),
+                 filler);
+  }
+
+  // outputs[T, B, D, H] -> [rows, D, H]
+  Val packed(Val outputs) const {
+    const Shape shape{step_.size(0), outputs.size(2), outputs.size(3)};
+    const Index i = axes_of(shape);
+    return gather(outputs, shape, {0, 0, i[1], i[2]}, {0, 1},
+                  {step_.unsqueeze(2), member_.unsqueeze(2)});
+  }
+
+  // outputs[T, B, D, H] -> [B, D, H]
+  Val last_of(Val outputs) const { return outputs.take_along(0, last_.unsqueeze(3)).squeeze({0}); }
+
+ private:
+  Val is_inside_, row_;  // [T, B, D]
+  Val last_;             // [1, B, D]
+  Val step_, member_;    // [rows, D] and [rows, 1]
+};
+
 Args layers(const Call& c) {
-  if (c["batch_sizes"]) fail<Unsupported>("packed sequences are not supported");
   const int64_t depth = c["num_layers"].integer(), directions = c["bidirectional"].flag() ? 2 : 1;
   const Vals initial = operands(c, c["hx"].list());
   const std::vector<Weights> weights = weights_of(c, depth * directions);
   const bool is_batch_first = c["batch_first"].flag();
   const double dropout = c["train"].flag() ? c["dropout"].real() : 0;
   Val x = c.as(c[0], c.dtype());
-  const Expr steps = x.size(is_batch_first ? 1 : 0), batch = x.size(is_batch_first ? 0 : 1);
+  const bool is_packed = c["batch_sizes"].is_tensor();
+  const Expr steps = (is_packed ? c["batch_sizes"].val() : x).size(is_batch_first ? 1 : 0);
+  const Expr batch = is_packed ? initial[0].size(1) : x.size(is_batch_first ? 0 : 1);
   c.builder().require_le(1, steps, "a recurrent layer takes at least one step");
+  std::optional<Packing> packing;
+  if (is_packed) packing.emplace(c["batch_sizes"].val(), x.size(0), batch, directions);
 
   std::vector<Vals> finals(initial.size());
   for (int64_t first = 0; first < depth * directions; first += directions) {
@@ -200,7 +256,8 @@ Args layers(const Call& c) {
       x = dropped(c, x.widen(), dropout, x.shape()).first.narrow(x.dtype());
     const Layer layer(c, sublist(weights, first, first + directions));
     // The matmul takes the rows as they lie, so a batch-first input needs no copy.
-    Val gates = layer.from_input(x);
+    Val gates = packing ? packing->spread(layer.from_input(x.unsqueeze(0)).squeeze({0}), cell_of(c))
+                        : layer.from_input(x);
     if (first == 0 && is_batch_first) gates = gates.move_axis(0, 1);
     Vals state = mapped(initial, [&](Val all) {
       return all.slice(0, first, directions)
@@ -208,7 +265,10 @@ Args layers(const Call& c) {
           .broadcast({batch, directions, all.size(2)});
     });
     const Val outputs = layer.run(gates, state);
-    x = outputs.reshape({steps, batch, outputs.size(3) * directions});
+    const Expr width = outputs.size(3) * directions;
+    x = packing ? packing->packed(outputs).reshape({x.size(0), width})
+                : outputs.reshape({steps, batch, width});
+    if (packing) state[0] = packing->last_of(outputs);
     for (size_t part = 0; part < state.size(); ++part)
       finals[part].push_back(state[part].move_axis(1, 0));
   }

@@ -117,9 +117,86 @@ Val nearest(const Call& c, bool is_centered) {
   return gather(x, shape, index, axes, positions);
 }
 
+// The taps of one axis, as [results, taps]. Those that do not count have the weight 0.
+struct Filter {
+  Val position, weight, counts;
+};
+
+// When shrinking, the filter widens to cover all that a result stands for.
+Filter antialiasing_filter(const Call& c, const Scaling& s, Val step, bool is_cubic) {
+  const DType type = step.dtype();
+  const int64_t radius = is_cubic ? 2 : 1;
+  const bool aligns_corners = c["align_corners"].flag();
+  if (aligns_corners) step = step * step.like_size(min(s.to - 1, 1));
+  const Val width = maximum(step, 1);
+  const Val center = (iota(c.builder(), s.to).cast(type).unsqueeze(1) + 0.5) * step;
+  const Expr widest = ceil_div(s.from, aligns_corners ? max(s.to - 1, 1) : s.to);
+  const Expr count = min(2 * radius * widest + 1, s.from);
+  const Val point =
+      maximum(floor(center - width * radius + 0.5), 0) + iota(c.builder(), count).cast(type);
+  const Val d = abs((point - center + 0.5) / width);
+  const Val counts = (d < radius) & (point < point.like_size(s.from));
+  const Val weight =
+      where(counts, is_cubic ? where(d < 1, cubic_near(d, -0.5), cubic_far(d, -0.5)) : 1 - d, 0);
+  return {s.confined(point), weight / weight.sum({1}), counts};
+}
+
+// The two or four taps around each result. Those beyond an edge are added to the one on it.
+Filter plain_filter(const Call& c, const Scaling& s, Val step, bool is_cubic) {
+  const Val i = iota(c.builder(), s.to).cast(DType::f64).unsqueeze(1);
+  const Val point = c["align_corners"].flag() ? i * step : (i + 0.5) * step - 0.5;
+  const Taps taps = taps_around(is_cubic ? point : maximum(point, 0), is_cubic);
+  const Val position = s.confined(taps[0].position) + iota(c.builder(), std::ssize(taps));
+  Val weight = i.like(0);
+  for (const Tap& tap : taps)
+    weight = weight + where(eq(s.confined(tap.position), position), tap.weight, 0);
+  return {s.confined(position), weight, {}};
+}
+
+// A filter's table, placed to meet x with one more axis for the taps.
+Val along(Val table, int64_t axis, int64_t rank) {
+  const Shape shape = replaced(joined(Shape(rank, 1), {table.size(1)}), axis, table.size(0));
+  return table.reshape(shape);
+}
+
+// Eager filters bytes in fixed point: the weights get as many fraction bits as keep the largest
+// within an int16, and at most 22. Each axis rounds to bytes again.
+Val filtered_bytes(Val x, int64_t axis, const Filter& filter) {
+  constexpr int64_t kMostBits = 22;
+  const int64_t rank = x.rank();
+  const Val one = constant(x.builder(), 1, DType::i32);
+  const Val largest = filter.weight.reduce(Fn::max, {0, 1}).reshape({});
+  const Val scales = map(Fn::shl, one, iota(x.builder(), kMostBits).cast(DType::i32) + 1);
+  const Val fits = largest * scales.cast(DType::f64) + 0.5 < 32768;
+  const Val bits = fits.cast(DType::i32).sum({0}).reshape({}), unit = map(Fn::shl, one, bits);
+  const Val scaled = filter.weight * unit.cast(DType::f64);
+  const Val weight = (scaled + map(Fn::copysign, 0.5, scaled)).cast(DType::i32);
+
+  const Val values = x.unsqueeze(rank).take_along(axis, along(filter.position, axis, rank));
+  const Val total = (values.cast(DType::i32) * along(weight, axis, rank)).sum({rank});
+  const Val rounded = map(Fn::shr, total.squeeze({rank}) + map(Fn::shr, unit, 1), bits);
+  return clamp(rounded, 0, 255).cast(DType::u8);
+}
+
+Val resized_bytes(const Call& c, bool is_cubic, bool antialiases) {
+  Val x = c[0].val();
+  const std::vector<Scaling> all = scalings(c, x);
+  for (auto s = all.rbegin(); s != all.rend(); ++s) {
+    if (s->from == s->to) continue;
+    // An axis that keeps its size is left alone, whatever its factor.
+    Val step = s->step(c, DType::f64);
+    if (s->factor) step = where(eq(step.like_size(s->change()), 0), 1, step);
+    const Filter filter = antialiases ? antialiasing_filter(c, *s, step, is_cubic)
+                                      : plain_filter(c, *s, step, is_cubic);
+    x = filtered_bytes(x, s->axis, filter);
+  }
+  return x;
+}
+
 Val interpolated(const Call& c, bool is_cubic) {
   const Val x = c[0].val();
-  if (!is_float(x.dtype())) fail<Unsupported>("integers are interpolated only by 'nearest'");
+  if (x.dtype() == DType::u8 && x.rank() == 4) return resized_bytes(c, is_cubic, false);
+  if (!is_float(x.dtype())) fail<Unsupported>("only floats and bytes are interpolated");
   const DType type = compute_type(x.dtype());
   const std::vector<Scaling> all = scalings(c, x);
   const Shape shape = resized_shape(x, all);
@@ -139,27 +216,17 @@ Val interpolated(const Call& c, bool is_cubic) {
   });
 }
 
-// When shrinking, the filter widens to cover all that a result stands for.
 Val antialiased(const Call& c, bool is_cubic) {
+  if (c.dtype() == DType::u8) return resized_bytes(c, is_cubic, true);
   Val x = c.wide(c[0]);
-  if (!is_float(x.dtype())) fail<Unsupported>("integers are interpolated only by 'nearest'");
-  const int64_t rank = x.rank(), radius = is_cubic ? 2 : 1;
+  if (!is_float(x.dtype())) fail<Unsupported>("only floats and bytes are interpolated");
+  const int64_t rank = x.rank();
   const std::vector<Scaling> all = scalings(c, x);
   for (auto s = all.rbegin(); s != all.rend(); ++s) {
-    Val step = s->step(c, x.dtype());
-    if (c["align_corners"].flag()) step = step * step.like_size(min(s->to - 1, 1));
-    const Val width = maximum(step, 1), center = (s->steps(c, x.dtype(), rank + 1) + 0.5) * step;
-    const Expr widest =
-        c["align_corners"].flag() ? ceil_div(s->from, max(s->to - 1, 1)) : ceil_div(s->from, s->to);
-    const Expr count = min(2 * radius * widest + 1, s->from);
-    const Val point =
-        maximum(floor(center - width * radius + 0.5), 0) + iota(c.builder(), count).cast(x.dtype());
-    const Val d = abs((point - center + 0.5) / width);
-    Val weight = is_cubic ? where(d < 1, cubic_near(d, -0.5), cubic_far(d, -0.5)) : 1 - d;
-    const Val counts = (d < radius) & (point < x.like_size(s->from));
-    weight = where(counts, weight, 0);
-    const Val values = x.unsqueeze(rank).take_along(s->axis, s->confined(point));
-    x = where(counts, values * (weight / weight.sum({rank})), 0).sum({rank}).squeeze({rank});
+    const Filter filter = antialiasing_filter(c, *s, s->step(c, x.dtype()), is_cubic);
+    auto placed = [&](Val table) { return along(table, s->axis, rank); };
+    const Val values = x.unsqueeze(rank).take_along(s->axis, placed(filter.position));
+    x = where(placed(filter.counts), values * placed(filter.weight), 0).sum({rank}).squeeze({rank});
   }
   return x;
 }

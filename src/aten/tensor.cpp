@@ -32,7 +32,8 @@ bool Tensor::is_whole() const {
 
 Val Tensor::read() const {
   if (storage_->sharing) storage_->sharing->note_read(side_);
-  return is_whole() ? storage_->value : storage_->value.view(shape_, index_);
+  const Val all = storage_->mirror ? storage_->mirror->current(storage_->value) : storage_->value;
+  return is_whole() ? all : all.view(shape_, index_);
 }
 
 void Tensor::write(Val value) const {
@@ -43,6 +44,7 @@ void Tensor::write(Val value) const {
   s.is_written = true;
   if (s.sharing) s.sharing->note_write(side_);
   if (s.sharing_decided_by) rely_on_strides(s.sharing_decided_by);
+  if (s.mirror) s.value = s.mirror->current(s.value);
 
   const Shape whole = s.value.shape();
   std::optional<Index> source;
@@ -52,6 +54,10 @@ void Tensor::write(Val value) const {
     source = invert(flatten(index_, whole), shape_, flatten(axes_of(whole), whole));
   }
   s.value = source ? value.view(whole, *source) : scatter(s.value, value, index_);
+  if (!s.mirror) return;
+  const Val all = constant(value.builder(), 1, DType::b8, shape_);
+  const Val none = constant(value.builder(), 0, DType::b8, whole);
+  s.mirror->write_back(s.value, source ? all.like(1) : scatter(none, all, index_));
 }
 
 void Tensor::rely_on_strides(Value input) const {

@@ -22,6 +22,16 @@ struct Meta {
   bool is_dense_in(const Ints& order) const;
 };
 
+// Keeps a storage in step with the tensor whose bytes it shows as another dtype.
+class Mirror {
+ public:
+  virtual ~Mirror() = default;
+  // The storage's value now: `stored`, unless the tensor has been written since.
+  virtual Val current(Val stored) const = 0;
+  // Gives the tensor the elements of `value` at which `changed` is true.
+  virtual void write_back(Val value, Val changed) = 0;
+};
+
 struct Storage {
   Val value;
   Meta meta;  // Of the tensor that it was made for.
@@ -33,6 +43,7 @@ struct Storage {
   bool has_twin = false;
   // Common to the storages that may be one at other sizes than the traced ones.
   std::shared_ptr<Sharing> sharing;
+  std::shared_ptr<Mirror> mirror;
 };
 
 class Tensor {
