@@ -20,6 +20,7 @@ from ._pytorch.size_arithmetic import correct_size_arithmetic as _correct_size_a
 
 # Saved programs may call the ops, and return the classes, that these register with PyTorch.
 from ._runtime import engine as _engine_ops  # noqa: F401
+from ._runtime import objects as _objects  # noqa: F401
 from ._runtime import quantize_ops as _quantize_ops  # noqa: F401
 from ._runtime import records as _records  # noqa: F401
 from ._runtime import user_kernel as _user_kernel  # noqa: F401

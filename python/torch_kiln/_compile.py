@@ -10,19 +10,21 @@ from torch.export import ExportedProgram
 
 from ._common.device import resolve_device
 from ._common.input import gather_inputs
-from ._common.settings import parse_settings
+from ._common.settings import CompilationSettings, parse_settings
 from ._compiler.dynamo_backend import backend
+from ._compiler.graph_breaks import with_graph_breaks
 from ._compiler.pipeline import IncompleteCompilation, compile_program
 from ._core import Unsupported
 from ._files.save_load import export
 from ._files.torchscript_writer import to_script
+from ._frontend.other_ways import NoSingleGraph, examples_for, export_in_any_way, export_otherwise
 from ._frontend.torchscript.graph import lacking_ops
 from ._frontend.torchscript.reader import export_script
 from ._graph.argument_edits import EDITS, require_no_edits
 from ._pytorch import jit
 from ._runtime.module import CompiledModule
 from ._tracing.checked_tracer import paths_of_state
-from ._tracing.export_module import export_module
+from ._tracing.export_module import export_examples, export_module
 from .logging import _logger
 
 
@@ -39,6 +41,9 @@ def compile(
 
     Ops that Kiln lacks run in PyTorch between engines, with a warning. The result holds a copy of
     the weights; `refit` replaces them. Call `eval()` on the model first.
+
+    If the model cannot be captured as one graph, the result runs it through `torch.compile` with
+    graph breaks, and a warning names the line. That module uses the model's own weights.
 
     Args:
         module: An `nn.Module`, an exported program or a TorchScript module.
@@ -59,9 +64,9 @@ def compile(
             `ScriptModule`, and with "torch_compile" PyTorch's wrapper.
 
     Raises:
-        Unsupported: The model does something that no engine can repeat, such as recording values in
-            a hook. Or `require_full_compilation` is set and the model cannot be one engine. That
-            error is also an `AssertionError`.
+        Unsupported: `require_full_compilation` is set and the model cannot be one engine. That
+            error is also an `AssertionError`. Or the model has graph breaks, and `output_format`
+            or calibration needs one graph.
         PlatformError: The device is missing.
         ValueError: A setting has an invalid value.
     """
@@ -95,10 +100,34 @@ def compile(
 
     parsed = parse_settings(settings)
     parsed.device = resolve_device(parsed.device)  # Fails before the slow part, if it does.
-    program = export_module(module, args, kwargs, strict=parsed.strict or None)
+    try:
+        program = export_module(module, args, kwargs, strict=parsed.strict or None)
+    except Exception as error:
+        return _compile_otherwise(module, args, kwargs, parsed, error)
     compiled = compile_program(program, args, kwargs, parsed)
     compiled._follow(module, paths_of_state(module, program, compiled))
     return _in_format(compiled, parsed.output_format)
+
+
+def _compile_otherwise(
+    module: torch.nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    settings: CompilationSettings,
+    error: Exception,
+) -> Any:
+    """Compiles a module whose export raised `error`."""
+    is_whole = settings.require_full_compilation
+    try:
+        program = export_otherwise(module, args, kwargs, error, may_refuse_calls=is_whole)
+    except NoSingleGraph as reason:
+        return with_graph_breaks(module, (args, kwargs), settings, reason)
+    try:
+        compiled = compile_program(program, args, kwargs, settings)
+    except Unsupported as refusal:
+        raise refusal from None  # It has nothing to do with `error`.
+    compiled._follow(module, paths_of_state(module, program, compiled))
+    return _in_format(compiled, settings.output_format)
 
 
 def compile_exported(
@@ -145,6 +174,7 @@ def trace(
     *,
     arg_inputs: Sequence[Any] | None = None,
     kwarg_inputs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
     **settings: Any,
 ) -> ExportedProgram:
     """Exports a module as `torch_kiln.compile` would, without compiling it.
@@ -155,6 +185,7 @@ def trace(
             shapes.
         arg_inputs: Another name for `inputs`.
         kwarg_inputs: The keyword arguments, in the same forms.
+        dynamic_shapes: As for `torch.export.export`, instead of the ranges of `Input`s.
         settings: Fields of `CompilationSettings`. Only `strict` has an effect here.
 
     Returns:
@@ -165,7 +196,11 @@ def trace(
             changing a list among its arguments.
     """
     args, kwargs = gather_inputs(inputs, arg_inputs, kwarg_inputs)
-    program = export_module(mod, args, kwargs, strict=parse_settings(settings).strict or None)
+    strict = parse_settings(settings).strict
+    if dynamic_shapes is None:
+        program = export_in_any_way(mod, args, kwargs, strict=strict or None)
+    else:
+        program = export_examples(mod, examples_for(mod, (args, kwargs)), dynamic_shapes, strict)
     require_no_edits(program.graph_module.meta[EDITS])
     return program
 

@@ -41,6 +41,7 @@ PATHS = {
     "PackedModule": "_runtime.fx_pickle.PackedModule",
     "Interface": "_runtime.interface.Interface",
     "CompiledModule": "_runtime.module.unpickle_module",
+    "Opened": "_runtime.objects.Opened",
     "NamedTuple": "_runtime.records.NamedTuple",
     "Record": "_runtime.records.Record",
     "Kernel": "_runtime.user_kernel.Kernel",

@@ -6,7 +6,6 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._dynamo.exc import UserError
 from torch.export import Dim
 
 import torch_kiln
@@ -215,8 +214,9 @@ def test_such_a_model_may_take_only_multiples(device):
 @pytest.mark.parametrize("is_typical", [lambda n: n == 12, lambda n: n > 11])
 def test_a_smaller_size_does_not_stand_in_if_it_takes_another_branch(is_typical, device):
     model = Function(lambda x: x + 1 if is_typical(x.size(0)) else x - 1)
-    with pytest.raises((UserError, ValueError), match=r"constant \(12\)|static shape of 12"):
-        torch_kiln.compile(model, inputs=[spanning([(12,), (3,)])], device=device)
+    fast = torch_kiln.compile(model, inputs=[spanning([(12,), (3,)])], device=device)
+    for size in 12, 11, 3:
+        assert_same(fast(x := torch.randn(size, device=device)), model(x))
 
 
 def assert_refuses_other(compiled, function, device, traced, other):

@@ -33,7 +33,8 @@ class Input:
             same size. The field names of a `min_shape` that is a named tuple count too.
         dtype: The element type. The default is float32, or for TorchScript that of the weights.
         format: The memory layout of the example that is traced. Engines accept every layout.
-        name: A label.
+        name: What errors and a .kiln file call this input. The default is the name of the model's
+            argument, by which Python passes it in any case.
         torch_tensor: An example, kept as an attribute. Tracing does not use it.
         tensor_domain: The range `[low, high)` of the random values that are used for tracing.
         is_shape_tensor: Has no effect.

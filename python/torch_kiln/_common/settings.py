@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -34,15 +35,32 @@ _HINTS = frozenset(
 )
 _SCHEMES = ("fp8", "int8", "int8_weights", "fp8_weights", "int4_weights")
 _METHODS = ("max", "percentile", "entropy")
+_Class = TypeVar("_Class", bound=type)
+
+
+def _taking_other_keywords(kind: _Class) -> _Class:
+    """Lets a dataclass take keywords beside its fields. The known ones become attributes."""
+    initialize = kind.__init__  # type: ignore[misc]
+    fields = {field.name for field in dataclasses.fields(kind)}
+
+    @functools.wraps(initialize)
+    def with_others(self: Any, *args: Any, **given: Any) -> None:
+        _check_names(given, fields)
+        initialize(self, *args, **{name: x for name, x in given.items() if name in fields})
+        vars(self).update({name: x for name, x in given.items() if name in _HINTS})
+
+    kind.__init__ = with_others  # type: ignore[misc]
+    return kind
 
 
 @stable_pickle
+@_taking_other_keywords
 @dataclasses.dataclass
 class CompilationSettings:
     """How to compile. Every entry point takes these fields as keywords.
 
-    `torch.compile` takes them as `options`. Those functions, but not this class, also accept
-    Torch-TensorRT's other settings, which have no effect.
+    `torch.compile` takes them as `options`. Those functions and this class also accept
+    Torch-TensorRT's other settings, which have no effect. An unknown keyword gives a warning.
 
     Attributes:
         device: Where engines run: "cuda:1", 1, a `torch.device`, a `Device` or "cpu". The default
@@ -238,8 +256,11 @@ _SIXTEEN_BITS = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 
 def parse_settings(given: Mapping[str, Any]) -> CompilationSettings:
-    """Settings from keywords. An unknown keyword warns and is ignored."""
-    fields = {field.name for field in dataclasses.fields(CompilationSettings)}
+    """Settings from keywords, without those that have no effect."""
+    return CompilationSettings(**{name: x for name, x in given.items() if name not in _HINTS})
+
+
+def _check_names(given: Mapping[str, Any], fields: set[str]) -> None:
     known = fields | _HINTS
     for name, value in given.items():
         if name in ("engine_capability", "capability"):
@@ -254,7 +275,6 @@ def parse_settings(given: Mapping[str, Any]) -> CompilationSettings:
             nearest = difflib.get_close_matches(name, known, n=1)
             suggestion = f" Did you mean '{nearest[0]}'?" if nearest else ""
             _logger.warning("The setting '%s' is unknown and is ignored.%s", name, suggestion)
-    return CompilationSettings(**{name: given[name] for name in fields & given.keys()})
 
 
 def engine_options(settings: CompilationSettings) -> dict[str, Any]:

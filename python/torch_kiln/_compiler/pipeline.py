@@ -76,6 +76,7 @@ def compile_program(
         kept_wide="\n".join(filter(None, (kept_wide, quantization.report))),
         constants=[
             *program.constants,
+            *(x for x in capture.names.values() if x.rpartition(".")[0] in program.constants),
             *(name for name in ranges if name not in derived),
             *(
                 name

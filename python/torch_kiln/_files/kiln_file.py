@@ -239,9 +239,8 @@ def _described(manifest: _core.Manifest) -> Any:
 
 
 def input_names(file: _core.File) -> list[str]:
-    described = _described(file.manifest())
-    fixed = dict(described["fixed"])
-    return [name for k, name in enumerate(described["leaves"]) if k not in fixed]
+    count = len(_described(file.manifest())["examples"])
+    return [port.name for port in _core.Signature(file.graph).inputs[:count]]
 
 
 def _flat_signature(inputs: int, outputs: int) -> Signature:

@@ -19,7 +19,12 @@ from .._common.settings import parse_settings
 from .._core import InputError, Unsupported
 from .._pytorch import aot_inductor, jit
 from .._runtime.engine import without_writes
-from .._runtime.module import CompiledModule, compiled_module_of, find_compiled_module
+from .._runtime.module import (
+    CompiledModule,
+    compiled_module_of,
+    find_compiled_module,
+    require_no_graph_breaks,
+)
 from .archives import checked_archive, format_of, require_classes
 from .embedded_module import NOTE, note_on, restoring_program, restoring_script
 from .kiln_file import read_engine, write_engine
@@ -155,6 +160,7 @@ def save(
     if extra_files and output_format in ("kiln", "aot_inductor"):
         raise ValueError(f"the format '{output_format}' holds no extra_files")
 
+    require_no_graph_breaks(module)
     extras = dict(extra_files or {})
     if (compiled := find_compiled_module(module)) is None:
         kinds = {"exported_program": ExportedProgram, "torchscript": torch.jit.ScriptModule}

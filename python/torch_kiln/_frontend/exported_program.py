@@ -25,6 +25,7 @@ from .._tracing.zero_one_sizes import LEAST_SIZES
 from ..logging import _logger
 from .flatten import Flattener, uses_vmap
 from .prequantized import with_plain_weights, without_null_zero_points
+from .sparse_matrices import without_sparse_matrices
 
 # An input's name, its description, one of its axes, and that axis's size in the graph.
 _Axis = tuple[str, Input, int, int | torch.SymInt]
@@ -77,11 +78,24 @@ def capture_program(
             results.append(value)
     capture = Capture(flattener.finish(results), names, flattener.owned)
     described = any(isinstance(leaf, Input) for leaf in pytree.tree_leaves((args, kwargs)))
-    axes = list(_described_axes(capture, signature.flatten(args, kwargs) if described else []))
+    given = signature.flatten(args, kwargs) if described else []
+    _name_inputs(capture, given)
+    axes = list(_described_axes(capture, given))
     capture.ranges, capture.profiles = _ranges(program, capture, axes), _later_profiles(axes)
     offsets = traced_offsets(capture.gm.graph, capture.inputs)
     signature = dataclasses.replace(signature, offsets=offsets)
-    return without_null_zero_points(with_plain_weights(capture)), signature
+    capture = without_sparse_matrices(with_plain_weights(capture))
+    return without_null_zero_points(capture), signature
+
+
+def _name_inputs(capture: Capture, given: Sequence[Any]) -> None:
+    """Errors and files call an input by its `Input`'s name, if that has one."""
+    pairs = zip(capture.inputs, given, strict=False)
+    named = {node.name: spec.name for node, spec in pairs if isinstance(spec, Input) and spec.name}
+    capture.names |= named
+    for name in named.values():
+        if list(capture.names.values()).count(name) > 1:
+            raise ValueError(f"an Input is named '{name}', as is another input or a weight")
 
 
 def _signature_of(program: ExportedProgram) -> Signature:

@@ -13,6 +13,7 @@ from .._graph.editor import Editor
 from .._graph.nodes import calls_of, op_name
 from .._pytorch.internals import is_traceable_wrapper_subclass
 from .._runtime import quantize_ops as ops
+from .sparse_matrices import entries_of, is_sparse_matrix
 
 aten = torch.ops.aten
 
@@ -38,7 +39,10 @@ def with_plain_weights(capture: Capture) -> Capture:
 
 
 def _inner_tensors(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """An entry of a state dict, as the weights that `with_plain_weights` makes of it."""
+    """An entry of a state dict, as the plain weights that a capture makes of it."""
+    if is_sparse_matrix(value):
+        yield from ((f"{name}.{part}", x) for part, x in entries_of(value).items())
+        return
     if not is_traceable_wrapper_subclass(value):
         yield name, value
         return
@@ -47,7 +51,7 @@ def _inner_tensors(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def plain_weights(weights: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
-    """Splits the tensor subclasses in a state dict, keeping the parts that are in `known`."""
+    """Splits the subclasses and sparse matrices in a state dict into their `known` parts."""
     plain = {}
     for name, value in weights.items():
         parts = {key: x for key, x in _inner_tensors(name, value) if key in known}

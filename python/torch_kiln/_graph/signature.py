@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
 from typing import Any
 
 import torch
@@ -53,6 +55,19 @@ class Signature:
         """Whether a call's positional arguments are just the graph's inputs."""
         is_plain = self.leaves == self.positional == tuple(self.arguments)
         return is_plain and not self.fixed and not self.offsets
+
+    def naming(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a method so that `inspect`, and so `torch.export`, sees the arguments' names."""
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return method(*args, **kwargs)
+
+        either, keyword = Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY
+        kinds = {name: either if name in self.positional else keyword for name in self.arguments}
+        with contextlib.suppress(ValueError):  # A key of `**kwargs` need not be an identifier.
+            parameters = itertools.starmap(Parameter, [("self", either), *kinds.items()])
+            vars(forward)["__signature__"] = inspect.Signature(list(parameters))
+        return forward
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         given = dict(zip(self.positional, args, strict=False)) | dict(kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -44,7 +45,7 @@ def _decompose(node: fx.Node) -> fx.GraphModule | None:
     casts = [None, *(dtype for dtype in expected[:1] if dtype.is_floating_point)]
     for dtype in casts:
         try:
-            parts = _trace(node, function, dtype)
+            parts = trace_in_place_of(node, function, dtype)
         except Exception as error:  # Decompositions fail in many ways on symbolic sizes.
             _log.debug("%s does not decompose: %s", node.target, error)
             continue
@@ -54,17 +55,33 @@ def _decompose(node: fx.Node) -> fx.GraphModule | None:
     return None
 
 
-def _trace(
-    node: fx.Node, function: Callable[..., Any], float_dtype: torch.dtype | None
+def operands_of(node: fx.Node) -> list[fx.Node]:
+    """Its inputs, but for the subgraphs of a higher-order op."""
+    return [each for each in node.all_input_nodes if _subgraph_of(each) is None]
+
+
+def _subgraph_of(node: fx.Node) -> Any:
+    """The graph module that the node stands for, or None."""
+    if node.op != "get_attr":
+        return None
+    value = operator.attrgetter(str(node.target))(node.graph.owning_module)
+    return value if isinstance(value, fx.GraphModule) else None
+
+
+def trace_in_place_of(
+    node: fx.Node, function: Callable[..., Any], float_dtype: torch.dtype | None = None
 ) -> fx.GraphModule:
-    operands = node.all_input_nodes
+    """Traces `function` on the node's arguments. The placeholders are `operands_of(node)`."""
+    operands = operands_of(node)
 
     def cast(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(float_dtype) if float_dtype and tensor.is_floating_point() else tensor
 
     def run(*values: Any) -> Any:
         lookup = dict(zip(operands, pytree.tree_map_only(torch.Tensor, cast, values), strict=True))
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lookup.__getitem__)
+        args, kwargs = fx.node.map_arg(
+            (node.args, node.kwargs), lambda n: lookup[n] if n in lookup else _subgraph_of(n)
+        )
         # Some decompositions edit their lists, and some give named tuples, which tracing builds.
         result = function(*(list(x) if isinstance(x, list) else x for x in args), **kwargs)
         return tuple(result) if isinstance(result, tuple) else result

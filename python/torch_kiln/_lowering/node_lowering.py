@@ -14,10 +14,11 @@ from torch import fx
 
 from .. import _core
 from .._graph.nodes import KEEP_FLOAT32, SPARSE, describe_tensor, function_name, origin_of
+from .._pytorch import flex_attention as flex
 from .._pytorch.internals import HigherOrderOperator, OpOverload, pytree, schema_of
 from .._pytorch.meta_fixes import is_mistaken_assertion
 from .._pytorch.sizes import is_static, traced_value
-from .decompose import decompose
+from .decompose import decompose, operands_of, trace_in_place_of
 from .sizes import Sizes, bounds_of
 
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -61,7 +62,7 @@ class NodeLowering:
     def __init__(self, lowering: _core.Lowering, sizes: Sizes) -> None:
         self._lowering = lowering
         self._sizes = sizes
-        self._decomposing: list[OpOverload] = []
+        self._decomposing: list[Any] = []
         self._read_later: dict[fx.Node, Set[Any]] = {}
         self.has_decomposed = False
 
@@ -104,6 +105,8 @@ class NodeLowering:
             if isinstance(node.target, OpOverload):
                 return self._operator(node, node.target, args, kwargs, values)
             if isinstance(node.target, HigherOrderOperator):
+                if node.target.name() == "flex_attention":
+                    return self._flex_attention(node, args, values)
                 return self._control(node.target.name(), args, node.meta.get("val"))
             return self._function(node, args)
         except _core.Unsupported:
@@ -149,6 +152,9 @@ class NodeLowering:
         name, names, defaults, targets = _signature(op)
         example = node.meta.get("val")
         leaves = _leaves(example)
+        if "attention" in name and isinstance(example, (list, tuple)):
+            # The others are for the backward pass, and some have dtypes that engines lack.
+            leaves = leaves[: max(_results_used(node), 1)]
         metas = _describe_all(leaves)
         if leaves and all(map(_is_always_empty, leaves)) and not schema_of(op).is_mutable:
             return pytree.tree_map(self._zeros, example)
@@ -232,6 +238,33 @@ class NodeLowering:
             step = self._subgraph(body, operands)
             return self._lowering.scan(carried, sequences, blanks, step, metas)
         raise _core.Unsupported(f"{name} has no lowering")
+
+    def _flex_attention(
+        self, node: fx.Node, args: Sequence[Any], values: Mapping[fx.Node, Any]
+    ) -> Any:
+        """One attention op if the scores are only added to and masked, and else spelled out."""
+        output = node.meta["val"][0]
+
+        def lowered(function: Callable[..., Any]) -> Any:
+            try:
+                graph = trace_in_place_of(node, function).graph
+            except Exception as error:  # As with decompositions.
+                raise _core.Unsupported(f"its functions cannot be traced: {error}") from error
+            self._decomposing.append(node.target)
+            try:
+                return self.lower_graph(graph, [values[n] for n in operands_of(node)])
+            finally:
+                self._decomposing.pop()
+
+        self.has_decomposed = True
+        if _results_used(node) > 1 or output.dtype == torch.float64 or not flex.only_adds(args[3]):
+            results = lowered(functools.partial(flex.spelled_out, output.dtype))
+            return [self._lowering.check(results[0], [describe_tensor(output)]), *results[1:]]
+        names = "query", "key", "value", "bias", "mask", "scale"
+        arguments = [*args[:3], *lowered(flex.bias_and_mask), args[5]]
+        return [
+            self._lowering.call("flex_attention", names, arguments, (), _describe_all([output]))
+        ]
 
     def _subgraph(self, gm: fx.GraphModule, operands: Sequence[Any]) -> Callable[[Any], Any]:
         """A function that lowers `gm` on the values that it is given, and then `operands`."""

@@ -45,7 +45,10 @@ _MARGINS: dict[str, Callable[..., Any]] = {
 
 def bounds_of(size: torch.SymInt) -> tuple[int | None, int | None]:
     """The least and the largest value that tracing allows. None means no bound."""
-    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    env, expr = size.node.shape_env, size.node.expr
+    if expr.free_symbols & env.backed_var_to_val.keys():
+        return 0 if expr.is_Symbol else None, None  # Tracing takes an input's size to be 2 or more.
+    bounds = env.bound_sympy(expr)
     low, high = (int(v) if _is_finite(v) else None for v in (bounds.lower, bounds.upper))
     return low, high
 

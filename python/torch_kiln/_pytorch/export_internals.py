@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -13,9 +14,20 @@ from torch import fx
 from torch._dynamo.exc import UserError, UserErrorType
 from torch._guards import TracingContext
 from torch.export import _trace
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import uninteresting_files
 from torch.utils._sympy.numbers import int_oo
 
+from .._common.source_files import is_the_models, line_of
+from .detection import traceable_detectors
+from .packed_sequences import without_batch_checks
+from .quiet import quietly
+from .sizes_from_data import answering_shape_rules, with_traceable_checks
+
 __all__ = ["UserError", "int_oo"]
+
+# An attribute of the error for a constraint violation: the model's line that caused it, or None.
+FIXED_AT = "kiln_fixed_at"
 
 
 def is_constraint_violation(error: UserError) -> bool:
@@ -42,10 +54,72 @@ def export(
             shapes = {name: by_name[name] for name in arguments}
         return make_constraints(mode, gm, arguments, shapes, *rest)
 
-    with mock.patch.object(_trace, "make_constraints", with_each_once):
-        return torch.export.export(
+    with (
+        mock.patch.object(_trace, "make_constraints", with_each_once),
+        quietly(),
+        _naming_the_fixing_line(),
+        _without_guards_on_contiguity(),
+        answering_shape_rules(),
+        with_traceable_checks(),
+        without_batch_checks(),
+        traceable_detectors(),
+    ):
+        program = torch.export.export(
             module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict
         )
+    # Its guards name such a keyword within the dict, where `program.module()` cannot find it.
+    for name in kwargs.keys() - {each.name for each in parameters} if collector else ():
+        inside, alone = f"L[{collector!r}][{name!r}]", f"L[{name!r}]"
+        program._guards_code = [each.replace(inside, alone) for each in program._guards_code]
+    return program
+
+
+@contextlib.contextmanager
+def _naming_the_fixing_line() -> Iterator[None]:
+    """Export finds that a size was fixed only after the trace, when the model's line is gone."""
+    lines: dict[bool, str] = {}
+    evaluate = SymNode.evaluate
+
+    def noting(node: SymNode, *args: Any, **kwargs: Any) -> Any:
+        guards = node.shape_env.guards
+        count = len(guards)
+        value = evaluate(node, *args, **kwargs)
+        if len(guards) > count:
+            symbols = guards[-1].expr.free_symbols
+            is_fixed = any(node.shape_env.replace(each).is_number for each in symbols)
+            if is_fixed or is_the_models(node.shape_env._get_user_frame().f_code.co_filename):
+                lines.setdefault(is_fixed, line_of(sys._getframe()))
+        return value
+
+    uninteresting_files().add(__file__)  # So guards are attributed to our caller.
+    try:
+        with mock.patch.object(SymNode, "evaluate", noting):
+            yield
+    except UserError as error:
+        if is_constraint_violation(error):
+            setattr(error, FIXED_AT, lines.get(True) or lines.get(False))
+        raise
+
+
+def _without_guards_on_contiguity() -> contextlib.AbstractContextManager[Any]:
+    """Whether a slice such as `x[:h, :w]` is contiguous decides only the strides of examples."""
+    check = torch._prims_common.check_contiguous_sizes_strides
+
+    def unguarded(sizes: Any, strides: Any, *args: Any, **kwargs: Any) -> Any:
+        envs = (n.node.shape_env for n in (*sizes, *strides) if isinstance(n, torch.SymInt))
+        env = next(envs, None)
+        with env.suppress_guards() if env else contextlib.nullcontext():
+            return check(sizes, strides, *args, **kwargs)
+
+    return mock.patch.object(torch._prims_common, "check_contiguous_sizes_strides", unguarded)
+
+
+def leaving_failed_frames_to_python(is_on: bool) -> contextlib.AbstractContextManager[Any]:
+    """Under `torch.compile`, a function on which Dynamo itself fails then runs as it is."""
+    patch: contextlib.AbstractContextManager[Any] = torch._dynamo.config.patch(
+        suppress_errors=is_on
+    )
+    return patch
 
 
 def without_guard_log() -> contextlib.AbstractContextManager[Any]:

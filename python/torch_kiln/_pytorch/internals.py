@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -102,9 +103,22 @@ def body_of_custom_op(name: str, device_type: str | None) -> Callable[..., Any]:
     return body
 
 
+def keywords_of_export() -> list[str]:
+    """Export runs a graph module through `fx.Interpreter`, and passes keywords by position.
+
+    Called from the graph's `process_inputs`, this finds their names in the order that they came in.
+    """
+    frame: Any = sys._getframe()
+    for _ in range(6):
+        frame = frame.f_back or frame
+        if frame.f_globals.get("__name__") == "torch.export._trace":
+            return list(frame.f_locals.get("kwargs", ()))
+    return []
+
+
 def memory_of(tensor: torch.Tensor) -> int:
     """A key that is equal for tensors of one storage, while they live."""
-    return int(tensor.untyped_storage()._cdata)
+    return int((tensor.untyped_storage() if tensor.layout == torch.strided else tensor)._cdata)
 
 
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:

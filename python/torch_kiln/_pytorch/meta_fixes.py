@@ -20,7 +20,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 aten = torch.ops.aten
 
 UNIQUES = aten._unique2.default, aten.unique_dim.default, aten.unique_consecutive.default
-_RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+_LAYERS = aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu
+# For padded sequences, and for packed ones.
+_RECURRENT, _PACKED = tuple(x.input for x in _LAYERS), tuple(x.data for x in _LAYERS)
 _LIBRARIES: tuple[Any, ...] = torch.backends.cudnn, torch.backends.mkldnn
 
 
@@ -44,6 +46,12 @@ def _recurrent_results(x: torch.Tensor, state: Any, *arguments: Any) -> tuple[to
         device=x.device,
     )
     return output, *(x.new_empty(each.shape) for each in states)
+
+
+def _packed_results(x: torch.Tensor, _: Any, state: Any, *flags: Any) -> tuple[torch.Tensor, ...]:
+    states = _tensors_of(state)
+    width = states[0].shape[2] * (2 if flags[-1] else 1)
+    return x.new_empty(x.shape[0], width), *(x.new_empty(each.shape) for each in states)
 
 
 def _autocast_dtypes(op: Any, x: torch.Tensor, state: Any, weights: Any, *flags: Any) -> Any:
@@ -94,7 +102,9 @@ def whole_recurrent_layers() -> Iterator[None]:
     def kernel(op: Any, original: Callable[..., Any], x: torch.Tensor, *arguments: Any) -> Any:
         if not is_fake(x):
             return original(x, *arguments)
-        results = _recurrent_results(x, *arguments)
+        results = (_packed_results if op in _PACKED else _recurrent_results)(x, *arguments)
+        if op in _PACKED:  # Autocast treats both forms alike.
+            op, arguments = op.overloadpacket.input, (*arguments[1:], False)
         if not torch.is_autocast_enabled(x.device.type):
             return results
         with _libraries_enabled(users_choice):  # Export has turned them off.
@@ -102,7 +112,7 @@ def whole_recurrent_layers() -> Iterator[None]:
         return tuple(map(torch.Tensor.to, results, dtypes))
 
     users_choice = [library.enabled for library in _LIBRARIES]
-    saved = {op: dict(op.py_kernels) for op in _RECURRENT}
+    saved = {op: dict(op.py_kernels) for op in (*_RECURRENT, *_PACKED)}
     try:
         for op, kernels in saved.items():
             for key in (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd):
@@ -178,6 +188,14 @@ def drop_offset_checks(graph: fx.Graph) -> None:
             graph.erase_node(offset)
 
 
+def _equals_an_inputs_size(size: Any) -> bool:
+    """A size from data then inherits the assumption that an input's size is at least 2."""
+    value = size.meta.get("val") if isinstance(size, fx.Node) else None
+    if not isinstance(value, torch.SymInt):
+        return False
+    return value.node.expr in value.node.shape_env.backed_var_to_val
+
+
 def is_mistaken_assertion(node: fx.Node) -> bool:
     """Whether `node` asserts a bound that tracing took for granted, and eager does not keep."""
     condition = node.args[0] if node.target is aten._assert_scalar.default else None
@@ -186,6 +204,8 @@ def is_mistaken_assertion(node: fx.Node) -> bool:
     size: Any
     bound: Any
     size, bound = condition.args
+    if condition.target is operator.ge and bound == 2 and _equals_an_inputs_size(size):
+        return True
     if not isinstance(size, fx.Node) or size.target is not aten.sym_size.int:
         return False
     source: Any = size.args[0]

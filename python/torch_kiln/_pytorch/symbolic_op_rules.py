@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
+from .packed_sequences import pack, unpack
+
 Arguments = dict[str, Any]
 NUMBERS = torch.SymInt, torch.SymFloat
 # A slice's bound of this size or more means its end.
@@ -93,6 +95,13 @@ SHAPES_BY_OPERANDS = {
 }
 
 
+# With one sparse factor, these have no rule for symbolic sizes. Each has the op that it amounts to.
+SPARSE_PRODUCTS = {
+    **{name: name for name in ("mm", "mv", "matmul", "addmm", "linear")},
+    **{"spmm": "mm", "dsmm": "mm", "_sparse_mm": "mm", "_sparse_addmm": "addmm"},
+}
+
+
 def _sections(x: Tensor, count: Any, dim: int = 0) -> Any:
     if type(count) is not int or not free_symbols(size := x.shape[dim]):
         return NotImplemented
@@ -116,12 +125,57 @@ def _fill_diagonal(x: Tensor, value: Any, wrap: bool = False) -> Any:
     return x
 
 
+def _shape_as_tensor(x: Tensor) -> Any:
+    if free_symbols(x.shape):
+        return torch._refs.tensor(list(x.shape), dtype=torch.int64, device="cpu")
+    return torch.tensor(list(x.shape), dtype=torch.int64, device="cpu")
+
+
+def _cut_by_tensors(x: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...]] | None:
+    """Applies the slices whose bounds are tensors, and returns the view and the index for it."""
+    items = list(index) if isinstance(index, tuple) else [index]
+
+    def is_by_tensor(item: Any) -> bool:
+        return isinstance(item, slice) and any(map(torch.is_tensor, (item.start, item.stop)))
+
+    def axes_taken(item: Any) -> int:
+        if torch.is_tensor(item) and item.dtype in (torch.bool, torch.uint8):
+            return item.dim()
+        return 0 if item is None or item is ... or isinstance(item, bool) else 1
+
+    if not any(map(is_by_tensor, items)):
+        return None
+    axis = 0
+    for k, item in enumerate(items):
+        if is_by_tensor(item):
+            bounds = [n.item() if torch.is_tensor(n) else n for n in (item.start, item.stop)]
+            x = torch.ops.aten.slice.Tensor(x, axis, *bounds, 1 if item.step is None else item.step)
+            items[k] = slice(None)
+        axis += x.dim() - sum(map(axes_taken, items)) if item is ... else axes_taken(item)
+    return x, tuple(items)
+
+
+def _get_item(x: Tensor, index: Any) -> Any:
+    cut = _cut_by_tensors(x, index)
+    return NotImplemented if cut is None else cut[0][cut[1]]
+
+
+def _set_item(x: Tensor, index: Any, value: Any) -> Any:
+    cut = _cut_by_tensors(x, index)
+    return NotImplemented if cut is None else cut[0].__setitem__(cut[1], value)
+
+
 # Stand-ins give no views and take no nested data, so these are spelled with other ops.
 SPELLINGS: dict[str, Callable[..., Any]] = {
     "tensor_split": _sections,
     "fill_diagonal_": _fill_diagonal,
     "as_tensor": _from_sizes,
     "new_tensor": _new_from_sizes,
+    "_shape_as_tensor": _shape_as_tensor,
+    "__getitem__": _get_item,
+    "__setitem__": _set_item,
+    "_pack_padded_sequence": pack,
+    "_pad_packed_sequence": unpack,
 }
 
 

@@ -28,6 +28,7 @@ from .symbolic_op_rules import (
     NUMBERS,
     SHAPES,
     SHAPES_BY_OPERANDS,
+    SPARSE_PRODUCTS,
     SPELLINGS,
     Arguments,
     clamped_bound,
@@ -36,12 +37,13 @@ from .symbolic_op_rules import (
 aten = torch.ops.aten
 
 # The modules of ATen's ops, in each way to call them. A method has none.
-_HOMES = None, "torch", "torch._ops.aten", "torch._C._nn", "torch._C._fft"
+_HOMES = None, "torch", "torch._ops.aten", "torch._C._nn", "torch._C._fft", "torch._C._sparse"
 # Python functions that end in an op that may need a stand-in.
 _WRAPPERS = re.compile(r"(adaptive_)?(max|lp)_pool\dd(_with_indices)?|affine_grid|cdist")
 
 _library = torch.library.Library("kiln_stand_in", "DEF")
 _originals: dict[Any, OpOverload] = {}
+_signature_of = functools.cache(inspect.signature)
 
 
 def _as_traced(value: Any) -> Any:
@@ -49,6 +51,10 @@ def _as_traced(value: Any) -> Any:
         layout = tree_map(traced_value, (tuple(value.shape), value.stride()))
         return torch.empty_strided(*layout, dtype=value.dtype, device=value.device)
     return value.node.hint if isinstance(value, NUMBERS) else value
+
+
+def _as_dense(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device=x.device)
 
 
 @functools.cache
@@ -59,6 +65,8 @@ def _stand_in(op: OpOverload) -> OpOverload:
     _library.define(f"{name}_{overload}({signature}")
 
     def results(*args: Any, **kwargs: Any) -> Any:
+        if name in SPARSE_PRODUCTS:
+            return op(*tree_map_only(Tensor, _as_dense, args), **kwargs)
         shape = (SHAPES | SHAPES_BY_OPERANDS)[name](_bound(op, args, kwargs) or {})
         examples = op(*tree_map(_as_traced, args), **tree_map(_as_traced, kwargs))
 
@@ -122,12 +130,22 @@ class _StandingIn(TracingMode):
                 return result
         elif (name in SHAPES or name in SHAPES_BY_OPERANDS) and (call := _call(name, args, kwargs)):
             return _stand_in(call[0])(**call[1])
+        elif name in SPARSE_PRODUCTS and _is_sparse_by_symbolic(args) and "out" not in kwargs:
+            return _stand_in(getattr(aten, SPARSE_PRODUCTS[name]).default)(*args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _is_sparse_by_symbolic(args: Sequence[Any]) -> bool:
+    if any(isinstance(x, str) for x in args):  # A reduction other than the sum.
+        return False
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    dense = [x for x in tensors if x.layout == torch.strided]
+    return len(dense) == len(tensors) - 1 and bool(free_symbols(dense))
 
 
 def _takes(function: Callable[..., Any], args: Sequence[Any], kwargs: Arguments) -> bool:
     try:
-        inspect.signature(function).bind(*args, **kwargs)
+        _signature_of(function).bind(*args, **kwargs)
     except TypeError:
         return False
     return True

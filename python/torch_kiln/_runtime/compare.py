@@ -11,6 +11,7 @@ import torch
 
 from .._pytorch.internals import pytree
 from .engine import EngineModule
+from .objects import opened
 
 # The relative L2 error that counts as agreement, by the coarsest float type in use.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.half: 1e-2, torch.bfloat16: 5e-2}
@@ -50,7 +51,7 @@ def are_alike(actual: Any, expected: Any, model: torch.nn.Module) -> bool:
 
 def difference(actual: Any, expected: Any) -> float:
     """The largest relative L2 error of any leaf. Integers and non-finite values must be equal."""
-    actual, expected = pytree.tree_leaves(actual), pytree.tree_leaves(expected)
+    actual, expected = (pytree.tree_leaves(opened(each)) for each in (actual, expected))
     if len(actual) != len(expected):
         return math.inf
     return max(map(_leaf_difference, actual, expected), default=0.0)
@@ -82,6 +83,7 @@ def keeping_state(module: torch.nn.Module) -> Iterator[None]:
         (owner._buffers, name, x, x.clone())
         for owner in owners
         for name, x in owner.named_buffers(recurse=False)
+        if x.layout == torch.strided
     ]
     try:
         yield

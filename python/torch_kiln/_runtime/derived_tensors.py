@@ -70,7 +70,7 @@ def find_dependents(program: ExportedProgram, capture: Capture) -> list[Dependen
         Dependent(name, weight, kind, *stamps[weight]) for (name, weight), kind in pairs.items()
     ]
     for weight, x in tensors.items():
-        if is_traceable_wrapper_subclass(x):
+        if is_traceable_wrapper_subclass(x) or x.layout != torch.strided:
             parts = [name for name in read if name.startswith(f"{weight}.")]
             found += [Dependent(min(parts), weight, "part")] if parts else []
     return found

@@ -12,11 +12,12 @@ import torch
 from torch import fx
 
 from .._common.device import resolve_device
-from .._core import InputError
+from .._core import InputError, Unsupported
 from .._graph.signature import Signature
 from .._model_state.follower import Follower, Slot
 from .._model_state.snapshot import Snapshot
 from .._pickles import reduced
+from .._pytorch.internals import keywords_of_export
 from .engine import EngineModule, Run, is_being_traced
 from .fx_pickle import PackedModule
 from .interface import Interface
@@ -32,8 +33,9 @@ class _StructuredCodeGen(fx.graph.CodeGen):
         self._signature = signature
 
     def process_inputs(self, *args: Any) -> Any:
-        # Export turns keywords into positions.
-        return self._signature.flatten((), dict(zip(self._signature.arguments, args, strict=True)))
+        keywords = keywords_of_export()
+        names = [name for name in self._signature.arguments if name not in keywords] + keywords
+        return self._signature.flatten((), dict(zip(names, args, strict=True)))
 
     def process_outputs(self, outputs: Any) -> Any:
         return self._signature.unflatten(outputs)
@@ -62,7 +64,10 @@ class CompiledModule(fx.GraphModule):
         code = super().recompile()
         # FX gives each instance a class of its own, and has just set these two on it.
         own: Any = type(self)
-        own._flat_forward, own.forward = own.forward, CompiledModule._structured_forward
+        own._flat_forward, own.forward = (
+            own.forward,
+            self._interface.signature.naming(CompiledModule._structured_forward),
+        )
         own.__call__ = CompiledModule._call
         vars(self)["_direct"] = self._direct_call()
         return code
@@ -199,8 +204,17 @@ def find_compiled_module(module: Any) -> CompiledModule | None:
     return found if isinstance(found, CompiledModule) else None
 
 
+def require_no_graph_breaks(module: Any) -> None:
+    if reason := getattr(module, "_kiln_graph_breaks", None):
+        raise Unsupported(
+            "this needs a module that is one graph. This one runs the model's Python code between "
+            f"graph breaks, because {reason}"
+        )
+
+
 def compiled_module_of(module: Any) -> CompiledModule:
     """As `find_compiled_module`, but raises if there is none."""
+    require_no_graph_breaks(module)
     if (found := find_compiled_module(module)) is None:
         raise TypeError(
             "this needs what torch_kiln.compile, dynamo.compile, ts.compile or load returned, "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import copy
 import dataclasses
 import math
@@ -15,8 +16,10 @@ from torch.export import ExportedProgram
 
 from .._common.input import gather_inputs
 from .._common.settings import CompilationSettings, allows_tf32, engine_options
+from .._compiler.graph_breaks import GraphBreakModule
 from .._compiler.pipeline import assemble
 from .._frontend.exported_program import capture_program
+from .._frontend.other_ways import export_in_any_way
 from .._frontend.torchscript.reader import export_script
 from .._graph.capture import Capture, graph_module
 from .._graph.nodes import calls_of, origin_of
@@ -24,14 +27,18 @@ from .._pickles import stable_pickle
 from .._pytorch.internals import pytree
 from .._runtime.checked_calls import checked_calls
 from .._runtime.compare import call_apart, cloned, difference, tolerance_for
-from .._runtime.module import CompiledModule, compiled_module_of
+from .._runtime.module import compiled_module_of
 from .._tracing.checked_tracer import keeping_attributes
-from .._tracing.export_module import export_module
 from ..logging import errors
+from .ties import choice_behind, is_near_tie
 
 _CAUSES = {
     "overflow": "A value there exceeds float16. Use bfloat16, or float32.",
     "rounding": "The model amplifies rounding errors there. Use a wider dtype.",
+    "tie": "It chooses between values that are equal, or nearly, so either choice is right. Try "
+    "inputs without such ties.",
+    "unknown": "The module has graph breaks, so Kiln cannot find where. Try "
+    "torch_kiln.verify on a part of the model that is one graph.",
     "fault": "Rounding does not explain it, so this is a fault in Kiln. Please report it.",
     "quantization": "The model is quantized. Pass the `tolerance` that you accept, or compile with "
     "a `quantize_error_budget`.",
@@ -48,8 +55,9 @@ class Verification:
     Attributes:
         error: The largest relative L2 error of any result.
         tolerance: The error that was accepted.
-        cause: None, "overflow", "rounding", "quantization", "weights" if they changed after
-            compiling, or "fault" for a bug in Kiln.
+        cause: None, "overflow", "rounding", "tie" for a choice between nearly equal values,
+            "quantization", "weights" if they changed after compiling, "unknown" for a module with
+            graph breaks, or "fault" for a bug in Kiln.
         op: The op at which the results first diverge, if one was found.
         module: The path of its module in the model.
         source: Its file and line.
@@ -57,7 +65,7 @@ class Verification:
 
     error: float
     tolerance: float
-    cause: str | None = None  # "overflow", "rounding", "fault", "quantization" or "weights"
+    cause: str | None = None
     op: str = ""
     module: str = ""
     source: str = ""
@@ -103,40 +111,44 @@ def verify(
     Returns:
         A `Verification`, which is true if the results agree. Print it for an explanation.
     """
-    module = compiled_module_of(compiled)
+    has_breaks = isinstance(compiled, GraphBreakModule)
+    module: Any = compiled if has_breaks else compiled_module_of(compiled)
+    settings = module._settings if has_breaks else module._interface.settings
+    device = settings.device if has_breaks else module._interface.device
     args, kwargs = gather_inputs(inputs, None, kwarg_inputs)
     eager = model.module() if isinstance(model, ExportedProgram) else model
-    with checked_calls():
+    with checked_calls(), keeping_attributes(module) if has_breaks else contextlib.nullcontext():
         actual = call_apart(module, args, kwargs)
     with keeping_attributes(eager):
         expected = call_apart(eager, args, kwargs)
     if tolerance is None:
-        tolerance = _tolerance(module, [expected, list(eager.parameters())])
+        tolerance = _tolerance(settings, device, [expected, list(eager.parameters())])
     error = difference(actual, expected)
     if error <= tolerance:
         return Verification(error, tolerance)
+    if has_breaks:
+        return Verification(error, tolerance, "quantization" if settings.quantize else "unknown")
     if module._interface.codings:
         return Verification(error, tolerance, "quantization")
 
-    if not isinstance(model, ExportedProgram):
-        is_script = isinstance(model, torch.jit.ScriptModule)
-        model = (export_script if is_script else export_module)(model, args, kwargs)  # type: ignore[arg-type]
-    settings = module._interface.settings
+    if isinstance(model, torch.jit.ScriptModule):
+        model = export_script(model, args, kwargs)
+    elif not isinstance(model, ExportedProgram):
+        model = export_in_any_way(model, args, kwargs, strict=settings.strict or None)
     capture, signature = capture_program(model, (), {}, settings)
-    search = _Search(capture, signature.flatten(args, kwargs), module._interface.device, tolerance)
+    search = _Search(capture, signature.flatten(args, kwargs), device, tolerance)
     node = search.first_divergence(settings)
     if node is None:
         return Verification(error, tolerance, "weights")
     return Verification(error, tolerance, search.cause(node, settings), *origin_of(node))
 
 
-def _tolerance(module: CompiledModule, tensors: Any) -> float:
-    settings = module._interface.settings
+def _tolerance(settings: CompilationSettings, device: torch.device, tensors: Any) -> float:
     dtypes = {x.dtype for x in pytree.tree_leaves(tensors) if torch.is_tensor(x)}
     if lowered := engine_options(settings)["precision"]:
         dtypes.add(getattr(torch, lowered))
     # TF32 has the mantissa of float16.
-    if torch.float32 in dtypes and module._interface.device.type == "cuda":
+    if torch.float32 in dtypes and device.type == "cuda":
         dtypes |= {torch.half} if any(allows_tf32(settings)) else set()
     return tolerance_for(dtypes)
 
@@ -186,6 +198,8 @@ class _Search:
     def cause(self, node: fx.Node, settings: CompilationSettings) -> str:
         part = self._up_to(node)
         actual, expected = self._in_kiln(part, settings), self._in_pytorch(part)
+        if not expected.is_floating_point() and self._is_tie(node, actual, expected, settings):
+            return "tie"
         exact = self._in_pytorch(part, _InFloat64)
         lowered = engine_options(settings)["precision"]
         if not torch.equal(actual.isfinite().cpu(), expected.isfinite().cpu()):
@@ -205,6 +219,22 @@ class _Search:
             settings, enabled_precisions=None, enable_autocast=False, disable_tf32=True
         )
         return "rounding" if self._error(node, unrounded) <= self.tolerance else "fault"
+
+    def _is_tie(
+        self, node: fx.Node, actual: Any, expected: Any, settings: CompilationSettings
+    ) -> bool:
+        """Whether indices, counts or flags differ only as rounding of their operands allows."""
+        if (choice := choice_behind(node)) is not None:
+            part = self._up_to(choice.all_input_nodes[0])
+            scores = self._in_kiln(part, settings), self._in_pytorch(part)
+            return is_near_tie(choice, scores, (actual, expected))
+        # At a threshold, eager's op gives Kiln's result from Kiln's operands.
+        operands = node.all_input_nodes
+        if not all(torch.is_tensor(each.meta.get("val")) for each in operands):
+            return False
+        values = {each: self._in_kiln(self._up_to(each), settings) for each in operands}
+        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        return difference(actual, node.target(*args, **kwargs)) == 0  # type: ignore[operator]
 
     def _error(self, node: fx.Node, settings: CompilationSettings) -> float:
         part = self._up_to(node)

@@ -24,11 +24,18 @@ from .._graph.argument_edits import EDITS, Edit
 from .._graph.signature import KEY_ORDER, has_keys
 from .._model_state.places import Place
 from .._model_state.snapshot import Snapshot
-from .._pytorch.export_internals import replacing_interpreter_run, without_assignment_tracking
+from .._pytorch.export_internals import (
+    UserError,
+    is_constraint_violation,
+    replacing_interpreter_run,
+    without_assignment_tracking,
+)
 from .._pytorch.internals import GLOBAL_HOOKS, HOOK_TABLES, memory_of, pytree
+from .._pytorch.symbolic_builtins import SymbolicBuiltins
 from .._runtime.compare import cloned
 from .._runtime.derived_tensors import NUMBERS, numbers_of_layers
 from .._runtime.module import CompiledModule
+from .._runtime.objects import opened
 from .later_calls import Call, Unread, differences, examine
 from .seeds import SeededDraws, python_generators
 from .untraceable import Untraceable, refusal
@@ -64,12 +71,13 @@ class CheckedTracer:
         self._edits: list[Edit] = []
         self._is_examined = self._has_key_order = self._has_seeds = self._fills_tables = False
         self._call: Call | None = None
+        self._builtins = SymbolicBuiltins(model, _TraceAgain)
 
     def plain(self, export: Export) -> ExportedProgram:
         """Traces without Dynamo."""
         while True:
             with Snapshot(self._model).restoring() as outer, contextlib.suppress(_TraceAgain):
-                with self._watching(outer):
+                with self._builtins.standing_in(_is_final), self._watching(outer):
                     return self._with_findings(export())
             self._give_state_own_tensors()
 
@@ -133,7 +141,11 @@ class CheckedTracer:
             self._is_first = True
 
     def _end(self, result: Any) -> Any:
-        if not self._is_first or (call := self._call) is None:
+        if (call := self._call) is None:
+            return result
+        # An object that was there before the call has an identity that a copy would lose.
+        result = opened(result, [id(place.value) for place in call.before.places.values()])
+        if not self._is_first:
             return result
         self._is_first = False
         self._has_seeds = self._draws.count > 0
@@ -188,6 +200,13 @@ class CheckedTracer:
         self._give_state_own_tensors()
 
 
+def _is_final(error: Exception) -> bool:
+    """Whether plain numbers in the place of symbols would not help."""
+    return isinstance(error, Untraceable) or (
+        isinstance(error, UserError) and is_constraint_violation(error)
+    )
+
+
 def paths_of_state(
     model: nn.Module, program: ExportedProgram, module: CompiledModule
 ) -> dict[str, tuple[str, bool]]:
@@ -202,12 +221,15 @@ def paths_of_state(
 
 
 @contextlib.contextmanager
-def keeping_attributes(model: nn.Module, only: Sequence[str] | None = None) -> Iterator[None]:
+def keeping_attributes(
+    model: nn.Module, only: Sequence[str] | None = None, roots: Any = None
+) -> Iterator[None]:
     """Undoes all that real calls do to the model, but for writes to its parameters.
 
-    With `only`, it undoes the writes to tensors and the assignments at those paths.
+    With `only`, it undoes the writes to tensors and the assignments at those paths. `roots` are
+    further objects to restore, by name.
     """
-    snapshot = Snapshot(model)
+    snapshot = Snapshot(model, roots)
     with snapshot.restoring() if only is None else contextlib.nullcontext():
         tensors = (x for x in snapshot.tensors.values() if type(x) is torch.Tensor)
         saved = [(x, x.clone()) for x in tensors if x.layout == torch.strided and not x.is_meta]

@@ -27,5 +27,5 @@ def set_data(x: Tensor, y: Tensor) -> None:
         raise Untraceable(
             f"the model assigns to the `data` of an input or a weight at {line_of(sys._getframe())}"
             ". An engine follows that only if the dtype and the shape stay, and no view of the "
-            "tensor is in use. torch.compile(backend='kiln') has no such limit."
+            "tensor is in use."
         )

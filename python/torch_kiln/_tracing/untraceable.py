@@ -15,4 +15,4 @@ class Untraceable(Unsupported):
 
 
 def refusal(problem: str, advice: str = STATE_ADVICE) -> Untraceable:
-    return Untraceable(f"{problem}\n  {advice} torch.compile(backend='kiln') has no such limit.")
+    return Untraceable(f"{problem}\n  {advice}")

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from .._graph.aliasing import written_by
+from .._graph.aliasing import bound_arguments, written_by
 from .._graph.nodes import has_effect
 from .._pytorch.internals import active_fake_mode, is_fake, memory_of, pytree, untraced
 
@@ -39,7 +41,7 @@ class Trace:
         return getattr(self._tracer.root, str(node.target), None)
 
     def example(self, node: fx.Node) -> Any:
-        node = _before_writes(node)  # A write to a real tensor has an example of its own.
+        node = _same_tensor(node)  # An op that returns a real tensor has an example of its own.
         return self.constant(node) if node.op == "get_attr" else node.meta.get("val")
 
     def memory(self, value: Any) -> int | None:
@@ -97,6 +99,8 @@ class Values:
         # By memory: the number of the last write. And the memory that differs from call to call.
         self._writes: dict[int | None, int] = {}
         self._varying: set[Any] = set()
+        # Each call has its own symbols for sizes from data. These are named after their origins.
+        self._symbols: dict[sympy.Symbol, sympy.Symbol] = {}
         nodes = list(trace.graph.nodes)
         given = {trace.node_of(x): k for k, x in enumerate(inputs) if torch.is_tensor(x)}
         held = {self._memory(x) for x in nodes if x.op in ("placeholder", "get_attr")}
@@ -136,6 +140,10 @@ class Values:
             return "from data" if self.varies(value) else str(value)
         return type(value)
 
+    def _layout(self, x: Any) -> str:
+        sizes = [n if type(n) is int else n.node.expr.xreplace(self._symbols) for n in x.shape]
+        return str((x.dtype, x.device, sizes))
+
     def _memory(self, node: fx.Node) -> int | None:
         return self._trace.memory(self._trace.example(node))
 
@@ -144,7 +152,7 @@ class Values:
 
         def operand(source: fx.Node) -> Any:
             if source not in sources:
-                return layout_of(self._trace.example(source))
+                return self._layout(self._trace.example(source))
             return self._numbers[source], self._writes.get(self._memory(source))
 
         if isinstance(example, _SYMBOLIC) and not self.varies(example):
@@ -159,6 +167,8 @@ class Values:
         is_random = has_effect(node)
         number = hash(repr((str(node.target), operands, dtype, is_random and is_earlier)))
         self._numbers[node] = number
+        for k, symbol in enumerate(_symbols_from_data(example)):
+            self._symbols.setdefault(symbol, sympy.Symbol(f"{number}.{k}", **symbol.assumptions0))
         if is_random or any(
             x in self._varying or self._memory(x) in self._varying for x in sources
         ):
@@ -177,11 +187,28 @@ class Values:
         return torch.is_tensor(a) and torch.is_tensor(b) and self._trace.is_same(a, b)
 
 
-def _before_writes(node: fx.Node) -> fx.Node:
-    """Follows in-place ops such as `add_` back to the tensor that they write."""
-    while torch.is_tensor(node.meta.get("val")) and node.args and node.args[0] in written_by(node):
+def _symbols_from_data(example: Any) -> list[sympy.Symbol]:
+    leaves = pytree.tree_leaves(example)
+    numbers = [n for x in leaves for n in (x.shape if torch.is_tensor(x) else [x])]
+    return [s for n in numbers if isinstance(n, _SYMBOLIC) for s in free_unbacked_symbols(n)]
+
+
+def _same_tensor(node: fx.Node) -> fx.Node:
+    """Follows in-place ops such as `add_`, and a `to` that changes nothing, to their operand."""
+    while torch.is_tensor(node.meta.get("val")) and node.args:
+        if not (node.args[0] in written_by(node) or _converts_nothing(node)):
+            break
         node = node.args[0]  # type: ignore[assignment]
     return node
+
+
+def _converts_nothing(node: fx.Node) -> bool:
+    if getattr(node.target, "overloadpacket", None) is not torch.ops.aten.to:
+        return False
+    given = {argument.name: x for argument, x in bound_arguments(node)}
+    old, new = given["self"].meta.get("val"), node.meta["val"]
+    is_alike = torch.is_tensor(old) and (old.dtype, old.device) == (new.dtype, new.device)
+    return is_alike and not given.get("copy") and given.get("memory_format") is None
 
 
 def _sources(node: fx.Node) -> list[fx.Node]:
@@ -198,7 +225,7 @@ def _sources(node: fx.Node) -> list[fx.Node]:
 def _constant_number(value: Any) -> int:
     """Hashes a constant by its contents, since each call makes its own tensor for it."""
     if isinstance(value, fx.GraphModule):
-        return hash(value.code)
+        return hash(re.sub(r'"Runtime assertion failed .*"', "", value.code))  # These name symbols.
     if not isinstance(value, torch.Tensor):
         return hash(type(value))
     if type(value) is not torch.Tensor or value.is_meta or value.layout != torch.strided:

@@ -16,6 +16,7 @@ from ..._pytorch.internals import assume, pytree
 from ..._pytorch.jit import Node
 from ..._pytorch.sizes import is_static
 from ..fused_layers import FUSED_LAYERS
+from .blocks import as_tensor
 from .graph import Script
 from .memory import Memory
 from .values import (
@@ -80,7 +81,7 @@ class Caller:
             if name == "unbind" and not is_static(operands[0].shape[operands[1]]):
                 return [Rows(operands[0].movedim(operands[1], 0))]
             if name in CONVERSIONS:
-                return CONVERSIONS[name](*operands)
+                return _own_symbol(CONVERSIONS[name](*operands))
             if name == "dtype":
                 return _DTYPE_CODES[operands[0].dtype]
             if isinstance(first, Number):
@@ -94,7 +95,7 @@ class Caller:
                 if name in PROPERTIES:
                     return PROPERTIES[name](*operands)
             elif name in BUILTINS and not _is_tensor_op(node):
-                return BUILTINS[name](*operands)
+                return _own_symbol(BUILTINS[name](*operands))
         if node.schema() == "(no schema)":
             raise Unsupported(f"Kiln cannot read {node.kind()} {self._script.place()}")
         return self._operator(space, name, jit.parse_schema(node.schema()), operands)
@@ -149,6 +150,18 @@ class Caller:
 
 def as_tensors(value: Any) -> Any:
     return pytree.tree_map_only(Number, Number.tensor, value)
+
+
+def _own_symbol(number: Any) -> Any:
+    """An int that is rounded from a float from data gets a symbol, since it may become a size.
+
+    PyTorch's shape rules can decide nothing about the formula, and take long to find that out.
+    """
+    if not isinstance(number, torch.SymInt) or not free_unbacked_symbols(number):
+        return number
+    if not type(number.node.expr).__name__.endswith("ToInt"):
+        return number
+    return as_tensor(number, torch.device("cpu")).item()
 
 
 def _assume_no_broadcast(target: Tensor, source: Tensor) -> None:

@@ -43,8 +43,10 @@ class Script:
         _stop_carrying_lists(self.graph)
         # The path and the value of each constant and attribute, by the number of its graph value.
         self.known: dict[int, tuple[str, Any]] = {}
-        self.assigned: set[str] = set()
+        # By path: the object and the name of each attribute that the graph sets.
+        self.assigned: dict[str, tuple[Any, str]] = {}
         self.leaves_cpu = self.has_stayed_on_cpu = False
+        self.may_refuse_calls = True
         self.current: Node = self.graph.return_node()
         # By tensor: its first path, and the buffer there.
         self._held: dict[int, tuple[str, torch.Tensor]] = {}
@@ -59,7 +61,7 @@ class Script:
             elif owner is None:
                 continue
             elif node.kind() == "prim::SetAttr":
-                self.assigned.add(owner.path + node.s("name"))
+                self.assigned[owner.path + node.s("name")] = owner.handle, node.s("name")
                 continue
             else:
                 value, path = getattr(owner.handle, node.s("name")), owner.path + node.s("name")

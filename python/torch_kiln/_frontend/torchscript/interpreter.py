@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from ..._core import InputError, Unsupported
 from ..._pytorch.internals import assume
 from ..._pytorch.jit import Block, Graph, Node
+from ..._pytorch.sizes_from_data import TYPICAL_SIZE
 from ...logging import _warn_once
 from . import blocks
 from . import control_flow as control
@@ -178,10 +179,11 @@ class Interpreter:
             self._script.current = node
             reason = f"the branch {self._script.place()} depends on tensor data, and {error}"
             symbols = free_unbacked_symbols(condition)
-            if not isinstance(error, control.Unjoinable) or symbols & self._caller.read_symbols:
+            may_choose = isinstance(error, control.Unjoinable) and self._script.may_refuse_calls
+            if not may_choose or symbols & self._caller.read_symbols:
                 raise Unsupported(reason) from error
             # It asks of a size, as a rule whether something is empty.
-            taken = bool(condition.node.expr.subs(dict.fromkeys(symbols, 2)))
+            taken = bool(condition.node.expr.subs(dict.fromkeys(symbols, TYPICAL_SIZE)))
             _warn_once(
                 f"The engine refuses calls for which the condition is {not taken}: {reason}."
             )

@@ -20,23 +20,30 @@ from ..._pytorch import jit
 from ..._pytorch.export_internals import UserError, is_constraint_violation
 from ..._pytorch.internals import UnsupportedOperatorException, pytree
 from ..._tracing.export_module import export_module
+from .first_call import after_first_call
 from .graph import Script
 from .interpreter import Interpreter
 
 
 def export_script(
-    module: torch.jit.ScriptModule, args: tuple[Any, ...], kwargs: dict[str, Any]
+    module: torch.jit.ScriptModule,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    may_refuse_calls: bool = True,
 ) -> ExportedProgram:
+    """`may_refuse_calls` allows keeping only one side of a branch on a size from data."""
     if not jit.has_method(module, "forward"):
         raise TypeError("this TorchScript module has no `forward` method")
-    reader = _Reader(module, _Ranges(args, kwargs))
-    try:
-        return _export(module, reader, args, kwargs)
-    except Exception:
-        if not reader.ranges.has_varied:
-            raise
-    # A side may fail at the traced sizes, or give a size that later code has to know.
-    return _export(module, _Reader(module, _Ranges((), {})), args, kwargs)
+    with after_first_call(module, (args, kwargs)):
+        reader = _Reader(module, _Ranges(args, kwargs), may_refuse_calls)
+        try:
+            return _export(module, reader, args, kwargs)
+        except Exception:
+            if not reader.ranges.has_varied:
+                raise
+        # A side may fail at the traced sizes, or give a size that later code has to know.
+        return _export(module, _Reader(module, _Ranges((), {}), may_refuse_calls), args, kwargs)
 
 
 def _export(
@@ -112,12 +119,15 @@ class _Ranges:
 class _Reader(torch.nn.Module):
     """Computes what the module's `forward` does, with its tensors as buffers."""
 
-    def __init__(self, module: torch.jit.ScriptModule, ranges: _Ranges) -> None:
+    def __init__(
+        self, module: torch.jit.ScriptModule, ranges: _Ranges, may_refuse_calls: bool
+    ) -> None:
         super().__init__()
         self.ranges = ranges
         self.tensors = torch.nn.Module()
         # Export restores a module's attributes after tracing, but not those of this object.
         self.script = Script(module, self.tensors)
+        self.script.may_refuse_calls = may_refuse_calls
         self.schema = jit.method_of(module, "forward").schema.arguments[1:]
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
