@@ -152,6 +152,14 @@ def test_every_size_of_a_small_range(body, low, typical, high, device):
     check(fast, model, device, itertools.product(*(range(a, b + 1) for a, b in zip(low, high))))
 
 
+def test_axes_that_are_equal_may_be_one_together(device):
+    model = Net(lambda _, a, b: torch.cat([a, b]).chunk(2)[0] * (a + b).sum(0) * (len(a) == 1))
+    fast = build(model, device, *[between((1, 3), (2, 3), (4, 3))] * 2)
+    for n in 1, 2, 4:
+        a, b = torch.randn(2, n, 3, device=device)
+        torch.testing.assert_close(fast(a, b), model(a, b))
+
+
 def test_a_case_of_one_size_is_found_in_a_long_range():
     model = Net(lambda _, x: x * 2 if x.shape[0] == 700_001 else x * 3)
     fast = build(model, "cpu", between((2,), (10,), (2_000_000,)))

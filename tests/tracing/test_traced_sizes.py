@@ -7,7 +7,6 @@ import pytest
 import sympy
 import torch
 import torch.nn.functional as F
-from torch._dynamo.exc import UserError
 from torch.export import Dim
 
 import torch_kiln
@@ -217,9 +216,6 @@ def test_such_a_model_may_take_only_multiples(device):
 def test_a_smaller_size_does_not_stand_in_if_it_takes_another_branch(is_typical, device):
     model = Function(lambda x: x + 1 if is_typical(x.size(0)) else x - 1)
     check(model, device, [(12,), (3,), (11,)])
-    with pytest.raises((UserError, ValueError), match=r"constant \(12\)|static shape of 12"):
-        program = torch_kiln.dynamo.trace(model, inputs := [spanning([(12,), (3,)])])
-        torch_kiln.dynamo.compile(program, inputs, device=device)
 
 
 def assert_refuses_other(compiled, function, device, traced, other):

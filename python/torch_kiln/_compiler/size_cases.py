@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,8 +22,9 @@ from .. import _core
 from .._common.input import Input
 from .._common.settings import CompilationSettings
 from .._core import InputError, Unsupported
+from .._frontend.other_ways import require_other_sizes
 from .._model_state.snapshot import Snapshot
-from .._pytorch.export_internals import is_tracers_failure, without_logs
+from .._pytorch.export_internals import is_constraint_violation, is_tracers_failure
 from .._pytorch.sizes import is_static
 from .._runtime.engine import open_program
 from .._runtime.module import WHOLE_ENGINE, CompiledModule
@@ -44,18 +46,36 @@ _MOST_SEARCHED = 48
 _MOST_FIXING = 3
 
 
-def compile_module(
+def export_first_case(
     model: torch.nn.Module,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     settings: CompilationSettings,
+) -> ExportedProgram:
+    """Traces around the typical shapes, or at just those if the model fixes one of their sizes."""
+    export = functools.partial(export_module, model, args, kwargs, strict=settings.strict or None)
+    try:
+        return export(case=Case.AROUND)
+    except Exception as error:
+        if not is_constraint_violation(error):
+            raise
+    require_other_sizes(model, (args, kwargs))
+    return export(case=Case.AT)
+
+
+def compile_cases(
+    model: torch.nn.Module,
+    program: ExportedProgram,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    settings: CompilationSettings,
 ) -> CompiledModule:
-    program = export_module(model, args, kwargs, strict=settings.strict or None, case=Case.FIRST)
+    """Compiles the model's first program, and adds those that the rest of the range needs."""
     warn_of_training(program)
     prepared = prepare(program, args, kwargs, settings)
     module = build(prepared)
     state = paths_of_state(model, program, module)
-    if program.graph_module.meta[IS_ONE_CASE] and not settings.dryrun:
+    if program.graph_module.meta.get(IS_ONE_CASE) and not settings.dryrun:
         declared = _Declared(args, kwargs, prepared, program)
         _mark_varying(module, declared)
         if module._interface.checker is None:
@@ -178,10 +198,7 @@ class _Tracer:
                 stack.enter_context(torch.autocast(*each))
             strict = self.settings.strict or None
             try:
-                with without_logs():
-                    program = export_module(
-                        self.model, args, kwargs, strict=strict, case=Case.LATER
-                    )
+                program = export_module(self.model, args, kwargs, strict=strict, case=Case.AT)
             except Unsupported:
                 raise
             except Exception as error:

@@ -42,8 +42,8 @@ class Case(enum.Enum):
     """Which part of the declared range a program is for."""
 
     ONLY = enum.auto()  # All of it, so no size that is to vary may become static.
-    FIRST = enum.auto()  # As much as can be around the typical shapes.
-    LATER = enum.auto()  # Exactly the typical shapes, and whatever else that trace holds for.
+    AROUND = enum.auto()  # The same, but other programs may serve what it refuses.
+    AT = enum.auto()  # Exactly the typical shapes, and whatever else that trace holds for.
 
 
 def export_module(
@@ -83,18 +83,12 @@ def export_module(
         varying = dynamic.dynamic_shapes(module, *given) if is_dynamic else None
         return _trace(module, given, varying, strict, stands_in)
 
-    def trace_case() -> _Trace:
-        if case is Case.LATER:
-            return trace([x._bounds()[1] if isinstance(x, Input) else () for x in leaves], Dim.AUTO)
-        try:
-            return _trace_for_typical_sizes(trace, leaves)
-        except (UserError, ValueError) as error:
-            if case is Case.ONLY or not is_constraint_violation(error):
-                raise
-        return trace(_shapes(leaves, lambda _, opt, __: opt), Dim.AUTO)
-
     with _for_inference(module):
-        program, asked = trace_case()
+        if case is Case.AT:
+            typical = [x._bounds()[1] if isinstance(x, Input) else () for x in leaves]
+            program, asked = trace(typical, Dim.AUTO)
+        else:
+            program, asked = _trace_for_typical_sizes(trace, leaves)
         program.graph_module.meta[IS_ONE_CASE] = is_dynamic and case is not Case.ONLY
         if is_dynamic:
             exclude_tiny_sizes(
