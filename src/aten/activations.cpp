@@ -12,8 +12,10 @@ Rule activation(F f) {
 
 Val gelu(const Call& c, Val x) {
   if (c["approximate"].text() != "tanh") return map(Fn::gelu, x);
-  const Val inner = (x + x * x * x * 0.044715) * (std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
-  return x * 0.5 * (tanh(inner) + 1);
+  constexpr double kCubic = 0.044715, kSlope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  if (!is_half(c.dtype())) return x * 0.5 * (tanh((x + x * x * x * kCubic) * kSlope) + 1);
+  // (tanh(u) + 1) / 2 is sigmoid(2 u), which has a quick form for results of 16 bits.
+  return x * map(Fn::sigmoid, x * (x * x * (2 * kSlope * kCubic) + 2 * kSlope));
 }
 
 Val elu(Val x, double alpha, double scale, double input_scale) {

@@ -30,6 +30,16 @@ def test_each_value_is_accurate(dtype, rtol, device):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_tanh_form_of_gelu_in_16_bits(dtype, device):
+    gelu = lambda x: torch.nn.functional.gelu(x, approximate="tanh")
+    ends = torch.tensor([0, 6e4, -6e4, 1e30, -1e30, torch.inf, -torch.inf, torch.nan])
+    x = torch.cat([torch.linspace(-12, 12, 999), ends]).to(dtype)
+    actual, exact = compiled(gelu, (x,), device=device)(x.to(device)).cpu(), gelu(x.double())
+    one_step = torch.finfo(dtype).eps
+    torch.testing.assert_close(actual.double(), exact, rtol=one_step, atol=1e-7, equal_nan=True)
+
+
 def test_solvers_take_any_small_order(device):
     def solve(a):
         a = a + 3 * torch.eye(a.shape[1], device=a.device).flip(0)
