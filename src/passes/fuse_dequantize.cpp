@@ -27,7 +27,9 @@ class Fuser {
     const auto x = as_quantized(c->operand(Role::x)), w = as_quantized(c->operand(Role::w));
     if (!w) return nullptr;
     if (Value both = x ? fuse_both(c, *x, *w) : nullptr) return both;
-    return w_is_fixed && c->op == Op::matmul && c->shape[0] == 1 ? fuse_weights(c, *w) : nullptr;
+    if (!w_is_fixed || c->op != Op::matmul) return nullptr;
+    if (c->shape[0] == 1) return fuse_weights(c, *w);
+    return varies_along(w->values, 0) ? fuse_stack(c) : nullptr;
   }
 
   // The same for a grouped matmul whose weights are known at load. All its matrices count as one.
@@ -262,6 +264,21 @@ class Fuser {
     return contraction_like(b_, model, c->shape,
                             {c->operand(Role::x), nibbles ? nibbles : w.values,
                              c->operand(Role::bias), scale, group_scales});
+  }
+
+  // A batched matmul whose weights are quantized is a grouped one, with groups of equal size.
+  Value fuse_stack(Value c) {
+    Value x = c->operand(Role::x), w = c->operand(Role::w);
+    const Shape batches{c->shape[0]};
+    if (c->operand(Role::bias) || c->dtype != x->dtype || !numel(w->shape).constant() ||
+        numel(w->shape) == 0)
+      return nullptr;
+    const Expr rows = c->shape[1];
+    Value ends = b_.cast(b_.index((axes_of(batches)[0] + 1) * rows, batches), DType::i32);
+    Value all_rows = b_.reshape(x, {1, batches[0] * rows, x->shape[2]});
+    Value plain = b_.grouped_matmul(all_rows, w, ends, {.tf32 = c->tf32});
+    Value grouped = plain->op == Op::grouped_matmul ? fused_grouped(plain) : nullptr;
+    return grouped ? b_.reshape(grouped, c->shape) : nullptr;
   }
 
   Builder& b_;

@@ -227,6 +227,60 @@ def test_live_experts_of_transformers_are_quantized(dtype, device, engine_calls)
     assert re.search(r"@\d+ i8\[8, 6, 2, 8, 32\]", engine_calls[0].engine.listing())
 
 
+STACKED = {
+    "bmm": torch.bmm,
+    "matmul": torch.matmul,
+    "baddbmm": lambda x, w: torch.baddbmm(x[..., :1], x, w),
+}
+
+
+@pytest.mark.parametrize(
+    ("op", "scheme", "is_transposed"),
+    [
+        ("bmm", "int4_weights", True),
+        ("bmm", "int8_weights", False),
+        ("matmul", "fp8_weights", True),
+        ("baddbmm", "int8_weights", True),
+    ],
+)
+def test_a_quantized_stack_for_batches_of_rows(op, scheme, is_transposed, tmp_path, device):
+    given = lambda w: w.mT.contiguous() if is_transposed else w
+    first, second = torch.randn(2, 4, 48, 96, dtype=BF16, device=device)
+    model = Function(lambda x, w: STACKED[op](x, w if is_transposed else w.mT), w=given(first))
+    rows = Input(min_shape=(4, 1, 96), opt_shape=(4, 5, 96), max_shape=(4, 99, 96), dtype=BF16)
+    settings = {"device": device, "dtype": BF16, "quantize": scheme, "inputs": [rows]}
+    b = Built(model, torch.randn(4, 5, 96), **settings)
+    assert re.search(r"^grouped_matmul .*\n.*\n  @\d+ (i8|u8|e4m3)\[4, 48, ", b.listing, re.M)
+    for count in 1, 5, 70:
+        x = torch.randn(4, count, 96, dtype=BF16, device=device)
+        assert_same(b.compiled(x), STACKED[op](x, dequantized(first, scheme).mT))
+
+    torch_kiln.save(b.compiled, tmp_path / "stack.kiln")
+    loaded = torch_kiln.load(tmp_path / "stack.kiln", device=device)
+    torch_kiln.refit(loaded, {"w": given(second)})
+    assert_same(loaded(x), STACKED[op](x, dequantized(second, scheme).mT))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("is_live", [False, True])
+def test_the_experts_of_llama_4_are_quantized(is_live, device, engine_calls):
+    config = transformers.Llama4TextConfig(
+        hidden_size=64, intermediate_size=32, num_local_experts=3
+    )
+    layer = transformers.models.llama4.modeling_llama4.Llama4TextExperts(config).to(device, BF16)
+    for weight in layer.parameters():
+        weight.normal_(std=0.1)
+    x, options = torch.randn(15, 64).to(device, BF16), {"quantize": "int8_weights"}
+    if is_live:
+        y = torch.compile(layer, backend="kiln", options=options)(x)
+        listing = engine_calls[0].engine.listing()
+    else:
+        b = Built(layer, x, device=device, dtype=BF16, **options)
+        y, listing = b.compiled(x), b.listing
+    assert relative_error(y, layer(x)) < 0.03
+    assert re.search(r"@\d+ i8\[3, 4, 2, 8, 64\]", listing) and " i8[3, 64, 32]" in listing
+
+
 def test_float32_experts_can_be_computed_in_16_bits(device):
     args = torch.randn(33, 32), torch.rand(33, 40)
     b = Built(Layer("mixtral"), *args, device=device, enabled_precisions={torch.float16})

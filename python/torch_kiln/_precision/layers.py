@@ -29,6 +29,8 @@ _PRODUCTS = {
 }
 # These multiply groups of rows by a stack of matrices, as in a mixture of experts.
 _GROUPED = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
+# And these may have such a stack, with a batch of rows for each of its matrices.
+_BATCHED = {aten.bmm: (0, 1), aten.matmul: (0, 1), aten.baddbmm: (1, 2)}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -52,7 +54,7 @@ class Layer:
     @property
     def is_stack(self) -> bool:
         """Whether the weight has a matrix for each group of rows. Its x is never quantized."""
-        return _is_grouped(self.node)
+        return _is_grouped(self.node) or _is_batched(self.node)
 
     @property
     def convolves(self) -> bool:
@@ -101,6 +103,12 @@ def _is_grouped(node: fx.Node) -> bool:
     return str(packet_of(node)) in _GROUPED and _arguments(node).get("offs") is not None
 
 
+def _is_batched(node: fx.Node) -> bool:
+    positions = _BATCHED.get(packet_of(node), ())
+    operands: list[Any] = [node.args[k] for k in positions if k < len(node.args)]
+    return [each.meta["val"].dim() for each in operands] == [3, 3]
+
+
 def _arguments(node: fx.Node) -> dict[str, Any]:
     return {argument.name: value for argument, value in bound_arguments(node)}
 
@@ -127,14 +135,16 @@ def find_layers(capture: Capture) -> list[Layer]:
         rank = 2
         if _is_grouped(node):
             w, is_transposed, rank = 1, True, 3
+        elif _is_batched(node):
+            (x, w), is_transposed, rank = _BATCHED[packet_of(node)], True, 3
         if w is None or len(node.args) <= w or _arguments(node).get("transposed"):
             continue
         path: list[Any] = [node.args[w]]
         while (flips := _flips(path[0], int(is_transposed), rank)) is not None:
             path.insert(0, path[0].args[0])
             is_transposed ^= flips
-        is_batched = packet_of(node) not in CONVOLUTIONS and path[-1].meta["val"].dim() != rank
-        if is_weight(path[0]) and not is_batched:
+        has_other_rank = packet_of(node) not in CONVOLUTIONS and path[-1].meta["val"].dim() != rank
+        if is_weight(path[0]) and not has_other_rank:
             layers.append(Layer(node, node.args[x], tuple(path), is_transposed))  # type: ignore[arg-type]
     return layers
 
