@@ -18,6 +18,7 @@ Tactics tiled_tactics(const Task& task, const Sizes& sizes);
 Tactics thin_tactics(const Task& task, const Sizes& sizes);
 Tactics stem_tactics(const Task& task, const Sizes& sizes);
 Tactics wgmma_tactics(const Task& task, const Sizes& sizes);
+Tactics gathering_tactics(const Task& task, const Sizes& sizes);  // Those of wgmma for a run.
 Tactics flash_tactics(const Task& task, const Sizes& sizes);
 Tactics wgmma_flash_tactics(const Task& task, const Sizes& sizes);       // Part of flash_tactics.
 Tactics persistent_flash_tactics(const Task& task, const Sizes& sizes);  // The same.
@@ -41,6 +42,7 @@ inline constexpr NamedFamily kFamilies[] = {
 };
 
 // Those of them that are also asked about runs of steps.
-inline constexpr NamedFamily kFamiliesOfRuns[] = {{"depthwise", depthwise_tactics}};
+inline constexpr NamedFamily kFamiliesOfRuns[] = {{"depthwise", depthwise_tactics},
+                                                  {"wgmma", gathering_tactics}};
 
 }  // namespace kiln::cuda

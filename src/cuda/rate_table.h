@@ -112,6 +112,10 @@ KILN_RATE(wgmma_other, 1.3, "cycles")   // and for a load, a cast or a store.
 KILN_RATE(wgmma_swapped_store, 1.1, "factor")
 KILN_RATE(wgmma_cooperative_store, 1.5, "factor")
 KILN_RATE(wgmma_overlapped_store, 1.2, "factor")  // While another warpgroup multiplies.
+KILN_RATE(wgmma_deferred_store, 1.3, "factor")    // Between the next tile's stages,
+KILN_RATE(wgmma_deferred_stall, 0.4, "share")     // and how much of it delays those.
+KILN_RATE(wgmma_cut, 7500, "cycles")              // To pass on the sums of a cut of a tile's depth.
+KILN_RATE(wgmma_gathered_row, 12, "cycles")       // To copy a row's slice without TMA.
 KILN_RATE(wgmma_overlap, 0.6, "exponent")         // n warpgroups in turn are n^this times as fast.
 // Decoding, for a warp's 16 columns of a slice.
 KILN_RATE(wgmma_decode_int8, 56, "cycles")

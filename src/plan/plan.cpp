@@ -1,6 +1,7 @@
 #include <ranges>
 
 #include "plan/planner.h"
+#include "plan/row_gather.h"
 
 namespace kiln {
 namespace {
@@ -54,6 +55,7 @@ Plan make_plan(const Graph& graph, const PlanOptions& options) {
     absorb_prologues(plan.run, plan.buffers);
     form_waves(plan.run, plan.buffers.size());
     offer_runs(plan.run, plan.buffers);
+    offer_row_gathers(plan.run, plan.buffers);
   }
   splice_bodies(plan, {.fuse = options.fuse});
   if (options.live_weights) prepare_in_each_call(plan);

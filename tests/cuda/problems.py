@@ -3,7 +3,7 @@
 import math
 
 import torch
-from ir_cases import DTYPES, GATES, Case, among, ascending, two_of_four, whole
+from ir_cases import DTYPES, GATES, Case, among, ascending, below, two_of_four, whole
 
 # (input, filter, window)
 CONVOLUTIONS = [
@@ -47,6 +47,16 @@ def grouped(dtype, groups, m, n, k, tail=None):
         table, places = g.input(dtype, [7]), g.input("i64", [m], among(range(7)))
         weights = g.node("gather", [table, places], dtype, [m], "index=[0] axes=[0]")
         y = g.cast(g.map("mul", y, g.view(weights, y.shape, "i1")), dtype)
+    return g.output(g.gate(y) if tail == "gate" else y)
+
+
+def gathered(dtype, groups, m, n, k, tail=None, tokens=9):
+    """Each row is that of one of the tokens."""
+    g = Case()
+    table, places = g.input(dtype, [tokens, k]), g.input("i64", [m], below(tokens))
+    places = g.view(places, [1, m, k], "i1")
+    x = g.node("gather", [table, places], dtype, [1, m, k], "index=[0, i2] axes=[0]")
+    y = g.grouped_matmul(x, g.weight(dtype, [groups, n, k]), ascending(m))
     return g.output(g.gate(y) if tail == "gate" else y)
 
 

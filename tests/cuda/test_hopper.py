@@ -10,6 +10,7 @@ from problems import (
     eight_bit,
     every_value,
     float32,
+    gathered,
     grouped,
     matmul,
     quantized_experts,
@@ -19,7 +20,8 @@ from problems import (
 )
 
 from comparing import relative_error
-from torch_kiln import _core
+from torch_kiln import InputError, _core
+from torch_kiln.runtime import checked_calls
 
 # Each with a part of the name of the tactic to force.
 CASES = {
@@ -29,6 +31,12 @@ CASES = {
     "multicast, many tiles": (lambda: matmul("bf16", 1, 17300, 72, 136, 1), "96 teams twins"),
     "multicast, deep": (lambda: matmul("f16", 2, 259, 136, 832, 1), "128x64 pair twins depth 2"),
     "multicast, ragged": (lambda: matmul("bf16", 1, 131, 104, 488, 0), "128x96 pair twins depth 2"),
+    "deferring": (
+        lambda: matmul("bf16", 1, 8500, 184, 456, 2, "residual"),
+        "128x176 pair twins deferring",
+    ),
+    "deferring, cuts": (lambda: matmul("f16", 1, 8500, 264, 520, 1, "residual"), "deferring cuts"),
+    "deferring, gated": (lambda: matmul("f16", 1, 17000, 24, 712, 1, "gate"), "128 pair deferring"),
     "im2col": (lambda: conv("f32", [2, 9, 7, 40], [24, 3, 3, 40], stride=2, padding=1), "wgmma"),
     "halo": (lambda: conv("f16", [1, 19, 21, 64], [40, 3, 3, 64], padding=1), "halo"),
     "line": (
@@ -57,6 +65,11 @@ CASES = {
     "float32": (lambda: float32(matmul, 1, 259, 40, 200, 1, "residual"), "float32 256x32"),
     "float32, many tiles": (lambda: float32(matmul, 135, 9, 12, 72, 1), "float32 128x16"),
     "experts": (lambda: grouped("bf16", 37, 70, 80, 136, "gate"), "wgmma grouped"),
+    "experts, gathered": (lambda: gathered("f16", 3, 150, 80, 448, "gate"), "gathering 128x128"),
+    "experts, gathered, many tiles": (
+        lambda: gathered("bf16", 170, 400, 24, 64),
+        "gathering 64x96 teams",
+    ),
     "experts, depth-major": (lambda: depth_major("f16", 3, 70, 136, 200), "64x128 depth 2"),
     "experts, int4": (
         lambda: quantized_experts("bf16", 5, 21, 80, 512, "u8", 64, 1, "gate"),
@@ -112,6 +125,28 @@ if IS_HOPPER:
             x = g.conv(x, w, padding=1)
         sizes = [(2, 12, 9), (3, 1, 1), (1, 5, 17)]
         g.output(x).check(*(dict(zip("ndh", each)) for each in sizes), family=family)
+
+    def test_a_row_that_is_gathered_from_nowhere_is_reported():
+        case = gathered("bf16", 2, 5, 16, 128)
+        engine = case.check(family="wgmma grouped gathering")
+        table, _, ends = (x.to(DEVICE) for x in case.arguments({}))
+        for bad in 9, -1:
+            with pytest.raises(InputError, match="out of range"), checked_calls():
+                engine(table, torch.tensor([0, 8, 1, bad, 2], device=DEVICE), ends)
+
+    @pytest.mark.skipif(EMULATED, reason="the smallest such matmul takes the emulator too long")
+    @pytest.mark.parametrize("columns", [4400, 2500])
+    def test_large_matmuls_of_any_height_go_in_bands_either_way(columns):
+        g = Case(m=(1, 3000, 5000))
+        x = g.input("f16", [1, "m", 4096])
+        ws = [g.weight("f16", [1, columns, 4096], among([-1, 1] + [0] * 30)) for _ in range(2)]
+        g.output(g.matmul(x, ws[0]), g.matmul(g.cast(g.map("abs", x), "f16"), ws[1]))
+        for tactic in "wgmma 128x256 pair twins deferring", "wgmma 128x128 teams":
+            engine = g.engine(tactics=[tactic])
+            for rows in 3000, 1, 4700:
+                (given,) = (each.to(DEVICE) for each in g.arguments({"m": rows}))
+                for y, left, w in zip(engine(given), (given, given.abs()), g.weights):
+                    assert torch.equal(y, left @ w.to(DEVICE).mT)
 
     def test_lines_of_any_length():
         g = Case(n=(1, 2, 3), m=(1, 300, 1000))

@@ -13,6 +13,7 @@ from problems import (
     depth_major,
     eight_bit,
     float32,
+    gathered,
     grouped,
     inverted,
     masked,
@@ -166,6 +167,23 @@ def test_a_recurrence_keeps_its_weights_in_registers(arch, tactic, problem):
     kernels = _core.compile_for(graph, arch, library_dirs(), tactics=tactics)
     assert kernels[-1]["name"].startswith(tactics[0])
     assert stack_bytes(kernels[-1]["cubin"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("tactic", "build"),
+    [
+        ("128x256 pair twins deferring", lambda: matmul("f16", 1, 9000, 512, 512, 1, "residual")),
+        ("128x256 pair twins deferring cuts", lambda: matmul("f16", 1, 9000, 512, 512, 1)),
+        ("128x208 pair deferring", lambda: matmul("bf16", 1, 9000, 416, 512, 1, "gate")),
+        ("grouped gathering 64x256 teams", lambda: gathered("bf16", 70, 900, 512, 128, "gate")),
+        ("grouped gathering 128x256 pair def", lambda: gathered("f16", 70, 900, 512, 512)),
+    ],
+)
+def test_the_widest_tiles_spill_no_registers(tactic, build):
+    tactics = [f"wgmma {tactic}"]
+    kernels = _core.compile_for(build().graph(), "sm_90a", library_dirs(), tactics=tactics)
+    kernel = next(each for each in kernels if each["name"].startswith(tactics[0]))
+    assert stack_bytes(kernel["cubin"]) == 0
 
 
 @pytest.mark.parametrize(

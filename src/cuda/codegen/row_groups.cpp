@@ -1,5 +1,7 @@
 #include "cuda/codegen/row_groups.h"
 
+#include "cuda/codegen/body.h"
+
 namespace kiln::cuda {
 
 // Each group that has rows may end in a tile of one row, and so may the rows after the last.
@@ -23,6 +25,20 @@ void write_row_groups(Source& out, int height) {
   out.size_function("groups", offsets.shape[0]);
   write_accessor(out, "offset_at", offsets, 1);
   out.uses(most_row_tiles(step, height) * step.shape[2] + step.shape[1] + height);
+}
+
+void write_row_gather(Source& out, const RowGather& gather) {
+  const Operand& x = out.task().step.operand(Role::x);
+  out.line("inline const Operand* source(const Args& a) {{ return {}; }}",
+           out.pointer(gather.slot, x.dtype));
+  const VectorLoop rows(gather.rows, {1});
+  const int start = static_cast<int>(gather.rows.code.size()) - 1;
+  Body body(out, rows);
+  out.line("inline Index source_of_row(const Args& a, Index row) {{");
+  body.enter(rows.axes[0], "row");
+  const std::string guard = body.value(gather.guard), index = body.value(start);
+  out.line("return {} ? Index({}) : -1;", guard, index);
+  out.line("}}");
 }
 
 }  // namespace kiln::cuda

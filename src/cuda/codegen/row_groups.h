@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/codegen/contraction.h"
+#include "plan/row_gather.h"
 
 namespace kiln::cuda {
 
@@ -20,5 +21,7 @@ int64_t likely_row_tiles(const Step& step, int height, const Sizes& sizes);
 
 // Defines GROUPED and the size `groups`, and what else kernels/row_groups.cuh asks for but `rows`.
 void write_row_groups(Source& out, int height);
+// Defines what kernels/gathered_rows.cuh asks for.
+void write_row_gather(Source& out, const RowGather& gather);
 
 }  // namespace kiln::cuda

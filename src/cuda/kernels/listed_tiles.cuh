@@ -17,7 +17,7 @@ inline GroupStart* group_starts() { return reinterpret_cast<GroupStart*>(shared_
 
 struct Place {
   static_assert(SPLIT * MULTICAST == 1 && !CONSTANT_WEIGHTS);
-  static constexpr int batch = 0, kNoRow = 1 << 30;
+  static constexpr int batch = 0, pullers = 1, kNoRow = 1 << 30;
   int group = 0, row, end, column;
   bool is_whole_group;
   static u32 across(const Args& a) { return ceil_div(columns(a), TILE_N); }
@@ -44,8 +44,7 @@ struct Place {
   bool has_matrix(const Args& a) const { return group < groups(a); }
   bool is_only_reader() const { return is_whole_group; }
 
-  static int pullers(const Args&) { return 1; }
-  int first_turn(int) const { return 0; }
+  int first_turn() const { return 0; }
 };
 
 template <>

@@ -11,8 +11,10 @@ using Block = Roles<Shared>;
 
 constexpr int kSharedBytes = kLayout.bytes(kMaxStages) + kTileLayout.bytes();
 
-// A consumer warp's loop over its tiles. `nth` counts those of the block, over both teams.
-inline void consume(const Args& a, Shared shared, int warp) {
+// A consumer warp's loop over its tiles. `nth` counts those of the block, over both teams. A kernel
+// may have a loop of its own, which is preferred to this template.
+template <class Shared>
+void consume(const Args& a, Shared shared, int warp) {
   const u32 team = TEAMS > 1 ? warp / 4 : 0, blocks = gridDim.x / SPLIT;
   const u32 count = Place::count(a);
   u32 number = blockIdx.x / SPLIT + team * blocks;
@@ -58,7 +60,7 @@ KERNEL(kBorrowsRegisters ? 1 : 2) {
   a.control.release_if(kAtEntry);
   if (warp == kConsumerWarps && elect_one()) prefetch_map(a.maps[0]), prefetch_map(a.maps[1]);
   if (threadIdx.x < a.control.stages + kOtherStages) {
-    barrier_init(shared.full(threadIdx.x), 1);
+    barrier_init(shared.full(threadIdx.x), Block::kFillers);
     barrier_init(shared.empty(threadIdx.x), 4 * GROUPS * MULTICAST);
   }
   if (threadIdx.x == 0) barrier_init(shared.inputs_ready(), 1);

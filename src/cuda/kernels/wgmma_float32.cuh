@@ -186,7 +186,7 @@ inline void sum_again(Tile& tile, const Place& place) {
 }
 
 template <>
-struct Roles<Shared> {
+struct Roles<Shared> : PlainRoles {
   static constexpr int kProducerRegisters = 56;
   static constexpr bool kLoadsAhead = false;
 

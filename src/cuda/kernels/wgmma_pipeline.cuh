@@ -1,7 +1,8 @@
 // Brings the operands of a matmul or convolution to Hopper's warps. Each stage holds slices of
 // both.
 //
-// maps[0] is x and maps[1] the weights. Beside what wgmma_tile.cuh needs, the generator defines:
+// maps[0] is x and maps[1] the weights. Beside what wgmma_tile.cuh and last_wave.cuh need,
+// the generator defines:
 //   DEPTH       128-byte slices of x in a pipeline stage
 //   SPREAD      slices of x for each of the weights: more than 1 if those are quantized
 //   RAGGED      the depth (of each tap) is no whole number of slices. Matrices are then mapped as
@@ -19,6 +20,7 @@
 //   DEPTH_MAJOR the weights are mapped as [matrix][depth][columns]. A slice is then a box for each
 //               64 columns, whose rows are its depth
 //   LISTED      for a grouped matmul, the most groups that it can have. Otherwise 0
+//   GATHERS     a macro. If true, gathered_rows.cuh fetches x
 //   SCHEDULE    the file that defines Place: grid_tiles.cuh or listed_tiles.cuh
 //   the window
 #pragma once
@@ -31,7 +33,8 @@ constexpr kiln::smem::Pipeline kLayout{TILE_M,     TILE_N,     DEPTH,      SPREA
 constexpr int kXBytes = kLayout.x_bytes(), kValueBytes = kLayout.value_bytes();
 constexpr int kWBytes = kLayout.weight_bytes();
 constexpr int kStageBytes = kLayout.stage_bytes(), kKeptBytes = kLayout.kept_bytes();
-constexpr int kFetchedBytes = kLayout.fetched_bytes(), kStagesStart = kLayout.stages_start();
+constexpr int kFetchedBytes = kLayout.fetched_bytes() - (GATHERS ? kXBytes : 0);  // By TMA.
+constexpr int kStagesStart = kLayout.stages_start();
 
 static_assert(MULTICAST == 1 || (SPLIT == 1 && !KEPT_STEPS && !CONVOLVES));
 
@@ -50,11 +53,12 @@ struct Shared : Workspace {
   explicit Shared(int stages) : Workspace(kLayout.bytes(stages)) {}
   u32 x(int stage) const { return base + kStagesStart + stage * kStageBytes; }
   u32 w(int stage) const { return x(stage) + kXBytes; }
-  u32 spare(int stage) const { return x(stage) + kFetchedBytes; }
+  u32 spare(int stage) const { return x(stage) + kLayout.fetched_bytes(); }
   u32 kept(int step) const { return base + step * kWBytes; }
 };
 
 #include SCHEDULE
+#include "last_wave.cuh"
 
 // Walks along the depth of a tile's operands.
 struct Cursor {
@@ -140,7 +144,7 @@ struct Cursor {
         load_pixels(to + l * TILE_M * 128, barrier, a.maps[0], window, tap % TAPS.x * DILATION.x,
                     tap / TAPS.x * DILATION.y);
       }
-    } else {
+    } else if constexpr (!GATHERS) {
       each_box<1>(step, place.row_of_x(a), X_BATCHED ? place.batch : 0,
                   [&](int i, int4 at) { load_box(to + i * TILE_M * 128, barrier, a.maps[0], at); });
     }
@@ -149,7 +153,7 @@ struct Cursor {
 
 // The producer thread, which fetches the operands of all of the block's tiles.
 inline void produce(const Args& a, Shared shared) {
-  const int stages = a.control.stages, count = steps(a), pullers = Place::pullers(a);
+  const int stages = a.control.stages, count = steps(a);
   u32 tile = blockIdx.x / SPLIT;
   Cursor first(a, tile);
   if (MULTICAST > 1) cluster_wait();
@@ -168,7 +172,7 @@ inline void produce(const Args& a, Shared shared) {
   auto pull_first = [&] {
     const int end = smaller(count, early + kAhead);
 #pragma unroll 1
-    for (int step = early + first.place.first_turn(pullers); step < end; step += pullers)
+    for (int step = early + first.place.first_turn(); step < end; step += first.place.pullers)
       first.prefetch_weights(step);
   };
   if (early && !kIsLarge) pull_first();
@@ -180,18 +184,20 @@ inline void produce(const Args& a, Shared shared) {
   for (; step < early; step++, ring.advance(stages))
     first.load_x(step, shared.x(step), shared.full(step));
   if (early && kIsLarge) pull_first();
-  for (; tile < Place::count(a); tile += gridDim.x / SPLIT, step = 0) {
-    Cursor cursor(a, tile);
-    int turn = step + cursor.place.first_turn(pullers);
+  for (; tile < Job::count(a); tile += gridDim.x / SPLIT, step = 0) {
+    const Job job(a, tile);
+    Cursor cursor(a, job.tile);
+    step += job.first_step(a);
+    int turn = step + cursor.place.first_turn();
 #pragma unroll 1
-    for (; step < count; step++, ring.advance(stages)) {
+    for (const int end = job.end_step(a); step < end; step++, ring.advance(stages)) {
       kMayStall ? barrier_wait_long(shared.empty(ring.stage), ring.phase)
                 : barrier_wait(shared.empty(ring.stage), ring.phase);
       barrier_expect(shared.full(ring.stage), kFetchedBytes);
       if (!KEPT_STEPS) cursor.load_weights(step, shared.w(ring.stage), shared.full(ring.stage));
       cursor.load_x(step, shared.x(ring.stage), shared.full(ring.stage));
       if (!kLooksAhead || count <= kAhead || step != turn) continue;
-      turn += pullers;
+      turn += cursor.place.pullers;
       if (step + kAhead < count) {
         cursor.prefetch_weights(step + kAhead);
       } else if (const u32 next = tile + gridDim.x / SPLIT; ROWS_FIRST && next < Place::count(a)) {
@@ -219,3 +225,7 @@ void multiply_in_turn(const Args& a, Shared shared, Tile& tile, u32 nth, int tea
   }
   if (TEAMS > 1 && tile.lane == 0) barrier_arrive(shared.turn(team ^ 1));
 }
+
+#if GATHERS
+#include "gathered_rows.cuh"
+#endif

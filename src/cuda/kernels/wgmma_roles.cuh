@@ -7,6 +7,8 @@ struct PlainRoles {
   static constexpr int kProducerRegisters = 40;
   // Whether the consumers have room for the epilogue's operands while they multiply.
   static constexpr bool kLoadsAhead = true;
+  // How many threads report that they have filled a stage.
+  static constexpr int kFillers = 1;
 
   // All threads call this before the block's barriers are first used.
   template <class Shared>

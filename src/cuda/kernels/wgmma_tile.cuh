@@ -29,7 +29,9 @@ constexpr int kAccumulators = kSlabs * kFragments * 4;
 // Large tiles take registers from the producer, which then has to be a whole warpgroup.
 constexpr bool kBorrowsRegisters = THREADS == 384;
 
-constexpr int kChunks = kSlabs * kOwned / CHUNK;
+constexpr int kChunks = ceil_div(kSlabs * kOwned, CHUNK);
+// The last chunk may be short, if there is only one slab and one owner.
+constexpr int fragments_in(int chunk) { return smaller(CHUNK, kSlabs * kOwned - chunk * CHUNK); }
 constexpr int kStagedRows = kTileLayout.staged_rows(), kPitch = kTileLayout.pitch();
 constexpr int kPiecesAcross = kTileLayout.staged_columns() / Piece::kColumns;
 constexpr int kPieces = kStagedRows * kPiecesAcross, kRounds = ceil_div(kPieces, 32);
@@ -147,7 +149,8 @@ struct Tile {
     EACH(l, kRounds) {
       const int i = l * 32 + lane, row = i / kPiecesAcross,
                 column = i % kPiecesAcross * Piece::kColumns;
-      if (kPieces % 32 == 0 || i < kPieces)
+      const bool is_filled = fragments_in(chunk) == CHUNK || column < fragments_in(chunk) * 8;
+      if ((kPieces % 32 == 0 || i < kPieces) && is_filled)
         visit(l, place.row_of((SWAP ? across : down) + row),
               place.column + (SWAP ? down : across) + column,
               row * kPitch + column * int(sizeof(Result)));
@@ -167,21 +170,26 @@ struct Tile {
       EACH(l, kChunksAhead) load(place, l);
   }
 
+  // This lane's sums of a chunk's ith fragment, with their scales and biases.
+  void scaled_sums(int chunk, int i, Sum (&v)[4]) const {
+    const int slab = slab_of(chunk);
+    EACH(l, 4) v[l] = sums[slab][(chunk * CHUNK % kOwned + i) * 4 + l];
+    if constexpr (kSharesAffine) {
+      Pack<Sum, 4> two;
+      two.load<16>(shared_affine() + mma_column(chunk) + i * 8 + lane % 4 * 2);
+      EACH(l, 4) v[l] = Affine{two[l % 2 * 2], two[l % 2 * 2 + 1]}(v[l]);
+    } else if constexpr (kHasAffine) {
+      EACH(l, 4) v[l] = affine[slab * 2 + l / 2](v[l]);
+    }
+  }
+
   // Rounds a chunk to the result's type, and lays it out by rows.
   template <class T = Result>
   void stage(int chunk, char* to) {
-    const int slab = slab_of(chunk);
     u32 packed[CHUNK][2];  // Stored last: the compiler cannot move a load of a scale above a store.
     UNROLL for (int i = 0; i < CHUNK; i++) {
-      Sum v[4];
-      EACH(l, 4) v[l] = sums[slab][(chunk * CHUNK % kOwned + i) * 4 + l];
-      if constexpr (kSharesAffine) {
-        Pack<Sum, 4> two;
-        two.load<16>(shared_affine() + mma_column(chunk) + i * 8 + lane % 4 * 2);
-        EACH(l, 4) v[l] = Affine{two[l % 2 * 2], two[l % 2 * 2 + 1]}(v[l]);
-      } else if constexpr (kHasAffine) {
-        EACH(l, 4) v[l] = affine[slab * 2 + l / 2](v[l]);
-      }
+      Sum v[4] = {};
+      if (i < fragments_in(chunk)) scaled_sums(chunk, i, v);
       if constexpr (kIsHalf<T>) {
         EACH(l, 2) packed[i][l] = pack(v[2 * l], v[2 * l + 1], T{});
       } else {

@@ -1,7 +1,7 @@
-// The tactics of kernels/wgmma.cuh, kernels/wgmma_decoding.cuh and kernels/wgmma_float32.cuh.
+// The tactics of the kernels that are built on kernels/wgmma_pipeline.cuh.
 #include "cuda/codegen/locators.h"
 #include "cuda/families.h"
-#include "cuda/tactics/wgmma_problem.h"
+#include "cuda/tactics/wgmma_schedule.h"
 
 namespace kiln::cuda {
 namespace {
@@ -10,6 +10,7 @@ using Problem = WgmmaProblem;
 
 struct Variant : WgmmaBlock {
   bool rows_first = false;
+  bool could_defer = false;  // Such tiles are alike, and should leave the tuner time for others.
   int kept_steps = 0, held_terms = 0, listed = 0;
 
   smem::Pipeline operands() const {
@@ -17,6 +18,12 @@ struct Variant : WgmmaBlock {
   }
   int spare_rows() const { return splits_floats ? mma_columns() : 0; }
 };
+
+// Of a run that gathers rows, the matmul. Otherwise the task itself.
+Task own_part(const Task& task) {
+  const Step& step = task.step.parts.empty() ? task.step : task.step.parts.back();
+  return {step, task.roles, task.architecture, task.library_dirs};
+}
 
 class WgmmaTactic : public Tactic {
  public:
@@ -29,16 +36,18 @@ class WgmmaTactic : public Tactic {
     std::string form = v.sparse ? "sparse " : v.spread > 1 ? "decoding " : "";
     if (v.splits_floats) form = "float32 ";
     if (is_grouped(problem->step)) form += "grouped ";
-    code = fmt::format("wgmma {}{} depth {}{}{}", form, v.name(), v.depth,
-                       v.rows_first ? " down" : "", v.kept_steps ? ", keeps weights" : "");
+    if (problem->gather) form += "gathering ", parts_served = 2;
+    code = fmt::format("wgmma {}{}{} depth {}{}{}", form, v.name(), v.most_cuts > 1 ? " cuts" : "",
+                       v.depth, v.rows_first ? " down" : "", v.kept_steps ? ", keeps weights" : "");
     name = code + v.settings();
     WgmmaTile single = v;
     single.multicast = 1;
-    likeness = form + single.name();
+    likeness = form + (v.could_defer ? "deferring" : single.name());
   }
 
-  std::vector<Kernel> generate(const Task& task, bool wide) const override {
+  std::vector<Kernel> generate(const Task& all, bool wide) const override {
     const Problem& p = *p_;
+    const Task task = own_part(all);
     Source out(task, wide);
     v_.write(out);
     out.line("constexpr int DEPTH = {}, SLICE_BYTES = {}, KEPT_STEPS = {};", v_.depth,
@@ -55,8 +64,20 @@ class WgmmaTactic : public Tactic {
     write_window(out);
     const char* file = write_product(out);
     if (is_grouped(task.step)) write_row_groups(out, v_.rows);
+    if (p.gather) write_row_gather(out, *p.gather);
+    out.line("#define GATHERS {}", p.gather.has_value());
     out.line(R"(#define SCHEDULE "{}_tiles.cuh")", is_grouped(task.step) ? "listed" : "grid");
-    return {v_.finish(out, file, v_.operands().bytes(kMaxStages), v_.sparse ? 3 : 2)};
+    // A block that keeps its weights must keep its columns, and so has them all in one band.
+    out.size_function("band", v_.kept_steps ? ceil_div(p.columns, Expr(v_.columns))
+                                            : band_of(p, v_, v_.rows_first, task.architecture));
+    write_last_wave(out, v_);
+    const Kernel kernel = v_.finish(out, file, v_.operands().bytes(kMaxStages), v_.sparse ? 3 : 2);
+    if (v_.most_cuts == 1) return {kernel};
+    return {kernel, clearing_of_exchange(task)};
+  }
+
+  int64_t scratch_bytes(const Task& task, const Sizes&) const override {
+    return exchange_bytes(v_, task.architecture);
   }
 
   bool accepts(const Task&, const Sizes& sizes) const override { return p_->fits(sizes); }
@@ -64,12 +85,13 @@ class WgmmaTactic : public Tactic {
   std::optional<double> estimate_at(const Task& task, const Sizes& sizes) const override {
     Flow flow = p_->flow(v_, sizes);
     flow.keeps_weights = v_.kept_steps > 0;
-    return cuda::estimate(Load(task, sizes), flow, v_);
+    return cuda::estimate(Load(own_part(task), sizes), flow, v_);
   }
 
-  std::vector<Launch> launches(const Task& task, std::span<const Kernel> kernels,
+  std::vector<Launch> launches(const Task& all, std::span<const Kernel> kernels,
                                const Sizes& sizes) const override {
     const Problem& p = *p_;
+    const Task task = own_part(all);
     const Flow flow = p.flow(v_, sizes);
     const int64_t tiles = is_grouped(task.step) ? sizes(most_row_tiles(task.step, v_.rows)) *
                                                       ceil_div(sizes(p.columns), v_.columns)
@@ -80,6 +102,7 @@ class WgmmaTactic : public Tactic {
       v.stages = std::min<int64_t>(v.stages, flow.steps);
     Launch launch = v.launch(task, kernels[0], sizes, tiles, v.operands().bytes(v.stages),
                              v.kept_steps ? ceil_div(sizes(p.columns), v.columns) : v.multicast);
+    launch.can_reverse = !is_grouped(task.step) && tiles > launch.blocks;
     const int slices = p.ragged ? 1 : v_.depth;
     if (p.convolves) {
       const auto c = mapped(p.corners(sizes), [](int64_t v) { return static_cast<int>(v); });
@@ -101,7 +124,8 @@ class WgmmaTactic : public Tactic {
       const int own = p.ragged || v_.multicast > 1 ? 1 : v_.depth / v_.spread;
       launch.maps.push_back(p.weights(sizes).tiled(sizes, {v_.columns / v_.multicast, own, 1}));
     }
-    return {launch};
+    if (v_.most_cuts == 1) return {launch};
+    return {Launch(kernels[1], sizes, task.architecture.multiprocessors), launch};
   }
 
  private:
@@ -117,7 +141,7 @@ class WgmmaTactic : public Tactic {
     }
     if (is_depth_major(step))
       write_wgmma(out, "transposing_wgmma", p_->operand, v_.columns, {.transposes_b = true});
-    if (v_.spread == 1) return "wgmma.cuh";
+    if (v_.spread == 1) return v_.defers ? "wgmma_deferring.cuh" : "wgmma.cuh";
     write_decoding(out);
     out.line("constexpr bool BY_WARPS = {};", v_.decodes_by_warps());
     write_wgmma(out, "wgmma_of_registers", p_->operand, v_.rows, {.a_in_registers = true});
@@ -154,6 +178,11 @@ bool can_read_depth_major(const Task& task) {
   return is_half(w.dtype) && w.has_aligned_rows() && task.step.operand(Role::x).has_aligned_rows();
 }
 
+// The sums wait as 16-bit results, and go straight into the tile's registers.
+bool can_defer_epilogue(const Step& step) {
+  return is_half(step.dtype) && !promotes(step) && !is_depth_major(step) && !step.gaps;
+}
+
 class Proposer {
  public:
   Proposer(const Task& task, std::shared_ptr<const Problem> problem, const Sizes& sizes)
@@ -174,6 +203,8 @@ class Proposer {
     Flow flow = p_->flow(shape, sizes_);
     if (!shape.suits(task_, flow.tiles)) return;
     Variant streaming{shape};
+    streaming.could_defer = could_defer(shape, flow);
+    if (shape.defers && !streaming.could_defer) return;
     streaming.rows_first = columns > rows && !is_grouped(task_.step);
     streaming.listed = static_cast<int>(p_->most_groups());
     streaming.held_terms = p_->held_terms(shape);
@@ -191,10 +222,21 @@ class Proposer {
   }
 
  private:
+  // It takes a next tile, with enough stages to hide the epilogue. Only sums of floats are cut.
+  bool could_defer(const WgmmaBlock& shape, const Flow& flow) const {
+    constexpr int kLeastSteps = 8;
+    if (shape.groups == 1 || shape.swap || !can_defer_epilogue(task_.step)) return false;
+    const int64_t blocks = task_.architecture.multiprocessors / shape.multicast * shape.multicast;
+    if (flow.tiles <= blocks || flow.steps < kLeastSteps) return false;
+    return shape.most_cuts == 1 || (shape.cuts(flow.tiles, blocks) > 1 && is_float(p_->operand));
+  }
+
   void add_settings(Variant v, const Flow& flow, Tactics& to) const {
     const bool few = flow.tiles * v.split <= task_.architecture.multiprocessors;
     const bool one_tile_each = few || v.split > 1;
-    const int64_t needed = one_tile_each && task_.step.symbols().empty() ? flow.steps : kMaxStages;
+    // The warps that gather report a stage late, and would wait for themselves in a shorter ring.
+    const bool may_be_short = one_tile_each && task_.step.symbols().empty() && !p_->gather;
+    const int64_t needed = may_be_short ? flow.steps : kMaxStages;
     const smem::Pipeline operands = v.operands();
     for (int resident : {2, 1}) {
       const int room = v.room(task_.step, resident) - operands.bytes(0);
@@ -229,6 +271,25 @@ Tactics float32_tactics(const Task& task, const Sizes& sizes) {
 }
 
 }  // namespace
+
+Tactics gathering_tactics(const Task& run, const Sizes& sizes) {
+  std::optional<RowGather> gather = match_row_gather(run.step.parts);
+  if (!gather || !run.architecture.has_wgmma) return {};
+  const Task task = own_part(run);
+  const bool can_read = suits_wgmma(task) || can_read_depth_major(task);
+  if (!can_read || !is_half(task.step.operand(Role::x).dtype) || task.step.dequantizes()) return {};
+  const auto problem = std::make_shared<Problem>(task.step);
+  problem->gather = std::move(gather);
+  if (problem->ragged || !problem->has_a_form_that_fits() || !problem->fits(sizes)) return {};
+  // Where arithmetic bounds the time, the copies slow it by more than a loop takes. On an H200 they
+  // gained with 96 rows for each group, and lost with 512.
+  constexpr int kMostRowsInGroup = 256;
+  if (sizes(problem->rows) > kMostRowsInGroup * sizes(groups_in_use(task.step))) return {};
+  Tactics tactics;
+  const Proposer proposer(task, problem, sizes);
+  for (const WgmmaBlock& shape : gathering_shapes()) proposer.propose(shape, tactics);
+  return tactics;
+}
 
 Tactics wgmma_tactics(const Task& task, const Sizes& sizes) {
   const Op op = task.step.op;

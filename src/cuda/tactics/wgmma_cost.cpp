@@ -47,8 +47,17 @@ class Model {
     const double turns = v_.teams * resident_;
     const double in_turns =
         (loop + r_.wgmma_overlapped_store * store) / std::pow(turns, r_.wgmma_overlap);
+    if (v_.defers) return deferring_cycles(loop, store);
     const double each = turns > 1 ? soft_max({loop, in_turns}) : loop + store;
     return (waves_ - 1) * each + loop + store;
+  }
+
+  // See kernels/wgmma_deferring.cuh and last_wave.cuh.
+  double deferring_cycles(double loop, double store) const {
+    const double hidden = r_.wgmma_deferred_store * store;
+    const double each = soft_max({loop + r_.wgmma_deferred_stall * store, hidden});
+    const auto cuts = static_cast<double>(v_.cuts(flow_.tiles, std::lround(load_.processors)));
+    return (waves_ - 1) * each + loop / cuts + (cuts > 1 ? cuts * r_.wgmma_cut : 0) + store;
   }
 
   // What a stage fetches of the weights once the kernel has begun, on average.
@@ -78,7 +87,9 @@ class Model {
     const double shared_memory = reading + (flow_.x_bytes + weights) / r_.wgmma_shared_writes;
     const double l2 = (flow_.x_bytes + weights / v_.multicast) / r_.wgmma_l2_reads;
     const double issue = (r_.wgmma_stage_issue + std::max(tensor, reading) / v_.groups) / resident_;
-    return soft_max({tensor + r_.wgmma_stage_gap, shared_memory, l2, latency_cycles(), issue});
+    const double gathering = flow_.gathers ? v_.rows * r_.wgmma_gathered_row : 0;
+    return soft_max(
+        {tensor + r_.wgmma_stage_gap, shared_memory, l2, latency_cycles(), issue, gathering});
   }
 
   double with_decoding(double products) const {

@@ -21,7 +21,7 @@ struct Flow {
   int64_t tiles = 0, steps = 0;  // Steps are those of one block, for each of its tiles.
   double x_bytes = 0;            // In a step.
   double filled = 1;             // The part of the slices that is multiplied.
-  bool keeps_weights = false, has_halo = false;
+  bool keeps_weights = false, has_halo = false, gathers = false;
   int row_bytes = kSliceBytes;  // Of a slice of the weights.
 };
 

@@ -111,7 +111,8 @@ struct WgmmaProblem : Contraction {
     return {.tiles = sizes(batches) * down * ceil_div(sizes(columns), v.columns),
             .steps = ceil_div(sizes(slices), v.split * v.depth),
             .x_bytes = static_cast<double>(v.depth * std::min<int64_t>(v.rows, all) * kSliceBytes),
-            .filled = static_cast<double>(slice_bytes()) / kSliceBytes};
+            .filled = static_cast<double>(slice_bytes()) / kSliceBytes,
+            .gathers = gather.has_value()};
   }
 
   // The two maps of sparse weights.
@@ -150,6 +151,7 @@ struct WgmmaProblem : Contraction {
   Expr channels, taps;
   bool ragged;
   Expr slices;
+  std::optional<RowGather> gather;  // If the step is the second of such a run.
 };
 
 }  // namespace kiln::cuda

@@ -42,11 +42,26 @@ std::vector<WgmmaBlock> dense_shapes() {
   for (const WgmmaTile& tile : large_tiles())
     if (gains_from_multicast(tile)) add(tile.multicasting());
   for (int n : {64, 96}) add(tile_of(128, n).cooperative().multicasting(), /*depth=*/2);
+  // Many widths, so that the tiles of one of them fill their last wave.
+  for (int n : {128, 144, 160, 176, 192, 208, 224, 240, 256}) {
+    add(tile_of(128, n).cooperative().deferring());
+    add(tile_of(128, n).cooperative().deferring().multicasting());
+  }
+  shapes.emplace_back(tile_of(128, 256).cooperative().deferring().multicasting(), 1).most_cuts = 4;
   for (int split : {1, 2, 3, 4, 6, 8})
     for (int depth : {1, 2, 3, 4})
       for (const WgmmaTile& tile : small_tiles()) add(tile.split_by(split), depth);
   for (int split : {2, 3, 4})
     for (int n : {128, 160}) add(tile_of(128, n).cooperative().split_by(split));
+  return shapes;
+}
+
+// The warps that gather are those of a producer's warpgroup.
+std::vector<WgmmaBlock> gathering_shapes() {
+  std::vector<WgmmaBlock> shapes = dense_shapes();
+  std::erase_if(shapes, [](const WgmmaBlock& v) {
+    return v.threads() != 384 || v.depth > 1 || v.rows > 128;
+  });
   return shapes;
 }
 

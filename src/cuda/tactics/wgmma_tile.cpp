@@ -17,6 +17,7 @@ int owners(const WgmmaTile& t, const Step& step) {
 int chunk(const WgmmaTile& t, const Step& step) {
   const int owned = t.mma_columns() / 8 / owners(t, step);
   int count = 16 / byte_size(step.dtype);
+  if (t.defers) return count;  // The last chunk may be short.
   while (owned % count != 0 || count % fragments_together(t, step) != 0) count--;
   return count;
 }
@@ -58,11 +59,17 @@ WgmmaTile WgmmaTile::swapped() const {
   return changed;
 }
 
+WgmmaTile WgmmaTile::deferring() const {
+  WgmmaTile changed = *this;
+  changed.defers = true;
+  return changed;
+}
+
 std::string WgmmaTile::name() const {
   // Stored names say "pair" for cooperative, "teams" for ping-pong and "twins" for multicast.
-  return fmt::format("{}x{}{}{}{}{}{}", rows, columns, swap ? " swap" : "",
+  return fmt::format("{}x{}{}{}{}{}{}{}", rows, columns, swap ? " swap" : "",
                      groups > 1 ? " pair" : "", teams > 1 ? " teams" : "",
-                     multicast > 1 ? " twins" : "",
+                     multicast > 1 ? " twins" : "", defers ? " deferring" : "",
                      split > 1 ? fmt::format(" split {}", split) : "");
 }
 

@@ -14,6 +14,7 @@ struct WgmmaTile {
   bool swap = false;
   int groups = 1, teams = 1, split = 1, multicast = 1;
   bool splits_floats = false;  // Into parts: see kernels/wgmma_float32.cuh.
+  bool defers = false;         // Its epilogue: see kernels/wgmma_deferring.cuh.
 
   // The same tile, with the weights as wgmma's 64-row operand.
   WgmmaTile swapped() const;
@@ -25,6 +26,8 @@ struct WgmmaTile {
   WgmmaTile split_by(int blocks) const { return with(&WgmmaTile::split, blocks); }
   // The two blocks of a cluster have the same columns, and each fetches half of their weights.
   WgmmaTile multicasting() const { return with(&WgmmaTile::multicast, 2); }
+  // Each tile's epilogue runs while the next tile is multiplied.
+  WgmmaTile deferring() const;
 
   int mma_rows() const { return swap ? columns : rows; }
   int mma_columns() const { return swap ? rows : columns; }
@@ -50,10 +53,16 @@ struct WgmmaBlock : WgmmaTile {
   int depth;  // Slices of x in a stage.
   bool sparse = false;
   int spread = 1;  // Slices of x for each slice of the weights. More than 1 if those are quantized.
+  int most_cuts = 1;  // Of the depth of the last tiles: see kernels/last_wave.cuh.
   int stages = 0, resident = 1;
   Release release = kAfterWait;
 
   bool decodes_by_warps() const { return spread > 1 && rows <= 16; }
+  // Among how many blocks each tile of the last wave is shared.
+  int64_t cuts(int64_t tiles, int64_t blocks) const {
+    const int64_t last = tiles > blocks ? tiles % blocks : 0;
+    return last ? std::min<int64_t>(blocks / last, most_cuts) : 1;
+  }
   // Whether it can serve the step's epilogue, and makes sense for this many tiles.
   bool suits(const Task& task, int64_t tiles) const;
   // The bytes of shared memory left for operands if `blocks` share a multiprocessor.
@@ -69,6 +78,7 @@ struct WgmmaBlock : WgmmaTile {
 
 // The choices that are worth trying.
 std::vector<WgmmaBlock> dense_shapes();
+std::vector<WgmmaBlock> gathering_shapes();
 std::vector<WgmmaBlock> float32_shapes();
 std::vector<WgmmaBlock> sparse_shapes();
 std::vector<WgmmaBlock> decoding_shapes(int spread);

@@ -113,6 +113,15 @@ def matmul(p, *_):
     p.finish(y)
 
 
+def many_tiles(p, *_):
+    """Each block has several tiles, which are deep enough to hide an epilogue behind."""
+    dtype, batch = p.one_of("f16", "bf16"), p.one_of(1, 1, 3)
+    rows = f"{p.varying(700)} + {128 * MANY // batch}"
+    depth, columns = 448 + p.size(136, 8), p.size(p.one_of(40, 300), p.one_of(1, 8, 8))
+    w = (p.weight if batch == 1 else p.input)(dtype, [batch, columns, depth])
+    p.finish(p.matmul(p.input(dtype, [batch, rows, depth]), w, p.one_of(0, 1)))
+
+
 def grouped_matmul(p, *_):
     dtype, attributes = float_type(p)
     dtype = "f32" if dtype == "f64" else dtype
@@ -140,6 +149,20 @@ def grouped_matmul(p, *_):
             w = p.one_of(p.weight, p.weight, p.strided)(dtype, [groups, columns, depth])
         y = p.grouped_matmul(x, w, offsets, attributes, p.one_of(dtype, dtype, "f32"))
     p.finish(p.gate(y) if is_gated else y)
+
+
+def gathered_rows(p, *_):
+    """A grouped matmul whose rows are looked up, as those of a mixture's first layer are."""
+    dtype, tokens = p.one_of("f16", "bf16"), p.size(70)
+    rows, groups = p.varying(p.one_of(9, 150, 300), may_be_empty=True), p.one_of(p.size(8), MANY)
+    is_gated, depth = p.chance(0.5), 64 * p.size(9)
+    places = p.view(p.input("i64", [rows], below(tokens)), [1, rows, depth], "i1")
+    table = p.strided(dtype, [tokens, depth])
+    x = p.node("gather", [table, places], dtype, [1, rows, depth], "index=[0, i2] axes=[0]")
+    w = p.weight(dtype, [groups, p.size(48 if groups == MANY else 144, 16), depth])
+    y = p.grouped_matmul(x, w, ascending(p.calls[-1].get(rows, rows) + 3))
+    # A gate's products are too large to be exact in 16 bits, so nothing may be added to them.
+    p.output(p.gate(y)) if is_gated else p.finish(y)
 
 
 def convolve(p, operand, channels, filters, groups=1, rank=2, fill=whole, **options):
@@ -351,7 +374,9 @@ def suppression(p, *_):
 KINDS = {
     "attention": (attention, 30),
     "matmul": (matmul, 18),
+    "many_tiles": (many_tiles, 2),
     "grouped_matmul": (grouped_matmul, 6),
+    "gathered_rows": (gathered_rows, 2),
     "convolution": (convolution, 18),
     "line_or_volume": (line_or_volume, 9),
     "inverted_residual": (inverted_residual, 4),
