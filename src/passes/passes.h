@@ -22,6 +22,7 @@ Graph hoist_multipliers(const Graph&, const PassOptions&);
 Graph fuse_dequantize(const Graph&, const PassOptions&);
 Graph pack_sparse(const Graph&, const PassOptions&);
 Graph fold_affine(const Graph&, const PassOptions&);
+Graph derive_statistics(const Graph&, const PassOptions&);
 Graph fold_upsampling(const Graph&, const PassOptions&);
 Graph scale_filters(const Graph&, const PassOptions&);
 Graph reshape_contractions(const Graph&, const PassOptions&);

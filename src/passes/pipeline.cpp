@@ -50,6 +50,7 @@ constexpr Pass kPipeline[] = {
     {"lower-precision", lower_precision},
     {"decompose-attention", decompose_attention},
     {"find-spans", find_spans},
+    {"derive-statistics", derive_statistics},
     {"fold-upsampling", fold_upsampling},
     {"scale-filters", scale_filters},
     {"reshape-contractions", reshape_contractions},

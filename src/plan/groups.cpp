@@ -264,7 +264,9 @@ class Grouper {
     if (is_free(*x)) return true;
     if (!fuse_ || must_be_stored(x, uses)) return false;
     if (dequantizes(x)) return true;
-    if (is_residual_sum(x) && std::ranges::any_of(uses, is_reduced)) return false;
+    if (Value c = residual_sum_of(x);
+        c && (std::ranges::any_of(uses, is_reduced) || !claim_epilogue(c, uses)))
+      return false;
 
     const Demand demand = demand_of(uses);
     if (is_cheap_coordinate(x, demand) && uses.size() <= kMaxUsesOfCheapNode) return true;
@@ -339,22 +341,29 @@ class Grouper {
     return has_variable_in(use.index, kGatheredIds, INT32_MAX);
   }
 
-  // A contraction's result plus another tensor. If the epilogue adds them, a norm that follows
-  // reads one tensor and not two.
-  bool is_residual_sum(Value x) const {
+  // If x is a contraction's result plus another tensor, that contraction. If its epilogue adds
+  // them, a norm that follows reads one tensor and not two.
+  Value residual_sum_of(Value x) const {
     const bool rounds = x->op == Op::cast && is_half(x->dtype);
-    Value sum = rounds ? x->in[0] : x;
-    if (!sum->is(Fn::add)) return false;
-    bool has_contraction = false;
+    Value sum = rounds ? x->in[0] : x, contraction = nullptr;
+    if (!sum->is(Fn::add)) return nullptr;
     for (Value term : sum->in) {
       bool is_private = true;
       for (; is_free(*term) && !term->in.empty(); term = term->in[0])
         is_private = is_private && users_[term->id].size() == 1;
-      if (numel(term->shape) != numel(x->shape) || term->op == Op::constant) return false;
-      has_contraction |= has_epilogue(term->op) && term->dtype == x->dtype && is_private &&
-                         users_[term->id].size() == 1;
+      if (numel(term->shape) != numel(x->shape) || term->op == Op::constant) return nullptr;
+      if (has_epilogue(term->op) && term->dtype == x->dtype && is_private &&
+          users_[term->id].size() == 1)
+        contraction = term;
     }
-    return has_contraction;
+    return contraction;
+  }
+
+  // A group joins one epilogue. If it took in the residual sums of several convolutions, as the mean
+  // of parallel blocks would, the last one's epilogue would load the operands of all.
+  bool claim_epilogue(Value contraction, const std::vector<Use>& uses) {
+    if (contraction->op != Op::conv || uses.size() != 1) return true;
+    return epilogues_.try_emplace(uses[0].group, contraction).first->second == contraction;
   }
 
   // Whether one loop reads x at several neighbouring elements, as interpolation does.
@@ -423,6 +432,7 @@ class Grouper {
   std::vector<double> terms_;
   std::vector<int> since_floor_;  // The operations between it and the floors of `coordinates_`.
   std::unordered_set<Value> coordinates_;
+  std::unordered_map<int, Value> epilogues_;  // By group: the convolution whose sum it has taken in.
 };
 
 }  // namespace

@@ -49,9 +49,10 @@ void write_tail(Source& out, int width, size_t loads_ahead) {
   for (int i = 0; i < loop.code.size() && ahead.size() < loads_ahead; i++) {
     const Instruction& x = loop.code[i];
     if (has_quantized && x.kind == Instruction::load && out.task().is_constant(x.slot)) continue;
-    // One for the whole step, such as a position in a cache.
-    const bool is_single =
-        x.kind == Instruction::load && x.expr.constant() && !out.task().is_constant(x.slot);
+    // One for all lanes, such as a position in a cache or a pixel of an upsampled image.
+    const bool is_single = x.kind == Instruction::load && !vectors.vector_bytes(i) &&
+                           (x.expr.constant() || out.task().step.op == Op::conv) &&
+                           !out.task().is_constant(x.slot);
     if (!early.is_plain_load(i) ||
         !(vectors.vector_bytes(i) || (is_single && !vectors.varies_along(i))))
       continue;

@@ -8,6 +8,7 @@
 // Beside what patch.cuh needs, the generator defines:
 //   PATCHES        that a block goes through for each tile
 //   KEEPS_WEIGHTS  the stages of the weights hold all that the block ever needs
+//   MAPS           a macro: each patch passes through halo_mapping.cuh before it is multiplied
 #pragma once
 
 #include "patch.cuh"
@@ -16,22 +17,27 @@ constexpr int kPatchSteps = PASS_TAPS * TAPS.y / DEPTH, kSteps = PATCHES * kPatc
 // How much of the last slice is multiplied.
 constexpr int kLastBytes = ceil_div((CHANNELS - 1) % kSliceChannels + 1, kSlice / 4) * 32;
 constexpr int kOtherStages = X_STAGES;
+static_assert(MULTICAST == 1 || (SPLIT == 1 && !KEEPS_WEIGHTS));
 
 // Where a tile lies. Successive tiles differ in their columns first. So a block keeps its columns,
-// and can keep their weights, if the tiles across divide the number of blocks.
+// and can keep their weights, if the tiles across divide the number of blocks. With multicast, the
+// blocks of a cluster have neighbouring pixels, and the last tile may lie past the last image.
 struct Place {
   const Args* a;
   int batch, column, image, y, x;  // In 3-D, each plane of the result counts as an image.
   static u32 across(const Args& a) { return ceil_div(columns(a), TILE_N); }
   static u32 in_line(const Args& a) { return ceil_div(width(a), PIXELS); }
   static u32 in_image(const Args& a) { return in_line(a) * ceil_div(height(a), LINES); }
-  static u32 count(const Args& a) { return images(a) * in_image(a) * batches(a) * across(a); }
+  static u32 down(const Args& a) { return ceil_div(images(a) * in_image(a), MULTICAST) * MULTICAST; }
+  static u32 count(const Args& a) { return down(a) * batches(a) * across(a); }
 
   Place(const Args& a, u32 tile) : a(&a) {
+    const u32 rank = tile % MULTICAST;
+    tile /= MULTICAST;
     column = tile % across(a) * TILE_N;
     batch = tile / across(a) % batches(a);
-    tile /= across(a) * batches(a);
-    if (a.control.backwards) tile = images(a) * in_image(a) - 1 - tile;
+    tile = tile / (across(a) * batches(a)) * MULTICAST + rank;
+    if (a.control.backwards) tile = down(a) - 1 - tile;
     image = tile / in_image(a);
     y = tile % in_image(a) / in_line(a) * LINES;
     x = tile % in_line(a) * PIXELS;
@@ -58,40 +64,69 @@ struct Place {
   }
 };
 
+// With multicast, each block of a cluster fetches half of the columns of each tap for both.
+inline void load_weights(const Args& a, u32 to, u32 barrier, int4 at) {
+  barrier_expect(barrier, DEPTH * TILE_N * ROW_BYTES);
+  if constexpr (MULTICAST == 1) return load_box(to, barrier, a.maps[1], at);
+  const int first = blockIdx.x % MULTICAST * (TILE_N / MULTICAST);
+  EACH(l, DEPTH) {
+    multicast_box(to + (l * TILE_N + first) * ROW_BYTES, barrier, a.maps[1],
+                  {at.x, at.y + first, at.z + l, at.w});
+  }
+}
+
 inline void produce(const Args& a, Shared shared) {
+  const u32 blocks = gridDim.x / SPLIT;
   u32 tile = blockIdx.x / SPLIT;
   Ring w_ring{0, 1}, x_ring{0, 1};
-  auto load_weights = [&](const Place& place, int step) {
-    barrier_expect(shared.full(w_ring.stage), DEPTH * TILE_N * ROW_BYTES);
-    load_box(shared.w(w_ring.stage), shared.full(w_ring.stage), a.maps[1], place.weights(step));
-    w_ring.advance(shared.stages);
+  int loaded = 0;  // Steps of this tile's weights.
+  auto load_steps = [&](const Place& place, int end) {
+#pragma unroll 1
+    for (; loaded < end; loaded++, w_ring.advance(shared.stages)) {
+      barrier_wait(shared.empty(w_ring.stage), w_ring.phase);
+      load_weights(a, shared.w(w_ring.stage), shared.full(w_ring.stage), place.weights(loaded));
+    }
+  };
+  auto load_x = [&](const Place& place, int patch) {
+    barrier_wait(shared.x_empty(x_ring.stage), x_ring.phase);
+    load_patch(a, shared.x(x_ring.stage), shared.x_full(x_ring.stage), place.corner(patch));
+    x_ring.advance(X_STAGES);
   };
   const Place first(a, tile);
-  int loaded = 0;
+  if (MULTICAST > 1) cluster_wait();
   if (CONSTANT_WEIGHTS) {
-#pragma unroll 1
-    for (; loaded < smaller(shared.stages, kSteps); loaded++) load_weights(first, loaded);
-    const int ahead = tile < Place::across(a) * batches(a) ? 48 / DEPTH : 0;
+    load_steps(first, smaller(shared.stages, kSteps));
+    const int ahead = MULTICAST == 1 && tile < Place::across(a) * batches(a) ? 48 / DEPTH : 0;
 #pragma unroll 1
     for (int step = loaded; step < smaller(kSteps, loaded + ahead); step++)
       prefetch_box(a.maps[1], first.weights(step));
   }
 
   shared.wait_as_producer(a);
-  for (; tile < Place::count(a); tile += gridDim.x / SPLIT) {
+  if (MAPS && tile < Place::count(a)) load_x(first, 0);
+  for (; tile < Place::count(a); tile += blocks) {
     const Place place(a, tile);
 #pragma unroll 1
-    for (int patch = 0; patch < PATCHES; patch++, x_ring.advance(X_STAGES)) {
-      barrier_wait(shared.x_empty(x_ring.stage), x_ring.phase);
-      load_patch(a, shared.x(x_ring.stage), shared.x_full(x_ring.stage), place.corner(patch));
-#pragma unroll 1
-      for (; loaded < (patch + 1) * kPatchSteps; loaded++) {
-        barrier_wait(shared.empty(w_ring.stage), w_ring.phase);
-        load_weights(place, loaded);
+    for (int patch = 0; patch < PATCHES; patch++) {
+      if constexpr (MAPS) {
+        // Mapping takes time, so the next patch goes ahead of the weights that have no stage yet.
+        load_steps(place, patch * kPatchSteps + smaller(shared.stages, kPatchSteps));
+        if (patch + 1 < PATCHES) {
+          load_x(place, patch + 1);
+        } else if (tile + blocks < Place::count(a)) {
+          load_x(Place(a, tile + blocks), 0);
+        }
+      } else {
+        load_x(place, patch);
       }
+      load_steps(place, (patch + 1) * kPatchSteps);
     }
     if (!KEEPS_WEIGHTS) loaded = 0;
   }
+  // With multicast, the other block still arrives on this one's barriers, which must outlive that.
+#pragma unroll 1
+  for (int i = 0; MULTICAST > 1 && i < shared.stages; i++, w_ring.advance(shared.stages))
+    barrier_wait(shared.empty(w_ring.stage), w_ring.phase);
 }
 
 // Adds one tap's products over `Bytes` of the channels.
@@ -111,15 +146,16 @@ struct Reader {
   int last_w = -1, last_x = -1;
 
   void free_stages(int lane) {
-    if (lane == 0 && !KEEPS_WEIGHTS && last_w >= 0) barrier_arrive(shared.empty(last_w));
-    if (lane == 0 && last_x >= 0) barrier_arrive(shared.x_empty(last_x));
+    if (!KEEPS_WEIGHTS && last_w >= 0) shared.free(last_w, lane);
+    // All barriers count the warps of a whole cluster, but a patch is the block's own.
+    if (lane < MULTICAST && last_x >= 0) barrier_arrive(shared.x_empty(last_x));
     last_x = -1;
   }
 
   template <int Bytes>
   void multiply_patch(Tile& tile) {
     const u64 x = describe_rows(shared.x(x_ring.stage), kRunPitch);
-    barrier_wait(shared.x_full(x_ring.stage), x_ring.phase);
+    barrier_wait(MAPS ? shared.x_mapped(x_ring.stage) : shared.x_full(x_ring.stage), x_ring.phase);
 #pragma unroll 1
     for (u32 step = 0; step < kPatchSteps; step++, w_ring.advance(shared.stages)) {
       const u64 w = describe_rows(shared.w(w_ring.stage));
@@ -152,4 +188,7 @@ inline void multiply(const Args& a, Shared shared, Tile& tile, u32 nth, int team
   reader.free_stages(tile.lane);
 }
 
+#if MAPS
+#include "halo_mapping.cuh"
+#endif
 #include "wgmma_block.cuh"

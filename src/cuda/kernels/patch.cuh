@@ -32,6 +32,7 @@ struct Shared : Workspace {
   u32 w(int stage) const { return x(X_STAGES) + stage * kWBytes; }
   u32 x_full(int stage) const { return full(stages + stage); }
   u32 x_empty(int stage) const { return empty(stages + stage); }
+  u32 x_mapped(int stage) const { return x_full(X_STAGES + stage); }  // See halo_mapping.cuh.
 };
 
 // What lies outside the image reads as zero.
@@ -50,10 +51,8 @@ constexpr int kRowUnits = ROW_BYTES / 16;
 // How many rows of a patch lie between the tile's runs of 8 pixels.
 constexpr int kRunPitch = LINES > 1 ? STRIDE.y * kBoxWidth : 8, kRunUnits = kRunPitch * kRowUnits;
 
-// Like `describe`, for rows of ROW_BYTES.
 inline u64 describe_rows(u32 address, u64 pitch = 8) {
-  constexpr u64 kSwizzle = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
-  return kSwizzle << 62 | pitch * kRowUnits << 32 | 1 << 16 | (address & 0x3ffff) >> 4;
+  return describe_narrow<ROW_BYTES>(address, pitch);
 }
 
 // Where in a patch tap `i` of a step reads its first pixel. A step has whole lines of taps, or a

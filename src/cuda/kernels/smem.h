@@ -61,10 +61,11 @@ struct Tiled {
 struct Stem {
   int columns, warps, element_bytes, result_bytes;
   Size depth, patch_elements;
+  bool is_direct;
 
   constexpr Size steps() const { return padded(depth * element_bytes, 32) / 32; }
   constexpr Size weight_pitch() const { return steps() * 32 + 16; }
-  constexpr int staged_pitch() const { return odd_pitch(columns * result_bytes); }
+  constexpr int staged_pitch() const { return is_direct ? 1 : odd_pitch(columns * result_bytes); }
   constexpr Size offsets() const { return steps() * 32 / element_bytes; }
   constexpr Size bytes() const {
     const Size weights = columns * weight_pitch(), staged = warps * 16 * staged_pitch();
@@ -180,15 +181,16 @@ struct Tile {
   bool swap;
   int warpgroups, split, owners, chunk, result_bytes;
   bool has_affine;
+  int staging_warps;  // That share a chunk.
 
   constexpr int staged_rows() const { return swap ? chunk * 8 : 16; }
-  constexpr int staged_columns() const { return swap ? 16 : chunk * 8; }
+  constexpr int staged_columns() const { return swap ? 16 * staging_warps : chunk * 8; }
   constexpr int pitch() const { return odd_pitch(staged_columns() * result_bytes); }
   constexpr bool holds_affine() const { return has_affine && !swap; }
 
   constexpr int partial_bytes() const { return (split - 1) * (4 * rows * columns / owners); }
   constexpr int affine_start() const {
-    return partial_bytes() + 4 * warpgroups * staged_rows() * pitch();
+    return partial_bytes() + 4 * warpgroups / staging_warps * staged_rows() * pitch();
   }
   constexpr int barriers_start() const {
     return affine_start() + (holds_affine() ? warpgroups * 2 * columns * 8 : 0);
@@ -262,6 +264,29 @@ struct Halo {
   constexpr int bytes(int stages) const {
     return x_stages * patch.bytes() + stages * weight_bytes();
   }
+};
+
+// line.cuh: buffers with a piece of a line each; the filters of each convolution, as a block for
+// each tap, between blocks of zeros; and barriers.
+struct Line {
+  static constexpr int kBarriers = 32;
+  int channels, rows, buffers;
+  int taps, first_taps;  // Of the last convolution, and of the one before it or 0.
+
+  constexpr int fold() const { return 64 / channels; }
+  constexpr int block_bytes() const { return channels * channels * 2; }
+  constexpr int blocks(int count) const { return count ? count + 2 * (fold() - 1) : 0; }
+  constexpr int filter_bytes(int count) const { return blocks(count) * block_bytes(); }
+  constexpr int boxes() const { return (rows - 1) / Patch::kLongestBox + 1; }
+  constexpr int box_rows() const { return padded(rows, 8 * boxes()) / boxes(); }
+  constexpr int buffer_bytes() const { return boxes() * box_rows() * kSliceBytes; }
+
+  constexpr int filters_start() const { return buffers * buffer_bytes(); }
+  constexpr int first_filters_start() const {
+    return filters_start() + padded(filter_bytes(taps), 1024);
+  }
+  constexpr int barriers_start() const { return first_filters_start() + filter_bytes(first_taps); }
+  constexpr int bytes() const { return barriers_start() + kBarriers * kBarrierBytes; }
 };
 
 }  // namespace kiln::smem

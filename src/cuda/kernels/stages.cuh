@@ -26,3 +26,15 @@ struct Ring {
 inline u64 describe(u32 address, u64 pitch = 8, u32 slice_bytes = 16) {
   return 1ull << 62 | pitch * 8 << 32 | slice_bytes / 16 << 16 | (address & 0x3ffff) >> 4;
 }
+// The same for rows of 32, 64 or 128 bytes.
+template <int RowBytes>
+u64 describe_narrow(u32 address, u64 pitch = 8) {
+  constexpr u64 kSwizzle = RowBytes == 128 ? 1 : RowBytes == 64 ? 2 : 3;
+  return kSwizzle << 62 | pitch * (RowBytes / 16) << 32 | 1 << 16 | (address & 0x3ffff) >> 4;
+}
+
+// Where a byte of such rows lies, given its offset from a multiple of 1024.
+template <int RowBytes>
+u32 swizzled_offset(u32 offset) {
+  return offset ^ (offset >> 3 & (RowBytes - 16));
+}

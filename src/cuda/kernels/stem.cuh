@@ -7,6 +7,7 @@
 //   TILE_N         columns of a tile
 //   SLABS, ACROSS  runs of 16 pixels for each warp, and in each line of a tile
 //   RESIDENT       blocks to leave registers for
+//   DIRECT         results go to the epilogue from registers, and not through shared memory
 #pragma once
 
 #include "epilogue.cuh"
@@ -18,7 +19,7 @@ constexpr int kPatchHeight = (kLines - 1) * STRIDE.y + (TAPS.y - 1) * DILATION.y
 constexpr int kDepth = TAPS.y * TAPS.x * CHANNELS, kPerWord = 4 / sizeof(Operand);
 constexpr int kPatchElements = kPatchHeight * kPatchWidth * CHANNELS;
 constexpr kiln::smem::Stem kLayout{TILE_N,         kWarps, sizeof(Operand),
-                                   sizeof(Result), kDepth, kPatchElements};
+                                   sizeof(Result), kDepth, kPatchElements, DIRECT};
 constexpr int kSharedBytes = kLayout.bytes(), kSteps = kLayout.steps();
 constexpr int kWeightPitch = kLayout.weight_pitch(), kStagedPitch = kLayout.staged_pitch();
 using Element = Bits<Operand>;
@@ -79,13 +80,20 @@ struct Incoming {
   }
 };
 
+// The column of the tile whose filter is this row of mma.sync's operand. A lane has two columns of
+// each fragment. If DIRECT, those of four fragments are the 8 neighbours of a Piece.
+inline int column_of(int row) {
+  return DIRECT ? row / 32 * 32 + row % 8 / 2 * 8 + row / 8 % 4 * 2 + row % 2 : row;
+}
+
 inline void fetch_constants(const Args& a, Shared& shared, Index column) {
   constexpr int kPieces = kSteps * 2, kRun = 4 * kPerWord;
   for (int i = threadIdx.x; i < TILE_N * kPieces; i += THREADS) {
     const int row = i / kPieces, k = i % kPieces * kRun;
-    const bool valid = column + row < columns(a) && k < kDepth;
+    const Index filter = column + column_of(row);
+    const bool valid = filter < columns(a) && k < kDepth;
     copy_async<16>(shared.weights + row * kWeightPitch + i % kPieces * 16,
-                   valid ? w_at(a, column + row) + k : w_at(a, 0), valid);
+                   valid ? w_at(a, filter) + k : w_at(a, 0), valid);
   }
   commit_copies();
   for (int i = threadIdx.x; i < TILE_N; i += THREADS)
@@ -134,7 +142,29 @@ struct Warp {
     }
   }
 
+  // The result's row for pixel i of a slab, or one past the last.
+  Index row_of(const Args& a, const Place& place, int slab, int i) const {
+    const Index y = place.y + line(slab), x = place.x + pixel(slab) + i;
+    return y < height(a) && x < width(a) ? (place.image * height(a) + y) * width(a) + x : rows(a);
+  }
+
+  void finish_directly(const Args& a, const Place& place, Index column, int slab) {
+    const Index rows[] = {row_of(a, place, slab, lane / 4), row_of(a, place, slab, lane / 4 + 8)};
+    EACH(run, TILE_N / 32) {
+      const int at = run * 32 + lane % 4 * 8;
+      Piece pieces[2];
+      EACH(half, 2) pieces[half].load(a, 0, rows[half], column + at);
+      float values[2][8];
+      EACH(l, 8) {
+        const Affine affine = shared.affine[at + l];
+        EACH(half, 2) values[half][l] = affine(sums[slab][run * 4 + l / 2][half * 2 + l % 2]);
+      }
+      EACH(half, 2) pieces[half].finish(a, 0, rows[half], column + at, values[half]);
+    }
+  }
+
   void finish(const Args& a, const Place& place, Index column, int slab) {
+    if constexpr (DIRECT) return finish_directly(a, place, column, slab);
     constexpr int kPieces = TILE_N / 8;
     char* const staged = shared.staged[warp];
     __syncwarp();
@@ -146,12 +176,9 @@ struct Warp {
       store<2 * sizeof(Result)>(to, pair);
     }
     __syncwarp();
-    const Index y = place.y + line(slab);
     UNROLL for (int round = 0; round < kPieces / 2; round++) {
       const int i = (round * 32 + lane) / kPieces, at = (round * 32 + lane) % kPieces * 8;
-      const Index x = place.x + pixel(slab) + i;
-      const Index row =
-          y < height(a) && x < width(a) ? (place.image * height(a) + y) * width(a) + x : rows(a);
+      const Index row = row_of(a, place, slab, i);
       Piece piece;
       piece.load(a, 0, row, column + at);
       Pack<Result, 8> packed;

@@ -10,13 +10,15 @@
 //   MULTICAST       2: the blocks of a cluster have the same columns, and each fetches half of the
 //                   weights for both
 //   CHUNK           fragments that pass through shared memory at a time
+//   STAGING_WARPS   4: a swapped tile's warps, which have 16 columns each, exchange their chunks, so
+//                   that the epilogue touches whole cache lines. Otherwise 1
 #pragma once
 
 #include "epilogue.cuh"
 #include "smem.h"
 
 constexpr kiln::smem::Tile kTileLayout{TILE_M, TILE_N, SWAP,           GROUPS * TEAMS, SPLIT,
-                                       OWNERS, CHUNK,  sizeof(Result), kHasAffine};
+                                       OWNERS, CHUNK,  sizeof(Result), kHasAffine,     STAGING_WARPS};
 
 constexpr int kMmaRows = SWAP ? TILE_N : TILE_M;
 constexpr int kMmaColumns = SWAP ? TILE_M : TILE_N;
@@ -32,7 +34,8 @@ constexpr bool kBorrowsRegisters = THREADS == 384;
 constexpr int kChunks = kSlabs * kOwned / CHUNK;
 constexpr int kStagedRows = kTileLayout.staged_rows(), kPitch = kTileLayout.pitch();
 constexpr int kPiecesAcross = kTileLayout.staged_columns() / Piece::kColumns;
-constexpr int kPieces = kStagedRows * kPiecesAcross, kRounds = ceil_div(kPieces, 32);
+constexpr int kPieces = kStagedRows * kPiecesAcross, kStagers = 32 * STAGING_WARPS;
+constexpr int kRounds = ceil_div(kPieces, kStagers);
 
 // For how many chunks the epilogue's operands fit in registers beside the accumulators.
 constexpr int kSpareRegisters = (kBorrowsRegisters ? 196
@@ -64,6 +67,10 @@ struct Tile {
 
   int first_mma_row(int slab) const { return (warp / 4 % GROUPS * kSlabs + slab) * 64; }
   int mma_row(int slab) const { return first_mma_row(slab) + warp % 4 * 16; }
+  // The warps that share a staged chunk: this one's place among them, and their barrier.
+  int staging_rank() const { return warp % STAGING_WARPS; }
+  int staged_mma_row(int slab) const { return mma_row(slab) - staging_rank() * 16; }
+  void sync_stagers() const { STAGING_WARPS > 1 ? sync_warpgroup(warp / 4) : __syncwarp(); }
   Affine* shared_affine() const {
     return reinterpret_cast<Affine*>(memory + kAffineStart) + (warp / 4 * 2 + parity) * TILE_N;
   }
@@ -143,11 +150,11 @@ struct Tile {
   // Calls visit(piece, row, column, offset in the staged chunk) for this lane's pieces.
   template <class Place, class Visit>
   void each_piece(const Place& place, int chunk, Visit visit) {
-    const int down = mma_row(slab_of(chunk)), across = mma_column(chunk);
+    const int down = staged_mma_row(slab_of(chunk)), across = mma_column(chunk);
     EACH(l, kRounds) {
-      const int i = l * 32 + lane, row = i / kPiecesAcross,
+      const int i = l * kStagers + staging_rank() * 32 + lane, row = i / kPiecesAcross,
                 column = i % kPiecesAcross * Piece::kColumns;
-      if (kPieces % 32 == 0 || i < kPieces)
+      if (kPieces % kStagers == 0 || i < kPieces)
         visit(l, place.row_of((SWAP ? across : down) + row),
               place.column + (SWAP ? down : across) + column,
               row * kPitch + column * int(sizeof(Result)));
@@ -202,16 +209,16 @@ struct Tile {
   template <class Place>
   void finish(const Place& place) {
     if (rank >= OWNERS) return;
-    char* const staged = memory + kPartialBytes + warp * kStagedRows * kPitch;
+    char* const staged = memory + kPartialBytes + warp / STAGING_WARPS * kStagedRows * kPitch;
     UNROLL for (int chunk = 0; chunk < kChunks; chunk++) {
       if (chunk + kChunksAhead < kChunks) load(place, chunk + kChunksAhead);
       // If each round covers whole rows, a lane has the same columns in all of them.
-      const int first = (SWAP ? mma_row(slab_of(chunk)) : mma_column(chunk)) +
+      const int first = (SWAP ? staged_mma_row(slab_of(chunk)) : mma_column(chunk)) +
                         lane % kPiecesAcross * Piece::kColumns;
       const Piece::Columns own(a, place.batch, place.column + first);
-      __syncwarp();
-      stage(chunk, staged);
-      __syncwarp();
+      sync_stagers();
+      stage(chunk, staged + staging_rank() * 16 * sizeof(Result));
+      sync_stagers();
       Pack<Result, Piece::kColumns> packs[kRounds];
       each_piece(place, chunk, [&](int round, Index, Index, int offset) {
         packs[round].template load<16>(staged + offset);

@@ -9,6 +9,7 @@ namespace {
 struct Variant {
   int columns = 0;
   int warps, slabs, across;
+  bool is_direct = false;
 
   int lines() const { return warps * slabs / across; }
 };
@@ -33,7 +34,7 @@ class StemTactic : public Tactic {
     const int64_t threads = 32L * v.warps, depth = filter[1] * filter[2] * filter[3];
     const int64_t patch = filter[3] * reach(0, v.lines()) * reach(1, 16 * v.across);
     const int element_bytes = byte_size(step.operand(Role::x).dtype);
-    const smem::Stem layout{v.columns, v.warps, element_bytes, byte_size(step.dtype), depth, patch};
+    const smem::Stem layout{v.columns, v.warps, element_bytes, byte_size(step.dtype), depth, patch, v.is_direct};
     shared_bytes_ = layout.bytes();
     const int64_t registers = 56 + v.slabs * v.columns / 2 + ceil_div(patch, threads) * 5 / 4;
     if (registers > 240 || shared_bytes_ > task.architecture.shared_bytes) return;
@@ -44,8 +45,8 @@ class StemTactic : public Tactic {
     tiles_ = step.shape[0] * ceil_div(step.shape[1], Expr(v.lines())) *
              ceil_div(step.shape[2], Expr(16 * v.across));
     family = "stem";
-    name = fmt::format("stem {}x{} pixels, {} columns, {} warps", v.lines(), 16 * v.across,
-                       v.columns, v.warps);
+    name = fmt::format("stem {}x{} pixels, {} columns, {} warps{}", v.lines(), 16 * v.across,
+                       v.columns, v.warps, v.is_direct ? ", direct" : "");
     estimate = microseconds(task, sizes, layout);
   }
 
@@ -59,6 +60,7 @@ class StemTactic : public Tactic {
     write_window(out);
     out.line("constexpr int TILE_N = {}, SLABS = {}, ACROSS = {}, RESIDENT = {};", v_.columns,
              v_.slabs, v_.across, resident_);
+    out.line("constexpr bool DIRECT = {};", v_.is_direct);
     out.size_function("x_height", x.shape[1]);
     out.size_function("x_width", x.shape[2]);
     write_accessor(out, "x_at", x, 4);
@@ -118,8 +120,11 @@ Tactics stem_tactics(const Task& task, const Sizes& sizes) {
     if (columns >= step.shape[3].hint() + 16) break;
     for (Variant v : kShapes) {
       v.columns = columns;
-      auto tactic = std::make_shared<StemTactic>(task, v, sizes);
-      if (tactic->is_possible()) tactics.push_back(std::move(tactic));
+      for (bool direct : {false, true}) {
+        v.is_direct = direct;
+        auto tactic = std::make_shared<StemTactic>(task, v, sizes);
+        if (tactic->is_possible() && (!direct || columns % 32 == 0)) tactics.push_back(std::move(tactic));
+      }
     }
   }
   return tactics;

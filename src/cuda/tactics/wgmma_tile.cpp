@@ -21,6 +21,12 @@ int chunk(const WgmmaTile& t, const Step& step) {
   return count;
 }
 
+// Small tiles are bound by latency, and gain nothing from more barriers.
+int staging_warps(const WgmmaTile& t, const Step& step) {
+  if (std::getenv("KILN_X_WARP")) return 1;  // EXPERIMENT
+  return t.swap && t.rows >= 96 && t.split == 1 && step.op == Op::conv ? 4 : 1;
+}
+
 std::string sums_in_registers(const Ints& sums, char kind) {
   auto one = [&](int64_t i) { return fmt::format(R"("+{}"(d[{}]))", kind, i); };
   return fmt::format("{}", fmt::join(mapped(sums, one), ", "));
@@ -30,7 +36,7 @@ std::string sums_in_registers(const Ints& sums, char kind) {
 
 int WgmmaTile::threads() const {
   const int consumers = 128 * groups * teams;
-  if (splits_floats) return consumers + 128;
+  if (splits_floats || has_helpers) return consumers + 128;
   return consumers + (consumers == 256 && accumulators() >= 48 ? 128 : 32);
 }
 
@@ -43,7 +49,8 @@ smem::Tile WgmmaTile::layout(const Step& step) const {
           .owners = owners(*this, step),
           .chunk = chunk(*this, step),
           .result_bytes = byte_size(step.dtype),
-          .has_affine = step.operand(Role::bias) || step.operand(Role::scale)};
+          .has_affine = step.operand(Role::bias) || step.operand(Role::scale),
+          .staging_warps = staging_warps(*this, step)};
 }
 
 WgmmaTile WgmmaTile::with(int WgmmaTile::* field, int value) const {
@@ -73,6 +80,7 @@ void WgmmaTile::write(Source& out) const {
            groups, teams);
   out.line("constexpr int SPLIT = {}, OWNERS = {}, MULTICAST = {}, CHUNK = {};", split,
            owners(*this, step), multicast, chunk(*this, step));
+  out.line("constexpr int STAGING_WARPS = {};", staging_warps(*this, step));
   out.line("constexpr bool SWAP = {};", swap);
   write_wgmma(out, "wgmma", step.operand(Role::x).dtype, mma_columns());
 }

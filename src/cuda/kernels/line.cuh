@@ -1,0 +1,304 @@
+// One 1-D convolution of 16, 32 or 64 channels, or two in a row, on Hopper. A block keeps all the
+// filters. Each of its warpgroups takes tiles of its own through all stages, in one buffer: the
+// piece of the line comes by TMA, each convolution's results replace its input, and the epilogue
+// reads the last. So what lies between two convolutions never reaches memory.
+//
+// The filters are wgmma's 64-row operand. A row of 128 bytes of the buffer, which holds kFold
+// pixels, is one of its columns. To fill the 64 rows, they are "folded": each CHANNELS of them sum
+// for another pixel, one dilation further on, and thus take their taps one instruction later. Before
+// its first tap and after its last, a fold multiplies zeros.
+//
+// maps[0] is the image as [image][row][128 bytes]. The others are the filters of the last and the
+// first convolution, as [tap][filter][channel]. Beside what epilogue.cuh needs for the last
+// convolution, the generator defines wgmma(), images() and width() of the result, and:
+//   CHANNELS, COLUMNS  of the image, and of a wgmma
+//   GROUPS, BUFFERS    warpgroups, and buffers of ROWS rows that they take in turn
+//   RESULTS            pixels that a tile stores
+//   FIRST, LAST        each a Filter. FIRST has no taps if there is only one convolution
+//   X_START            the pixel of the image in which a buffer begins, from the tile's first result
+//   EARLY              all filters are constants
+//   middle_width(), and middle_of() for the first convolution's results: see codegen/channel_map.h
+#pragma once
+
+#include "epilogue.cuh"
+#include "smem.h"
+
+constexpr kiln::smem::Line kLayout{CHANNELS, ROWS, BUFFERS, LAST.taps, FIRST.taps};
+constexpr int kSharedBytes = kLayout.bytes(), kFold = kLayout.fold(), kPixelBytes = 2 * CHANNELS;
+constexpr int kBufferBytes = kLayout.buffer_bytes(), kBlockBytes = kLayout.block_bytes();
+constexpr int kBoxes = kLayout.boxes(), kBoxRows = kLayout.box_rows();
+constexpr int kFiltersStart = kLayout.filters_start(), kBarriersStart = kLayout.barriers_start();
+constexpr int kFirstFiltersStart = kLayout.first_filters_start();
+constexpr int kFilterBytes = kLayout.filter_bytes(LAST.taps) + kLayout.filter_bytes(FIRST.taps);
+constexpr int kSums = COLUMNS / 2;
+// A barrier serves one warpgroup and one buffer, so that no wait can be two phases early.
+constexpr int kArrivals = GROUPS * BUFFERS;
+static_assert(BUFFERS >= GROUPS && kArrivals + 1 + GROUPS <= kiln::smem::Line::kBarriers);
+
+// The first convolution or the last, for device code, which can read only the members of either.
+template <bool IsLast>
+struct Convolution {
+  static constexpr int kTaps = IsLast ? LAST.taps : FIRST.taps;
+  static constexpr int kDilation = IsLast ? LAST.dilation : FIRST.dilation;
+  static constexpr int kSkew = IsLast ? LAST.skew : FIRST.skew;
+  static constexpr int kStart = IsLast ? LAST.start : FIRST.start;
+  static constexpr int kFilters = IsLast ? kFiltersStart : kFirstFiltersStart;
+};
+using First = Convolution<false>;
+using Last = Convolution<true>;
+
+inline u32 barrier_at(u32 number) {
+  return shared_address(shared_memory()) + kBarriersStart + number * 8;
+}
+inline u32 filters_arrived() { return barrier_at(kArrivals); }
+
+// The block's nth tile. Of n blocks, each takes every nth.
+struct Place {
+  int image, x;
+  static u32 in_line(const Args& a) { return ceil_div(width(a), RESULTS); }
+  static u32 count(const Args& a) { return images(a) * in_line(a); }
+  static bool exists(const Args& a, u32 nth) { return blockIdx.x + nth * gridDim.x < count(a); }
+
+  Place(const Args& a, u32 nth) {
+    u32 tile = blockIdx.x + nth * gridDim.x;
+    if (a.control.backwards) tile = count(a) - 1 - tile;
+    image = tile / in_line(a);
+    x = tile % in_line(a) * RESULTS;
+  }
+};
+
+inline void load_filters(const Args& a) {
+  const u32 base = shared_address(shared_memory());
+  const int4 corner{0, 0, 1 - kFold, 0};  // Taps that do not exist read as zero.
+  barrier_expect(filters_arrived(), kFilterBytes);
+  load_box(base + Last::kFilters, filters_arrived(), a.maps[1], corner);
+  if (First::kTaps) load_box(base + First::kFilters, filters_arrived(), a.maps[1 + !!First::kTaps], corner);
+}
+
+inline void load_tile(const Args& a, u32 nth) {
+  if (!Place::exists(a, nth)) return;
+  const Place place(a, nth);
+  const u32 to = shared_address(shared_memory()) + nth % BUFFERS * kBufferBytes;
+  const u32 arrived = barrier_at(nth % kArrivals);
+  barrier_expect(arrived, kBufferBytes);
+  EACH(l, kBoxes) {
+    load_box(to + l * kBoxRows * 128, arrived, a.maps[0],
+             {0, (place.x + X_START) / kFold + l * kBoxRows, place.image, 0});
+  }
+}
+
+// A thread's sums of one convolution of a tile. They are for two channels, 8 apart.
+template <class Conv>
+class Sums {
+ public:
+  Sums(char* buffer, int warp)
+      : buffer_(buffer),
+        fold_(kFold - 1 - warp % 4 * 16 / CHANNELS),
+        first_channel_(warp % 4 * 16 % CHANNELS) {}
+
+  int channel(int half) const { return first_channel_ + half * 8 + lane_ / 4; }
+
+  void queue() {
+    const u64 x = describe(shared_address(buffer_));
+    const u64 w = describe_narrow<kPixelBytes>(shared_address(shared_memory()) + Conv::kFilters);
+    EACH(l, kSums) pin(sums_[l]);
+    mma_begin();
+    EACH(tap, Conv::kTaps + kFold - 1) {
+      const int start = (Conv::kSkew + tap * Conv::kDilation) * kPixelBytes;
+      EACH(k, kPixelBytes / 32)
+        wgmma(sums_, w + (tap * kBlockBytes + k * 32) / 16, x + (start + k * 32) / 16);
+    }
+    mma_commit();
+  }
+
+  void complete(const Args& a) {
+    mma_wait<0>();
+    EACH(l, kSums) pin(sums_[l]);
+    if (kFold == 1) return;
+    // An infinity under a fold's zeros makes the sums of all channels NaN, so one of them tells.
+    f32 total[2] = {};
+    EACH(l, kSums / 2) total[l % 2] += sums_[l / 2 * 4 + l % 2];
+    const f32 all = total[0] + total[1];
+    if (all != all && !a.control.worst_case) sum_again_without_zeros();
+  }
+
+  // `map` takes one of the thread's two channels, and a sum.
+  template <class Map>
+  void apply(Map map) {
+    EACH(l, kSums) sums_[l] = map(l / 2 % 2, sums_[l]);
+  }
+
+  // The next convolution pads a line of this width with zeros.
+  void clear_outside(const Place& place, int width) {
+    const int first = place.x + Conv::kStart;
+    if (first >= 0 && first + kFold * (COLUMNS + Conv::kDilation) <= width) return;
+    EACH(l, kSums) sums_[l] = u32(first + pixel(l)) < u32(width) ? sums_[l] : 0;
+  }
+
+  // Puts the results in the place of the input, which the whole warpgroup must have read.
+  void store() const {
+    const int own = lane_ % 8 * kFold + fold_ * Conv::kDilation;
+    const int offset = own * kPixelBytes + (first_channel_ + lane_ / 8 % 2 * 8) * 2;
+    const u32 first = shared_address(buffer_) + swizzled_offset<128>(offset);
+    EACH(l, kSums / 4) {
+      const f32* v = sums_ + 4 * l;
+      store_matrices<true>(first + l * 1024, pack(v[0], v[1], Result{}), pack(v[2], v[3], Result{}));
+    }
+  }
+
+ private:
+  // In the buffer, of the thread's sum i.
+  int pixel(int i) const {
+    return (i / 4 * 8 + lane_ % 4 * 2 + i % 2) * kFold + fold_ * Conv::kDilation;
+  }
+
+  f32 exact_sum(int i) const {
+    auto element = [](const char* at) { return widen(*reinterpret_cast<const Operand*>(at)); };
+    f32 sum = 0;
+#pragma unroll 1
+    for (int k = 0; k < Conv::kTaps * CHANNELS; k++) {
+      const int tap = k / CHANNELS, byte = k % CHANNELS * 2;
+      const int x = (pixel(i) + Conv::kSkew + tap * Conv::kDilation) * kPixelBytes + byte;
+      const int w = (tap + kFold - 1) * kBlockBytes + channel(i / 2 % 2) * kPixelBytes + byte;
+      sum += element(buffer_ + swizzled_offset<128>(x)) *
+             element(shared_memory() + Conv::kFilters + swizzled_offset<kPixelBytes>(w));
+    }
+    return sum;
+  }
+
+  void sum_again_without_zeros() {
+#pragma unroll 1
+    for (int i = 0; i < kSums; i++) {
+      bool is_nan = false;
+      EACH(l, kSums) is_nan |= l == i && sums_[l] != sums_[l];
+      if (!is_nan) continue;
+      const f32 sum = exact_sum(i);
+      EACH(l, kSums) sums_[l] = l == i ? sum : sums_[l];
+    }
+  }
+
+  char* const buffer_;
+  const int lane_ = threadIdx.x % 32, fold_, first_channel_;
+  f32 sums_[kSums] = {};
+};
+
+// Takes one warpgroup through its tiles.
+class Worker {
+ public:
+  Worker(const Args& a, int warp) : a_(a), warp_(warp) {
+    const Sums<Last> sums(nullptr, warp);
+    EACH(l, 2) affine_[l] = Affine::of(a, 0, sums.channel(l));
+  }
+
+  void run() {
+    barrier_wait(filters_arrived(), 0);
+#pragma unroll 1
+    for (nth_ = warp_ / 4; Place::exists(a_, nth_); nth_ += GROUPS) {
+      const Place place(a_, nth_);
+      char* const buffer = shared_memory() + nth_ % BUFFERS * kBufferBytes;
+      barrier_wait(barrier_at(nth_ % kArrivals), nth_ / kArrivals & 1);
+      if constexpr (First::kTaps > 0) convolve_first(place, buffer);
+      convolve_last(buffer);
+      finish(place, buffer);
+    }
+  }
+
+ private:
+  void sync() const { sync_warpgroup(warp_ / 4); }
+
+  template <class Conv>
+  void multiply(Sums<Conv>& sums) {
+    const u32 group = warp_ / 4;
+    if (TURNS) barrier_wait(barrier_at(kArrivals + 1 + group), (turns_++ + (group == 0)) & 1);
+    sums.queue();
+    __syncwarp();
+    const u32 next = group + 1 < GROUPS && Place::exists(a_, nth_ + 1) ? group + 1 : 0;
+    if (TURNS && threadIdx.x % 32 == 0) barrier_arrive(barrier_at(kArrivals + 1 + next));
+    sums.complete(a_);
+  }
+
+  void convolve_first(const Place& place, char* buffer) {
+    Sums<First> sums(buffer, warp_);
+    const auto low = middle_of(a_, place.image, sums.channel(0));
+    const auto high = middle_of(a_, place.image, sums.channel(1));
+    multiply(sums);
+    sums.apply([&](int half, f32 x) {
+      f32 y;
+      half ? high(&x, &y) : low(&x, &y);
+      return y;
+    });
+    sums.clear_outside(place, middle_width(a_));
+    sync();
+    sums.store();
+    fence_for_copies();
+    sync();
+  }
+
+  void convolve_last(char* buffer) {
+    Sums<Last> sums(buffer, warp_);
+    multiply(sums);
+    sums.apply([&](int half, f32 x) { return affine_[half](x); });
+    sync();
+    sums.store();
+  }
+
+  // Passes the results through the epilogue, in batches whose operands fit in registers. The buffer
+  // is free for a later tile once the last batch has been read.
+  void finish(const Place& place, const char* buffer) {
+    constexpr int kAcross = CHANNELS / 8, kDown = 128 / kAcross, kRounds = ceil_div(RESULTS, kDown);
+    constexpr int kMost = larger((kSums + 8) / (4 + ceil_div(int(sizeof(Piece)), 4)), 1);
+    constexpr int kBatches = ceil_div(kRounds, kMost), kBatch = ceil_div(kRounds, kBatches);
+    const int thread = threadIdx.x % 128, column = thread % kAcross * 8;
+    const int end = smaller<Index>(RESULTS, width(a_) - place.x);
+    const Index first_row = Index(place.image) * width(a_) + place.x;
+    const Piece::Columns own(a_, 0, column);
+#pragma unroll 1
+    for (int batch = 0; batch < kBatches; batch++) {
+      auto pixel = [&](int l) { return (batch * kBatch + l) * kDown + thread / kAcross; };
+      auto row = [&](int l) { return pixel(l) < end ? first_row + pixel(l) : rows(a_); };
+      Piece pieces[kBatch];
+      EACH(l, kBatch) pieces[l].load(a_, 0, row(l), column);
+      if (batch == 0) sync();
+      Pack<Result, 8> results[kBatch];
+      EACH(l, kBatch) {
+        const int offset = (pixel(l) - Last::kStart) * kPixelBytes + column * 2;
+        results[l].template load<16>(buffer + swizzled_offset<128>(offset), pixel(l) < RESULTS);
+      }
+      if (batch == kBatches - 1) {
+        fence_for_copies();
+        sync();
+        if (warp_ % 4 == 0 && elect_one()) load_tile(a_, nth_ + BUFFERS);
+      }
+      EACH(l, kBatch) {
+        f32 x[8];
+        EACH(k, 8) x[k] = results[l][k];
+        pieces[l].finish(a_, 0, row(l), column, x, own);
+      }
+    }
+  }
+
+  const Args& a_;
+  const int warp_;
+  u32 nth_ = 0, turns_ = 0;
+  Affine affine_[2];
+};
+
+KERNEL(1) {
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  a.control.release_if(kAtEntry);
+  if (threadIdx.x <= kArrivals + GROUPS) barrier_init(barrier_at(threadIdx.x), threadIdx.x > kArrivals ? 4 : 1);
+  barrier_publish();
+  __syncthreads();
+  if (warp == 0 && elect_one()) {
+    prefetch_map(a.maps[0]);
+    if (EARLY) load_filters(a);
+  }
+  a.control.wait();
+  if (warp == 0 && elect_one()) {
+    if (!EARLY) load_filters(a);
+#pragma unroll 1
+    for (int nth = 0; nth < BUFFERS; nth++) load_tile(a, nth);
+  }
+  Worker(a, warp).run();
+  a.control.finish();
+}

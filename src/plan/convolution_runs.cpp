@@ -1,0 +1,142 @@
+#include "plan/convolution_runs.h"
+
+#include "plan/runs.h"
+
+namespace kiln {
+namespace {
+
+constexpr int kFirstAxisId = 6100;
+
+// The loop over the axes of an image, whose elements its outer dimensions count in order.
+Loop over_axes(Loop loop, const Shape& shape) {
+  const Index at = unflatten(flatten(axes_of(shape, kFirstAxisId), shape),
+                             mapped(loop.outer, std::mem_fn(&Dimension::extent)));
+  Substitution point;
+  for (size_t k = 0; k < at.size(); k++)
+    if (loop.outer[k].variable.atom()) point.emplace_back(loop.outer[k].variable, at[k]);
+  for (Instruction& x : loop.code) x.expr = substitute(x.expr, point);
+  return loop;
+}
+
+bool moves_with_pixel(const Instruction& x, const Shape& shape) {
+  const Index axes = axes_of(shape, kFirstAxisId);
+  return std::any_of(axes.begin() + 1, axes.end() - 1,
+                     [&](Expr axis) { return axis.atom() && x.expr.depends_on(axis); });
+}
+
+// Whether a loop over the image's axes ends with its only store, which fills that image.
+bool only_fills(const Loop& loop, const Operand& image) {
+  const Instruction& store = loop.code.back();
+  return std::ranges::count(loop.code, Instruction::store, &Instruction::kind) == 1 &&
+         store.kind == Instruction::store && store.slot == image.slot && store.guard == kNone &&
+         store.fn == Fn::none && store.dtype == image.dtype &&
+         store.expr == image.offset + dot(axes_of(image.shape, kFirstAxisId), image.strides);
+}
+
+std::optional<ChannelMap> as_channel_map(Loop loop, const Operand& image) {
+  const Shape& shape = image.shape;
+  if (!only_fills(loop, image)) return std::nullopt;
+  loop.code.back().expr = 0;
+  auto moves = [&](const Instruction& x) { return moves_with_pixel(x, shape); };
+  if (std::ranges::any_of(loop.code, moves)) return std::nullopt;
+  const Index axes = axes_of(shape, kFirstAxisId);
+  loop.outer = {{axes[0], shape[0]}, {axes.back(), shape.back()}};
+  return loop;
+}
+
+// A convolution's epilogue, with its scale and bias before it.
+Loop with_affine(const Step& conv) {
+  const Loop& epilogue = conv.loops[0];
+  Loop loop{.outer = epilogue.outer};
+  auto add = [&](const Instruction& x) {
+    loop.code.push_back(x);
+    return static_cast<int>(loop.code.size()) - 1;
+  };
+  int sum = add({.kind = Instruction::anchor, .slot = 0});
+  for (auto [role, fn] : {std::pair(Role::scale, Fn::mul), std::pair(Role::bias, Fn::add)}) {
+    const Operand& x = conv.operand(role);
+    if (!x) continue;
+    const Expr address = x.offset + epilogue.outer[1].variable * x.strides[0];
+    const int operand =
+        add({.kind = Instruction::load, .dtype = x.dtype, .expr = address, .slot = x.slot});
+    sum = add({Instruction::map, DType::f32, fn, {sum, operand}});
+  }
+  std::vector<int> moved_to;
+  for (Instruction x : epilogue.code) {
+    for (int& operand : x.in) operand = moved_to[operand];
+    if (x.guard != kNone) x.guard = moved_to[x.guard];
+    moved_to.push_back(x.kind == Instruction::anchor ? sum : add(x));
+  }
+  return loop;
+}
+
+// Whether the convolution takes the first step's result only as its image, and writes nothing that
+// the first step reads.
+bool are_otherwise_apart(const Step& first, const Step& conv) {
+  auto buffer_of = [&](const auto& x) { return x.slot == kNone ? kNone : conv.slots[x.slot].buffer; };
+  const int image = buffer_of(conv.operand(Role::x));
+  auto takes_image = [&](const Instruction& x) {
+    return x.kind != Instruction::anchor && buffer_of(x) == image;
+  };
+  auto is_overwritten = [&](const Access& own) {
+    return std::ranges::any_of(
+        conv.slots, [&](const Access& x) { return x.buffer == own.buffer && x.writes; });
+  };
+  return std::ranges::count(conv.operands, image, buffer_of) == 1 &&
+         std::ranges::none_of(conv.loops[0].code, takes_image) &&
+         std::ranges::none_of(first.slots, is_overwritten);
+}
+
+bool is_pointwise(const Step& step) {
+  return step.op == Op::map && step.loops.size() == 1 && step.loops[0].inner.empty() &&
+         step.loops[0].copies == 1;
+}
+
+}  // namespace
+
+std::optional<MappedImage> match_mapped_image(std::span<const Step> parts) {
+  if (parts.size() != 2 || !is_pointwise(parts[0]) || parts[1].op != Op::conv) return std::nullopt;
+  const Operand& image = parts[1].operand(Role::x);
+  if (!is_half(image.dtype) || parts[0].work() != numel(image.shape)) return std::nullopt;
+  Loop loop = over_axes(parts[0].loops[0], image.shape);
+  const auto load = std::ranges::find_if(
+      loop.code, [&](const Instruction& x) { return moves_with_pixel(x, image.shape); });
+  if (load == loop.code.end() || load->kind != Instruction::load || load->guard != kNone ||
+      load->dtype != image.dtype)
+    return std::nullopt;
+  const std::optional<Affine> layout = as_affine(load->expr, axes_of(image.shape, kFirstAxisId));
+  if (!layout || layout->strides.back() != 1) return std::nullopt;
+  const Operand source{load->slot, image.dtype, image.shape, layout->strides, layout->offset};
+  *load = {.kind = Instruction::anchor, .slot = 0};
+  std::optional<ChannelMap> map = as_channel_map(std::move(loop), image);
+  return map ? std::optional(MappedImage{source, std::move(*map)}) : std::nullopt;
+}
+
+bool is_narrow_line(const Step& step) {
+  if (step.op != Op::conv || step.shape.size() != 4 || step.gaps || step.loops[0].gated)
+    return false;
+  const Operand &x = step.operand(Role::x), &w = step.operand(Role::w);
+  const Window& window = step.window;
+  return is_half(x.dtype) && step.dtype == x.dtype && x.shape[1] == 1 && step.shape[1] == 1 &&
+         w.shape[1] == 1 && window.padding[0] == 0 && window.stride[1] == 1 && window.groups == 1 &&
+         contains(Shape{16, 32, 64}, x.shape[3]) && provably_le(step.shape[3], x.shape[3]);
+}
+
+std::optional<ChannelMap> match_line_pair(std::span<const Step> parts) {
+  if (parts.size() != 2 || !std::ranges::all_of(parts, is_narrow_line)) return std::nullopt;
+  const Operand &x = parts[0].operand(Role::x), &image = parts[1].operand(Role::x);
+  if (parts[0].shape != image.shape || x.shape[3] != image.shape[3] || x.dtype != image.dtype)
+    return std::nullopt;
+  return as_channel_map(over_axes(with_affine(parts[0]), image.shape), image);
+}
+
+int image_left_out(const Step& first, const Step& second) {
+  if (second.op != Op::conv || !(is_pointwise(first) || is_narrow_line(first)) ||
+      !first.indexing.empty() || !second.indexing.empty() || !are_otherwise_apart(first, second))
+    return kNone;
+  const Step run = as_one_step(std::array{first, second});
+  const bool matches = match_mapped_image(run.parts) || match_line_pair(run.parts);
+  return matches ? second.slots[second.operand(Role::x).slot].buffer : kNone;
+}
+
+}  // namespace kiln
