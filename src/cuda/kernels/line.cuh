@@ -101,12 +101,11 @@ class Sums {
   void queue() {
     const u64 x = describe(shared_address(buffer_));
     const u64 w = describe_narrow<kPixelBytes>(shared_address(shared_memory()) + Conv::kFilters);
-    EACH(l, kSums) pin(sums_[l]);
     mma_begin();
     EACH(tap, Conv::kTaps + kFold - 1) {
       const int start = (Conv::kSkew + tap * Conv::kDilation) * kPixelBytes;
       EACH(k, kPixelBytes / 32)
-        wgmma(sums_, w + (tap * kBlockBytes + k * 32) / 16, x + (start + k * 32) / 16);
+        wgmma(sums_, w + (tap * kBlockBytes + k * 32) / 16, x + (start + k * 32) / 16, tap + k > 0);
     }
     mma_commit();
   }
@@ -122,17 +121,23 @@ class Sums {
     if (all != all && !a.control.worst_case) sum_again_without_zeros();
   }
 
-  // `map` takes one of the thread's two channels, and a sum.
+  // Rounds the results. `map` gives one, from which of the thread's channels it is and from its sum.
   template <class Map>
-  void apply(Map map) {
-    EACH(l, kSums) sums_[l] = map(l / 2 % 2, sums_[l]);
+  void round(Map map) {
+    EACH(l, kSums / 2) {
+      pairs_[l] = pack(map(l % 2, sums_[2 * l]), map(l % 2, sums_[2 * l + 1]), Result{});
+      pin(pairs_[l]);
+    }
   }
 
   // The next convolution pads a line of this width with zeros.
   void clear_outside(const Place& place, int width) {
     const int first = place.x + Conv::kStart;
     if (first >= 0 && first + kFold * (COLUMNS + Conv::kDilation) <= width) return;
-    EACH(l, kSums) sums_[l] = u32(first + pixel(l)) < u32(width) ? sums_[l] : 0;
+    const u32 own = kept(first + pixel(0));
+    EACH(l, kSums) {
+      if (own + (pixel(l) - pixel(0)) >= u32(width)) pairs_[l / 2] &= l % 2 ? 0xffff : 0xffff0000;
+    }
   }
 
   // Puts the results in the place of the input, which the whole warpgroup must have read.
@@ -140,10 +145,8 @@ class Sums {
     const int own = lane_ % 8 * kFold + fold_ * Conv::kDilation;
     const int offset = own * kPixelBytes + (first_channel_ + lane_ / 8 % 2 * 8) * 2;
     const u32 first = shared_address(buffer_) + swizzled_offset<128>(offset);
-    EACH(l, kSums / 4) {
-      const f32* v = sums_ + 4 * l;
-      store_matrices<true>(first + l * 1024, pack(v[0], v[1], Result{}), pack(v[2], v[3], Result{}));
-    }
+    EACH(l, kSums / 4) store_matrices<true>(first + l * 1024, pairs_[2 * l], pairs_[2 * l + 1]);
+    fence_for_copies();
   }
 
  private:
@@ -166,20 +169,20 @@ class Sums {
     return sum;
   }
 
+  // Registers cannot be indexed, so each sum in turn is rotated to the front.
   void sum_again_without_zeros() {
 #pragma unroll 1
     for (int i = 0; i < kSums; i++) {
-      bool is_nan = false;
-      EACH(l, kSums) is_nan |= l == i && sums_[l] != sums_[l];
-      if (!is_nan) continue;
-      const f32 sum = exact_sum(i);
-      EACH(l, kSums) sums_[l] = l == i ? sum : sums_[l];
+      const f32 sum = sums_[0] != sums_[0] ? exact_sum(i) : sums_[0];
+      EACH(l, kSums - 1) sums_[l] = sums_[l + 1];
+      sums_[kSums - 1] = sum;
     }
   }
 
   char* const buffer_;
   const int lane_ = threadIdx.x % 32, fold_, first_channel_;
-  f32 sums_[kSums] = {};
+  f32 sums_[kSums];
+  u32 pairs_[kSums / 2];
 };
 
 // Takes one warpgroup through its tiles.
@@ -200,6 +203,8 @@ class Worker {
       if constexpr (First::kTaps > 0) convolve_first(place, buffer);
       convolve_last(buffer);
       finish(place, buffer);
+      sync();
+      if (warp_ % 4 == 0 && elect_one()) load_tile(a_, nth_ + BUFFERS);
     }
   }
 
@@ -222,7 +227,7 @@ class Worker {
     const auto low = middle_of(a_, place.image, sums.channel(0));
     const auto high = middle_of(a_, place.image, sums.channel(1));
     multiply(sums);
-    sums.apply([&](int half, f32 x) {
+    sums.round([&](int half, f32 x) {
       f32 y;
       half ? high(&x, &y) : low(&x, &y);
       return y;
@@ -230,48 +235,41 @@ class Worker {
     sums.clear_outside(place, middle_width(a_));
     sync();
     sums.store();
-    fence_for_copies();
     sync();
   }
 
   void convolve_last(char* buffer) {
     Sums<Last> sums(buffer, warp_);
     multiply(sums);
-    sums.apply([&](int half, f32 x) { return affine_[half](x); });
+    sums.round([&](int half, f32 x) { return affine_[half](x); });
     sync();
     sums.store();
   }
 
-  // Passes the results through the epilogue, in batches whose operands fit in registers. The buffer
-  // is free for a later tile once the last batch has been read.
+  // Passes the results through the epilogue, in batches whose operands fit in registers.
   void finish(const Place& place, const char* buffer) {
     constexpr int kAcross = CHANNELS / 8, kDown = 128 / kAcross, kRounds = ceil_div(RESULTS, kDown);
-    constexpr int kMost = larger((kSums + 8) / (4 + ceil_div(int(sizeof(Piece)), 4)), 1);
+    constexpr int kMost = larger((kSums - 24) / ceil_div(int(sizeof(Piece)), 4), 1);
     constexpr int kBatches = ceil_div(kRounds, kMost), kBatch = ceil_div(kRounds, kBatches);
-    const int thread = threadIdx.x % 128, column = thread % kAcross * 8;
-    const int end = smaller<Index>(RESULTS, width(a_) - place.x);
-    const Index first_row = Index(place.image) * width(a_) + place.x;
+    const int pixel = threadIdx.x % 128 / kAcross, column = threadIdx.x % kAcross * 8;
+    // From this thread's first pixel on.
+    const int left = smaller<Index>(RESULTS, width(a_) - place.x) - pixel;
+    const Index first_row = Index(place.image) * width(a_) + place.x + pixel;
+    const char* first =
+        buffer + swizzled_offset<128>((pixel - Last::kStart) * kPixelBytes + column * 2);
     const Piece::Columns own(a_, 0, column);
 #pragma unroll 1
     for (int batch = 0; batch < kBatches; batch++) {
-      auto pixel = [&](int l) { return (batch * kBatch + l) * kDown + thread / kAcross; };
-      auto row = [&](int l) { return pixel(l) < end ? first_row + pixel(l) : rows(a_); };
+      auto down = [&](int l) { return (batch * kBatch + l) * kDown; };
+      auto row = [&](int l) { return down(l) < left ? first_row + down(l) : rows(a_); };
       Piece pieces[kBatch];
       EACH(l, kBatch) pieces[l].load(a_, 0, row(l), column);
       if (batch == 0) sync();
-      Pack<Result, 8> results[kBatch];
       EACH(l, kBatch) {
-        const int offset = (pixel(l) - Last::kStart) * kPixelBytes + column * 2;
-        results[l].template load<16>(buffer + swizzled_offset<128>(offset), pixel(l) < RESULTS);
-      }
-      if (batch == kBatches - 1) {
-        fence_for_copies();
-        sync();
-        if (warp_ % 4 == 0 && elect_one()) load_tile(a_, nth_ + BUFFERS);
-      }
-      EACH(l, kBatch) {
+        Pack<Result, 8> results;
+        results.load<16>(first + down(l) * kPixelBytes, down(l) < left);
         f32 x[8];
-        EACH(k, 8) x[k] = results[l][k];
+        EACH(k, 8) x[k] = results[k];
         pieces[l].finish(a_, 0, row(l), column, x, own);
       }
     }

@@ -12,6 +12,7 @@
 //   CHUNK           fragments that pass through shared memory at a time
 //   STAGING_WARPS   4: a swapped tile's warps, which have 16 columns each, exchange their chunks, so
 //                   that the epilogue touches whole cache lines. Otherwise 1
+//   HAS_HELPERS     the producer's warpgroup has work of its own, and keeps more registers
 #pragma once
 
 #include "epilogue.cuh"
@@ -38,7 +39,7 @@ constexpr int kPieces = kStagedRows * kPiecesAcross, kStagers = 32 * STAGING_WAR
 constexpr int kRounds = ceil_div(kPieces, kStagers);
 
 // For how many chunks the epilogue's operands fit in registers beside the accumulators.
-constexpr int kSpareRegisters = (kBorrowsRegisters ? 196
+constexpr int kSpareRegisters = (kBorrowsRegisters ? 196 - 32 * HAS_HELPERS
                                  : THREADS == 160  ? 160
                                                    : 64) -
                                 kAccumulators;
@@ -68,8 +69,8 @@ struct Tile {
   int first_mma_row(int slab) const { return (warp / 4 % GROUPS * kSlabs + slab) * 64; }
   int mma_row(int slab) const { return first_mma_row(slab) + warp % 4 * 16; }
   // The warps that share a staged chunk: this one's place among them, and their barrier.
-  int staging_rank() const { return warp % STAGING_WARPS; }
-  int staged_mma_row(int slab) const { return mma_row(slab) - staging_rank() * 16; }
+  int staging_rank() const { return threadIdx.x / 32 % STAGING_WARPS; }
+  int staged_mma_row(int slab) const { return STAGING_WARPS > 1 ? first_mma_row(slab) : mma_row(slab); }
   void sync_stagers() const { STAGING_WARPS > 1 ? sync_warpgroup(warp / 4) : __syncwarp(); }
   Affine* shared_affine() const {
     return reinterpret_cast<Affine*>(memory + kAffineStart) + (warp / 4 * 2 + parity) * TILE_N;
@@ -152,7 +153,7 @@ struct Tile {
   void each_piece(const Place& place, int chunk, Visit visit) {
     const int down = staged_mma_row(slab_of(chunk)), across = mma_column(chunk);
     EACH(l, kRounds) {
-      const int i = l * kStagers + staging_rank() * 32 + lane, row = i / kPiecesAcross,
+      const int i = l * kStagers + threadIdx.x % kStagers, row = i / kPiecesAcross,
                 column = i % kPiecesAcross * Piece::kColumns;
       if (kPieces % kStagers == 0 || i < kPieces)
         visit(l, place.row_of((SWAP ? across : down) + row),

@@ -81,7 +81,7 @@ void WgmmaTile::write(Source& out) const {
   out.line("constexpr int SPLIT = {}, OWNERS = {}, MULTICAST = {}, CHUNK = {};", split,
            owners(*this, step), multicast, chunk(*this, step));
   out.line("constexpr int STAGING_WARPS = {};", staging_warps(*this, step));
-  out.line("constexpr bool SWAP = {};", swap);
+  out.line("constexpr bool SWAP = {}, HAS_HELPERS = {};", swap, has_helpers);
   write_wgmma(out, "wgmma", step.operand(Role::x).dtype, mma_columns());
 }
 
