@@ -13,15 +13,15 @@ CASES = {
     "line of 64": (lambda: conv("f16", [2, 300, 64], [64, 3, 64], 2, True, padding=1), "line 4x"),
     "line of 32": (
         lambda: conv("bf16", [2, 402, 32], [20, 5, 32], dilation=3, padding=4),
-        "line 3x192",
+        "line 3x160",
     ),
-    "line of 16": (lambda: conv("f16", [1, 1100, 16], [16, 4, 16], dilation=5), "line 2x256"),
-    "pair of 64": (lambda: line_pair("f16", [2, 270, 64], (3, 2, 2), (2, 1, 0)), "line pair 3x192"),
+    "line of 16": (lambda: conv("f16", [1, 1100, 16], [16, 4, 16], dilation=5), "line 5x96"),
+    "pair of 64": (lambda: line_pair("f16", [2, 270, 64], (3, 2, 2), (2, 1, 0)), "line pair 3x160"),
     "pair of 32": (lambda: line_pair("bf16", [1, 530, 32], (3, 5, 5), (3, 3, 2)), "line pair 4x"),
     "pair of 16": (lambda: line_pair("f16", [2, 600, 16], (2, 3, 1), (3, 1, 1), 3), "line pair 4x"),
     "pair, many tiles": (
         lambda: line_pair("f16", [900, 4, 16], (2, 1, 1), (2, 1, 0)),
-        "line pair 2x128",
+        "line pair 3x128",
     ),
     "pair, not finite": (
         lambda: line_pair("f16", [1, 600, 32], (3, 3, 3), (2, 1, 1), fill=rarely_infinite),

@@ -1,6 +1,7 @@
 // Applies a pointwise function, such as a norm's scale and shift and an activation, to each patch of
-// halo.cuh where it lies in shared memory. The mapped image is then never stored. The three spare
-// warps of the producer's warpgroup map one patch while the tensor cores multiply the one before.
+// halo.cuh where it lies in shared memory. The mapped image is then never stored. Seven helper
+// warps map one patch while the tensor cores multiply the one before. Fewer could not hide the
+// latency of shared memory, which wgmma keeps busy.
 //
 // The generator defines x_images(), x_planes(), x_height() and x_width() of the image, and
 // map_of(): see codegen/channel_map.h.
@@ -11,7 +12,7 @@
 // One thread's share of a patch: the same 8 channels of some pixels.
 class PatchShare {
  public:
-  static constexpr int kHelpers = 3;
+  static constexpr int kHelpers = THREADS / 32 - kConsumerWarps - 1;
 
   explicit PatchShare(int helper) : thread_(helper * 32 + threadIdx.x % 32) {}
 
@@ -28,7 +29,7 @@ class PatchShare {
   }
 
  private:
-  static constexpr int kRowsAtOnce = kHelpers * 32 / kRowUnits, kBatch = 2;
+  static constexpr int kRowsAtOnce = kHelpers * 32 / kRowUnits;
   static constexpr u32 kWidth = kBoxes * kBoxWidth, kRows = kBoxes * kBoxBytes / ROW_BYTES;
   using Unit = Pack<Operand, 8>;
 
@@ -37,34 +38,18 @@ class PatchShare {
     auto unit_at = [&](u32 row) {
       return rows + swizzled_offset<ROW_BYTES>(row * ROW_BYTES + thread_ % kRowUnits * 16);
     };
-    Unit next[kBatch];
-    auto load_batch = [&](u32 first) {
-      EACH(l, kBatch) {
-        const u32 row = first + l * kRowsAtOnce;
-        next[l].load<16>(unit_at(row), row < kRows);
-      }
-    };
-    load_batch(thread_ / kRowUnits);
+    u32 row = thread_ / kRowUnits;
+    Unit next;
+    next.load<16>(unit_at(row), row < kRows);
 #pragma unroll 1
-    for (u32 first = thread_ / kRowUnits; first < kRows; first += kBatch * kRowsAtOnce) {
-      f32 x[kBatch][8];
-      EACH(l, kBatch * 8) x[l / 8][l % 8] = next[l / 8][l % 8];
-      load_batch(first + kBatch * kRowsAtOnce);
-      Unit mapped[kBatch];
-      EACH(l, kBatch) {
-        f32 y[8];
-        function(x[l], y);
-        mapped[l].set(y);
-        // Otherwise the compiler moves each unit's work under its own branch, where it has no other
-        // work to overlap with.
-        EACH(word, 4) pin(mapped[l].words[word]);
-      }
-      EACH(l, kBatch) {
-        const u32 row = first + l * kRowsAtOnce;
-        const u32 line = corner.z + row / kWidth, pixel = corner.y + row % kWidth * STRIDE.x;
-        if (row < kRows && line < u32(x_height(a)) && pixel < u32(x_width(a)))
-          mapped[l].store<16>(unit_at(row));
-      }
+    for (; row < kRows; row += kRowsAtOnce) {
+      f32 x[8], y[8];
+      EACH(l, 8) x[l] = next[l];
+      if (row + kRowsAtOnce < kRows) next.load<16>(unit_at(row + kRowsAtOnce));
+      function(x, y);
+      const u32 line = corner.z + row / kWidth, pixel = corner.y + row % kWidth * STRIDE.x;
+      if (line < u32(x_height(a)) && pixel < u32(x_width(a)))
+        store<16>(reinterpret_cast<Operand*>(unit_at(row)), y);
     }
   }
 
@@ -73,7 +58,7 @@ class PatchShare {
 
 template <>
 struct Roles<Shared> : PlainRoles {
-  static constexpr int kProducerRegisters = 72;
+  static constexpr int kProducerRegisters = THREADS == 512 ? 56 : 72;
 
   static void set_up(const Args&, Shared shared) {
     if (threadIdx.x < X_STAGES) barrier_init(shared.x_mapped(threadIdx.x), PatchShare::kHelpers);

@@ -32,8 +32,8 @@ constexpr int kFirstFiltersStart = kLayout.first_filters_start();
 constexpr int kFilterBytes = kLayout.filter_bytes(LAST.taps) + kLayout.filter_bytes(FIRST.taps);
 constexpr int kSums = COLUMNS / 2;
 // A barrier serves one warpgroup and one buffer, so that no wait can be two phases early.
-constexpr int kArrivals = GROUPS * BUFFERS;
-static_assert(BUFFERS >= GROUPS && kArrivals + 1 + GROUPS <= kiln::smem::Line::kBarriers);
+constexpr int kArrivals = GROUPS * BUFFERS / (GROUPS % 2 || BUFFERS % 2 ? 1 : 2);
+static_assert(BUFFERS >= GROUPS && kArrivals < kiln::smem::Line::kBarriers);
 
 // The first convolution or the last, for device code, which can read only the members of either.
 template <bool IsLast>
@@ -98,7 +98,7 @@ class Sums {
 
   int channel(int half) const { return first_channel_ + half * 8 + lane_ / 4; }
 
-  void queue() {
+  void multiply(const Args& a) {
     const u64 x = describe(shared_address(buffer_));
     const u64 w = describe_narrow<kPixelBytes>(shared_address(shared_memory()) + Conv::kFilters);
     mma_begin();
@@ -108,9 +108,6 @@ class Sums {
         wgmma(sums_, w + (tap * kBlockBytes + k * 32) / 16, x + (start + k * 32) / 16, tap + k > 0);
     }
     mma_commit();
-  }
-
-  void complete(const Args& a) {
     mma_wait<0>();
     EACH(l, kSums) pin(sums_[l]);
     if (kFold == 1) return;
@@ -211,22 +208,11 @@ class Worker {
  private:
   void sync() const { sync_warpgroup(warp_ / 4); }
 
-  template <class Conv>
-  void multiply(Sums<Conv>& sums) {
-    const u32 group = warp_ / 4;
-    if (TURNS) barrier_wait(barrier_at(kArrivals + 1 + group), (turns_++ + (group == 0)) & 1);
-    sums.queue();
-    __syncwarp();
-    const u32 next = group + 1 < GROUPS && Place::exists(a_, nth_ + 1) ? group + 1 : 0;
-    if (TURNS && threadIdx.x % 32 == 0) barrier_arrive(barrier_at(kArrivals + 1 + next));
-    sums.complete(a_);
-  }
-
   void convolve_first(const Place& place, char* buffer) {
     Sums<First> sums(buffer, warp_);
     const auto low = middle_of(a_, place.image, sums.channel(0));
     const auto high = middle_of(a_, place.image, sums.channel(1));
-    multiply(sums);
+    sums.multiply(a_);
     sums.round([&](int half, f32 x) {
       f32 y;
       half ? high(&x, &y) : low(&x, &y);
@@ -240,7 +226,7 @@ class Worker {
 
   void convolve_last(char* buffer) {
     Sums<Last> sums(buffer, warp_);
-    multiply(sums);
+    sums.multiply(a_);
     sums.round([&](int half, f32 x) { return affine_[half](x); });
     sync();
     sums.store();
@@ -249,7 +235,7 @@ class Worker {
   // Passes the results through the epilogue, in batches whose operands fit in registers.
   void finish(const Place& place, const char* buffer) {
     constexpr int kAcross = CHANNELS / 8, kDown = 128 / kAcross, kRounds = ceil_div(RESULTS, kDown);
-    constexpr int kMost = larger((kSums - 24) / ceil_div(int(sizeof(Piece)), 4), 1);
+    constexpr int kMost = larger((kSums - 16) / ceil_div(int(sizeof(Piece)), 4), 1);
     constexpr int kBatches = ceil_div(kRounds, kMost), kBatch = ceil_div(kRounds, kBatches);
     const int pixel = threadIdx.x % 128 / kAcross, column = threadIdx.x % kAcross * 8;
     // From this thread's first pixel on.
@@ -277,14 +263,14 @@ class Worker {
 
   const Args& a_;
   const int warp_;
-  u32 nth_ = 0, turns_ = 0;
+  u32 nth_ = 0;
   Affine affine_[2];
 };
 
 KERNEL(1) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   a.control.release_if(kAtEntry);
-  if (threadIdx.x <= kArrivals + GROUPS) barrier_init(barrier_at(threadIdx.x), threadIdx.x > kArrivals ? 4 : 1);
+  if (threadIdx.x <= kArrivals) barrier_init(barrier_at(threadIdx.x), 1);
   barrier_publish();
   __syncthreads();
   if (warp == 0 && elect_one()) {

@@ -12,7 +12,7 @@
 //   CHUNK           fragments that pass through shared memory at a time
 //   STAGING_WARPS   4: a swapped tile's warps, which have 16 columns each, exchange their chunks, so
 //                   that the epilogue touches whole cache lines. Otherwise 1
-//   HAS_HELPERS     the producer's warpgroup has work of its own, and keeps more registers
+//   HAS_HELPERS     a fourth warpgroup works beside the producer's, which leaves fewer registers
 #pragma once
 
 #include "epilogue.cuh"
@@ -30,7 +30,7 @@ constexpr int kFragments = kMmaColumns / 8;
 constexpr int kOwned = kFragments / OWNERS;  // Those that an owner finishes.
 constexpr int kAccumulators = kSlabs * kFragments * 4;
 // Large tiles take registers from the producer, which then has to be a whole warpgroup.
-constexpr bool kBorrowsRegisters = THREADS == 384;
+constexpr bool kBorrowsRegisters = THREADS >= 384;
 
 constexpr int kChunks = kSlabs * kOwned / CHUNK;
 constexpr int kStagedRows = kTileLayout.staged_rows(), kPitch = kTileLayout.pitch();
@@ -39,7 +39,7 @@ constexpr int kPieces = kStagedRows * kPiecesAcross, kStagers = 32 * STAGING_WAR
 constexpr int kRounds = ceil_div(kPieces, kStagers);
 
 // For how many chunks the epilogue's operands fit in registers beside the accumulators.
-constexpr int kSpareRegisters = (kBorrowsRegisters ? 196 - 32 * HAS_HELPERS
+constexpr int kSpareRegisters = (kBorrowsRegisters ? 196 - 36 * HAS_HELPERS
                                  : THREADS == 160  ? 160
                                                    : 64) -
                                 kAccumulators;

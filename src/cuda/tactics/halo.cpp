@@ -46,7 +46,9 @@ class HaloTactic : public Tactic {
                        row < kSliceBytes ? fmt::format(" {}B", row) : "", v.depth, v.x_stages,
                        v.keeps_weights ? ", keeps weights" : "");
     name = code + v.settings();
-    likeness = "halo " + v.name();
+    WgmmaTile single = v;
+    single.multicast = 1;
+    likeness = fmt::format("halo {} {}", single.name(), v.has_helpers);
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
@@ -100,6 +102,7 @@ std::vector<WgmmaTile> all_tiles(bool of_line) {
     add(tile_of(128, n).cooperative());
     add(tile_of(64, n));
   }
+  add(tile_of(128, 256).swapped().cooperative());
   for (int n : {16, 32, 64, 80, 96, 128}) add(tile_of(256, n).cooperative());
   for (int n : {16, 32, 48, 64, 96, 128, 160}) add(tile_of(128, n).ping_pong());
   for (int n : {8, 16, 32, 48, 64}) add(tile_of(256, n).ping_pong());
@@ -135,7 +138,7 @@ bool choose_stages(Variant& v, const HaloProblem& p, int room, bool one_tile_eac
   const int steps = v.patches * p.taps_in_pass() / v.depth;
   const int enough_x = v.patch.row_bytes < kSliceBytes ? 8 : 4;
   const int most_x = one_tile_each ? std::min(v.patches, enough_x) : enough_x;
-  const int least_x = std::min(most_x, 2);
+  const int least_x = std::min(most_x, v.has_helpers && (v.rows < 256 || std::getenv("KILN_X_3")) ? 3 : 2);
   const int fit = std::min((room - least_x * x_bytes) / weight_bytes, kMaxStages - 4);
   v.keeps_weights = fit >= steps;
   v.stages = std::min(fit, steps);
@@ -182,7 +185,7 @@ class Proposer {
     Tactics tactics;
     for (WgmmaTile tile : p_->is_line ? of_lines : of_images) {
       tile.has_helpers = mapping_ != nullptr;
-      if (!tile.has_helpers || tile.threads() == 384) propose(tile, tactics);
+      if (!tile.has_helpers || tile.groups * tile.teams == 2) propose(tile, tactics);
     }
     return tactics;
   }
@@ -233,7 +236,7 @@ class Proposer {
 
   // The tensor cores wait for the first patch to be mapped, and for the others if that is slower.
   double with_mapping(double microseconds, const Variant& v, const Flow& flow) const {
-    constexpr double kMappingThreads = 96;
+    constexpr double kMappingThreads = 224;
     const double elements = static_cast<double>(v.patch.fetched_bytes()) / byte_size(p_->operand);
     const double one =
         (600 + elements / kMappingThreads * cycles_of(mapping_->map)) / load_.rates.wgmma_clock;

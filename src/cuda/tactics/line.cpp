@@ -75,7 +75,6 @@ struct LineProblem {
 
 struct Variant {
   int groups, columns, buffers = 0;
-  bool turns = false;
 };
 
 Task with_step(const Task& task, const Step& step) {
@@ -90,8 +89,7 @@ class LineTactic : public Tactic {
     family = "line";
     rivals_libraries = true;
     parts_served = p_->middle ? 2 : 0;
-    name = fmt::format("line {}{}x{}{}, {} buffers", p_->middle ? "pair " : "", v.groups, v.columns,
-                       v.turns ? " turns" : "", v.buffers);
+    name = fmt::format("line {}{}x{}, {} buffers", p_->middle ? "pair " : "", v.groups, v.columns, v.buffers);
     likeness = "line";
     estimate = microseconds(task, sizes);
   }
@@ -110,7 +108,6 @@ class LineTactic : public Tactic {
     out.line("struct Filter {{ int taps, dilation, skew, start; }};");
     for (const auto& [which, f] : {std::pair{"FIRST", p.first}, {"LAST", p.last}})
       out.line("constexpr Filter {}{{{}, {}, {}, {}}};", which, f.taps, f.dilation, f.skew, f.start);
-    out.line("constexpr bool TURNS = {};", v_.turns);
     out.line("constexpr bool EARLY = {};", std::ranges::all_of(p.convs, [&](const Step& conv) {
                return task.is_constant(conv.operand(Role::w).slot);
              }));
@@ -187,15 +184,13 @@ Tactics line_tactics(const Task& task, const Sizes& sizes) {
   const auto p = std::make_shared<const LineProblem>(convs, std::move(middle));
   if (!p->fits(sizes)) return {};
   Tactics tactics;
-  for (Variant v : {Variant{3, 192}, {4, 128}, {2, 256}, {3, 128}, {2, 128}}) {
+  for (Variant v : {Variant{4, 128}, {4, 144}, {5, 96}, {6, 64}, {3, 160}, {3, 128}}) {
     if (2 * p->results(v.columns) < p->fold * v.columns) continue;
     auto fits = [&] {
       return p->layout(v.columns, v.buffers).bytes() <= task.architecture.shared_bytes;
     };
-    for (v.buffers = v.groups + 2; v.buffers >= v.groups && !fits();) v.buffers--;
-    if (v.buffers < v.groups) continue;
-    tactics.push_back(std::make_shared<LineTactic>(task, p, v, sizes));
-    v.turns = true;
+    for (v.buffers = v.groups + (v.groups == 5 ? 1 : 2); v.buffers >= v.groups && !fits();) v.buffers--;
+    if (v.buffers < v.groups || (v.groups == 6 && v.buffers == 7)) continue;
     tactics.push_back(std::make_shared<LineTactic>(task, p, v, sizes));
   }
   return tactics;

@@ -47,6 +47,7 @@ class StemTactic : public Tactic {
     family = "stem";
     name = fmt::format("stem {}x{} pixels, {} columns, {} warps{}", v.lines(), 16 * v.across,
                        v.columns, v.warps, v.is_direct ? ", direct" : "");
+    likeness = fmt::format("stem {}x{} {} {}", v.lines(), v.across, v.columns, v.warps);
     estimate = microseconds(task, sizes, layout);
   }
 
@@ -85,7 +86,7 @@ class StemTactic : public Tactic {
     const int gathering = 8 + 14 * v_.slabs;
     const int multiplying = v_.columns / 4 + v_.slabs * (v_.columns / 3);
     const int64_t fetching = 6 * layout.patch_elements / (32L * v_.warps);
-    const int64_t epilogue = std::ssize(step.loops[0].code) * v_.slabs * v_.columns;
+    const int64_t epilogue = (std::ssize(step.loops[0].code) - v_.is_direct) * v_.slabs * v_.columns;
     const int64_t instructions =
         layout.steps() * (gathering + multiplying) + fetching + kSetup + epilogue;
 

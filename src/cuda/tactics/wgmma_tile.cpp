@@ -23,7 +23,6 @@ int chunk(const WgmmaTile& t, const Step& step) {
 
 // Small tiles are bound by latency, and gain nothing from more barriers.
 int staging_warps(const WgmmaTile& t, const Step& step) {
-  if (std::getenv("KILN_X_WARP")) return 1;  // EXPERIMENT
   return t.swap && t.rows >= 96 && t.split == 1 && step.op == Op::conv ? 4 : 1;
 }
 
@@ -36,7 +35,8 @@ std::string sums_in_registers(const Ints& sums, char kind) {
 
 int WgmmaTile::threads() const {
   const int consumers = 128 * groups * teams;
-  if (splits_floats || has_helpers) return consumers + 128;
+  if (has_helpers) return consumers + (mma_columns() == 256 || std::getenv("KILN_X_FEW") ? 128 : 256);
+  if (splits_floats) return consumers + 128;
   return consumers + (consumers == 256 && accumulators() >= 48 ? 128 : 32);
 }
 
@@ -100,7 +100,7 @@ bool WgmmaBlock::suits(const Task& task, int64_t tiles) const {
 
 int WgmmaBlock::room(const Step& step, int blocks) const {
   constexpr int kSharedPerProcessor = 228 << 10, kReservedPerBlock = 1 << 10;
-  if (blocks > 1 && threads() == 384) return 0;
+  if (blocks > 1 && threads() >= 384) return 0;
   return kSharedPerProcessor / blocks - kReservedPerBlock - layout(step).bytes();
 }
 
