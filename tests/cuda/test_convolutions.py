@@ -67,6 +67,11 @@ if IS_HOPPER:
         case = build()
         case.check(family=next(each for each in variants(case) if part in each))
 
+    def test_pairs_of_any_length():
+        case = line_pair("f16", ["n", "2*m", 32], (3, 3, 3), (5, 1, 2), n=(0, 2, 3), m=(1, 99, 400))
+        sizes = [(2, 99), (0, 5), (3, 1), (1, 257)]
+        case.check(*(dict(zip("nm", each)) for each in sizes), family="line pair")
+
 elif not EMULATED:
 
     def test_on_the_emulator(on_emulator):

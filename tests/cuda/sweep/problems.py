@@ -194,6 +194,24 @@ def line_or_volume(p, *_):
     p.finish(p.conv(x, w, stride, padding, dilation, None, p.one_of(0, 1, 2), attributes))
 
 
+def narrow_lines(p, *_):
+    """One 1-D convolution of 16, 32 or 64 channels, or a run of two."""
+    dtype, channels = p.one_of("f16", "bf16"), p.one_of(16, 32, 64)
+    length = f"{64 // channels} * {p.varying(200, least=40)}"
+    y = p.input(dtype, [MANY if p.chance(0.05) else p.varying(3), length, channels])
+
+    def convolve_line(x, filters):
+        taps, dilation = p.size(7), p.one_of(1, 1, 2, 3)
+        reach = dilation * (taps - 1)
+        w = p.weight(dtype, [filters, taps, channels], among([-1, 1] + [0] * 14))
+        return p.conv(x, w, 1, p.one_of(0, reach // 2, reach), dilation, affine=p.one_of(0, 1, 2))
+
+    if p.chance(0.7):
+        y = convolve_line(y, channels)
+        y = p.cast(p.map("min", p.map("max", y, p.constant(1, y)), p.constant(2, y)), dtype)
+    p.finish(convolve_line(y, p.one_of(channels, p.size(channels))))
+
+
 def inverted_residual(p, *_):
     """A run of steps: a depthwise convolution, with pointwise ones around it or a pool."""
     dtype, depth = p.one_of("f16", "bf16"), p.size(72, 8)
@@ -354,6 +372,7 @@ KINDS = {
     "grouped_matmul": (grouped_matmul, 6),
     "convolution": (convolution, 18),
     "line_or_volume": (line_or_volume, 9),
+    "narrow_lines": (narrow_lines, 3),
     "inverted_residual": (inverted_residual, 4),
     "quantized_weights": (quantized_weights, 12),
     "eight_bit": (eight_bit, 6),
