@@ -25,7 +25,6 @@ Tactics cublaslt_tactics(const Task& task, const Sizes& sizes);
 Tactics cudnn_tactics(const Task& task, const Sizes& sizes);
 Tactics depthwise_tactics(const Task& task, const Sizes& sizes);
 Tactics line_tactics(const Task& task, const Sizes& sizes);
-Tactics mapping_halo_tactics(const Task& task, const Sizes& sizes);
 
 struct NamedFamily {
   const char* name;  // The first word of its tactics' names, by which users can ask for it.
@@ -43,7 +42,7 @@ inline constexpr NamedFamily kFamilies[] = {
 };
 
 // Those of them that are also asked about runs of steps.
-inline constexpr NamedFamily kFamiliesOfRuns[] = {
-    {"depthwise", depthwise_tactics}, {"line", line_tactics}, {"wgmma", mapping_halo_tactics}};
+inline constexpr NamedFamily kFamiliesOfRuns[] = {{"depthwise", depthwise_tactics},
+                                                  {"line", line_tactics}};
 
 }  // namespace kiln::cuda

@@ -123,10 +123,16 @@ KILN_RATE(wgmma_list_groups, 0.7, "us")         // To find the tiles of a groupe
 KILN_RATE(wgmma_split_floats, 235, "cycles")    // Into parts, for 64 rows of a slice.
 
 // tactics/halo.cpp and march.cpp. These are from an H200.
-KILN_RATE(halo_swapped_stream, 18, "cycles")  // For each result and further tensor of an epilogue.
+KILN_RATE(halo_swapped_stream, 10, "cycles")  // For each result and further tensor of an epilogue.
+KILN_RATE(halo_large_teams, 0.87, "factor")
 KILN_RATE(march_launch, 3, "us")
 KILN_RATE(march_handover, 250, "cycles")  // That the tensor cores idle, for 64 rows of a plane.
 KILN_RATE(march_step, 350, "cycles")      // More until the same warpgroup multiplies again.
+
+// tactics/line.cpp. These are from an H200.
+KILN_RATE(line_launch, 1.6, "us")
+KILN_RATE(line_instruction, 18, "cycles")  // That a wgmma takes beyond its products.
+KILN_RATE(line_tile, 2000, "cycles")       // That a warpgroup waits, at barriers and for memory.
 
 // tactics/flash.cpp. A step's are for one warp.
 KILN_RATE(flash_launch, 1.2, "us")

@@ -63,8 +63,10 @@ struct Moments {
 // A filter may cancel nearly all of its input, as a high-pass does. So the sums are float64.
 Moments moments_of(Builder& b, Value c) {
   Value x = b.widen(c->operand(Role::x)), w = c->operand(Role::w);
-  const Shape pixels(c->shape.begin() + 1, c->shape.end() - 1), taps(w->shape.begin() + 1, w->shape.end());
-  const Expr images = c->shape[0], filters = c->shape.back(), depth = numel(taps), count = numel(pixels);
+  const Shape pixels(c->shape.begin() + 1, c->shape.end() - 1),
+      taps(w->shape.begin() + 1, w->shape.end());
+  const Expr images = c->shape[0], filters = c->shape.back(), depth = numel(taps),
+             count = numel(pixels);
   auto precise = [&](Value v) { return b.cast(v, DType::f64); };
 
   const Shape shape{images, depth, count};
@@ -127,13 +129,14 @@ Graph derive_statistics(const Graph& graph, const PassOptions&) {
   for (const auto& node : graph.nodes)
     if (const auto s = as_statistic(node.get()); s && s->centre) normalized.insert(s->x.source);
   return rewrite(graph, [&](Rewriter& r, Value old) -> Value {
-    if (normalized.empty() || std::getenv("KILN_X_STATS")) return nullptr;
+    if (normalized.empty()) return nullptr;
     if (normalized.contains(old)) return r.narrow(unrounded(r, old), old->dtype);
     if (const auto s = as_statistic(old))
       return normalized.contains(s->x.source) ? derived(r, old, *s) : nullptr;
     if (!only_changes_storage(old) || old->dtype != DType::f32) return nullptr;
     const Element x = look_through(whole(old));
-    return normalized.contains(x.source) ? r.view(unrounded(r, x.source), old->shape, x.index) : nullptr;
+    return normalized.contains(x.source) ? r.view(unrounded(r, x.source), old->shape, x.index)
+                                         : nullptr;
   });
 }
 

@@ -359,8 +359,8 @@ class Grouper {
     return contraction;
   }
 
-  // A group joins one epilogue. If it took in the residual sums of several convolutions, as the mean
-  // of parallel blocks would, the last one's epilogue would load the operands of all.
+  // A group joins one epilogue. If it took in the residual sums of several convolutions, as the
+  // mean of parallel blocks would, the last one's epilogue would load the operands of all.
   bool claim_epilogue(Value contraction, const std::vector<Use>& uses) {
     if (contraction->op != Op::conv || uses.size() != 1) return true;
     return epilogues_.try_emplace(uses[0].group, contraction).first->second == contraction;
@@ -432,7 +432,8 @@ class Grouper {
   std::vector<double> terms_;
   std::vector<int> since_floor_;  // The operations between it and the floors of `coordinates_`.
   std::unordered_set<Value> coordinates_;
-  std::unordered_map<int, Value> epilogues_;  // By group: the convolution whose sum it has taken in.
+  std::unordered_map<int, Value>
+      epilogues_;  // By group: the convolution whose sum it has taken in.
 };
 
 }  // namespace

@@ -1,7 +1,7 @@
 #include "plan/runs.h"
 
-#include "plan/convolution_runs.h"
 #include "plan/depthwise.h"
+#include "plan/line_pair.h"
 #include "plan/planner.h"
 
 namespace kiln {
@@ -51,7 +51,7 @@ namespace {
 // touch each buffer.
 size_t length_of_run(std::span<const Step> steps, std::span<const Buffer> buffers,
                      const std::vector<int>& users) {
-  const int image = steps.size() < 2 ? kNone : image_left_out(steps[0], steps[1]);
+  const int image = steps.size() < 2 ? kNone : buffer_within_line_pair(steps[0], steps[1]);
   if (image != kNone && buffers[image].storage == Storage::arena && users[image] == 2) return 2;
   auto reduces = [](const Step& x) { return x.op == Op::map && !x.loops[0].inner.empty(); };
   if (steps.size() < 2 || !reduces(steps[steps[0].op == Op::matmul ? 1 : 0])) return 0;

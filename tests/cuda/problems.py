@@ -81,19 +81,6 @@ def conv(dtype, x, w, affine=1, residual=False, **window):
     return g.output(y)
 
 
-def after_map(dtype, x, w, residual=False, fill=whole, **options):
-    """A convolution of |x s + t|, where s varies by image and channel, and t by channel."""
-    window = {k: options.pop(k) for k in ("stride", "padding", "dilation") if k in options}
-    g = Case(**options)
-    ones = [1] * (len(x) - 2)
-    y = g.map("mul", g.input(dtype, x, fill), g.spread(g.input("f32", [x[0], *ones, x[-1]]), x))
-    y = g.map("abs", g.map("add", y, g.spread(g.weight(dtype, [1, *ones, x[-1]]), x)))
-    y = g.conv(g.cast(y, dtype), g.weight(dtype, w, among([-1, 1] + [0] * 30)), affine=1, **window)
-    if residual:
-        y = g.cast(g.map("add", y, g.input(dtype, y.shape)), dtype)
-    return g.output(y)
-
-
 def line_pair(dtype, x, first, last, filters=None, fill=whole, **symbols):
     """Two 1-D convolutions, each given as (taps, dilation, padding), and a residual."""
     g = Case(**symbols)

@@ -1,10 +1,10 @@
-"""Hopper's convolutions of lines, and those whose image is never stored."""
+"""Hopper's convolutions of narrow lines, and the forms of the others that large problems take."""
 
 import math
 
 import pytest
 from ir_cases import EMULATED, IS_HOPPER, among, on_gpu, variants
-from problems import after_map, conv, line_pair, spoiled
+from problems import conv, line_pair
 
 rarely_infinite = among([math.inf, -math.inf, math.nan] + [0, 0, 1, -1] * 5000)
 
@@ -13,47 +13,30 @@ CASES = {
     "line of 64": (lambda: conv("f16", [2, 300, 64], [64, 3, 64], 2, True, padding=1), "line 4x"),
     "line of 32": (
         lambda: conv("bf16", [2, 402, 32], [20, 5, 32], dilation=3, padding=4),
-        "line 3x160",
+        "line 6x",
     ),
-    "line of 16": (lambda: conv("f16", [1, 1100, 16], [16, 4, 16], dilation=5), "line 5x96"),
-    "pair of 64": (lambda: line_pair("f16", [2, 270, 64], (3, 2, 2), (2, 1, 0)), "line pair 3x160"),
+    "line of 16": (lambda: conv("f16", [1, 1100, 16], [16, 4, 16], dilation=5), "line 4x"),
+    "pair of 64": (lambda: line_pair("f16", [2, 270, 64], (3, 2, 2), (2, 1, 0)), "line pair 6x"),
     "pair of 32": (lambda: line_pair("bf16", [1, 530, 32], (3, 5, 5), (3, 3, 2)), "line pair 4x"),
-    "pair of 16": (lambda: line_pair("f16", [2, 600, 16], (2, 3, 1), (3, 1, 1), 3), "line pair 4x"),
+    "pair of 16": (
+        lambda: line_pair("f16", [2, 600, 16], (2, 3, 1), (3, 1, 1), 11),
+        "line pair 4x",
+    ),
     "pair, many tiles": (
         lambda: line_pair("f16", [900, 4, 16], (2, 1, 1), (2, 1, 0)),
-        "line pair 3x128",
+        "line pair 4x",
     ),
     "pair, not finite": (
         lambda: line_pair("f16", [1, 600, 32], (3, 3, 3), (2, 1, 1), fill=rarely_infinite),
         "line pair 4x",
     ),
-    "whole rows": (
-        lambda: conv("f16", [1, 19, 11, 64], [72, 3, 3, 64], 2, True, padding=1),
-        "112x128 swap pair depth",
+    "whole cache lines": (
+        lambda: conv("f16", [2, 131, 72], [72, 3, 72], 2, True, padding=1),
+        "200x128 swap pair depth",
     ),
     "multicast": (
-        lambda: conv("f16", [1, 19, 21, 136], [136, 3, 3, 136], 1, True, padding=1),
-        "192x128 swap pair twins depth 1",
-    ),
-    "mapped": (
-        lambda: after_map("f16", [2, 19, 9, 72], [72, 3, 3, 72], True, padding=1),
-        "mapping halo 128x128 swap pair depth",
-    ),
-    "mapped, multicast": (
-        lambda: after_map("bf16", [1, 9, 21, 128], [40, 3, 3, 128], padding=1),
-        "mapping halo 192x128 swap pair twins",
-    ),
-    "mapped volume": (
-        lambda: after_map("f16", [2, 3, 9, 10, 16], [16, 3, 3, 3, 16], stride=2, padding=1),
-        "mapping halo 128x32 pair 32B",
-    ),
-    "mapped line, not finite": (
-        lambda: after_map("f16", [2, 700, 32], [24, 4, 32], fill=spoiled, stride=2, padding=3),
-        "mapping halo 256x32 pair 64B",
-    ),
-    "mapped, many tiles": (
-        lambda: after_map("f16", [300, 2, 3, 8], [8, 2, 2, 8], padding=1),
-        "mapping halo 128x16 teams",
+        lambda: conv("f16", [67, 3, 2, 136], [8, 2, 2, 136], 1, True),
+        "halo 128x128 teams twins",
     ),
     "stem": (lambda: conv("f16", [2, 9, 21, 3], [60, 3, 3, 3], 2, True, padding=1), "direct"),
 }

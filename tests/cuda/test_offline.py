@@ -15,6 +15,7 @@ from problems import (
     float32,
     grouped,
     inverted,
+    line_pair,
     masked,
     matmul,
     quantized_experts,
@@ -69,6 +70,11 @@ PROBLEMS = {
     "experts of a token": (lambda: grouped("bf16", 40, 8, 200, 512, "routed"), "loops", "loops"),
     "conv": (lambda: conv("f16", [3, 13, 11, 64], [136, 3, 3, 64], padding=1), "wgmma", "tiled"),
     "line": (lambda: conv("f16", [3, 90001, 32], [32, 7, 32], dilation=3), "wgmma halo", "tiled"),
+    "line pair": (
+        lambda: line_pair("f16", [3, 9000, 32], (7, 3, 9), (7, 1, 3)),
+        "line pair",
+        "tiled",
+    ),
     "volume": (
         lambda: conv("f16", [2, 9, 40, 40, 64], [128, 3, 3, 3, 64], stride=2, padding=1),
         "wgmma halo",
@@ -166,6 +172,14 @@ def test_a_recurrence_keeps_its_weights_in_registers(arch, tactic, problem):
     kernels = _core.compile_for(graph, arch, library_dirs(), tactics=tactics)
     assert kernels[-1]["name"].startswith(tactics[0])
     assert stack_bytes(kernels[-1]["cubin"]) == 0
+
+
+@pytest.mark.parametrize("channels", [32, 64])
+def test_a_pair_of_lines_keeps_its_sums_in_registers(channels):
+    case = line_pair("f16", [4, 50000, channels], (7, 3, 9), (7, 1, 3))
+    kernels = _core.compile_for(case.graph(), "sm_90a", library_dirs())
+    (pair,) = (kernel for kernel in kernels if kernel["name"].startswith("line pair"))
+    assert stack_bytes(pair["cubin"]) == 0
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,9 @@ def speech(norm, taps=10, **options):
 def built_for_long_inputs(model, device, typical=(1, 1, 400000)):
     """The rule goes by the typical size, so that the calls can be small."""
     least = [*typical[:2], *[20] * len(typical[2:])]
-    sizes = torch_kiln.Input(min_shape=least, opt_shape=typical, max_shape=typical, dtype=torch.half)
+    sizes = torch_kiln.Input(
+        min_shape=least, opt_shape=typical, max_shape=typical, dtype=torch.half
+    )
     return Built(model, torch.randn(least), device=device, dtype=torch.half, inputs=[sizes])
 
 
@@ -32,7 +34,10 @@ def is_derived(built):
     [
         (lambda: speech(nn.GroupNorm(256, 256), bias=False), (1, 1, 400000)),
         (lambda: speech(nn.GroupNorm(8, 256), padding=3, dilation=2), (3, 1, 400000)),
-        (lambda: nn.Sequential(nn.Conv2d(2, 128, 2, 1, 1), nn.InstanceNorm2d(128)), (2, 2, 400, 400)),
+        (
+            lambda: nn.Sequential(nn.Conv2d(2, 128, 2, 1, 1), nn.InstanceNorm2d(128)),
+            (2, 2, 400, 400),
+        ),
     ],
 )
 def test_the_norm_joins_the_epilogue(make, typical, device):

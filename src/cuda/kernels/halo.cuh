@@ -8,7 +8,6 @@
 // Beside what patch.cuh needs, the generator defines:
 //   PATCHES        that a block goes through for each tile
 //   KEEPS_WEIGHTS  the stages of the weights hold all that the block ever needs
-//   MAPS           a macro: each patch passes through halo_mapping.cuh before it is multiplied
 #pragma once
 
 #include "patch.cuh"
@@ -21,15 +20,16 @@ static_assert(MULTICAST == 1 || (SPLIT == 1 && !KEEPS_WEIGHTS));
 
 // Where a tile lies. Successive tiles differ in their columns first. So a block keeps its columns,
 // and can keep their weights, if the tiles across divide the number of blocks. With multicast, the
-// blocks of a cluster have neighbouring pixels, and the last tile may lie past the last image.
+// blocks of a cluster have neighbouring pixels, so an image's last tile may lie outside it.
 struct Place {
   const Args* a;
   int batch, column, image, y, x;  // In 3-D, each plane of the result counts as an image.
   static u32 across(const Args& a) { return ceil_div(columns(a), TILE_N); }
   static u32 in_line(const Args& a) { return ceil_div(width(a), PIXELS); }
-  static u32 in_image(const Args& a) { return in_line(a) * ceil_div(height(a), LINES); }
-  static u32 down(const Args& a) { return ceil_div(images(a) * in_image(a), MULTICAST) * MULTICAST; }
-  static u32 count(const Args& a) { return down(a) * batches(a) * across(a); }
+  static u32 in_image(const Args& a) {
+    return ceil_div(in_line(a) * ceil_div(height(a), LINES), MULTICAST) * MULTICAST;
+  }
+  static u32 count(const Args& a) { return images(a) * in_image(a) * batches(a) * across(a); }
 
   Place(const Args& a, u32 tile) : a(&a) {
     const u32 rank = tile % MULTICAST;
@@ -37,7 +37,7 @@ struct Place {
     column = tile % across(a) * TILE_N;
     batch = tile / across(a) % batches(a);
     tile = tile / (across(a) * batches(a)) * MULTICAST + rank;
-    if (a.control.backwards) tile = down(a) - 1 - tile;
+    if (a.control.backwards) tile = images(a) * in_image(a) - 1 - tile;
     image = tile / in_image(a);
     y = tile % in_image(a) / in_line(a) * LINES;
     x = tile % in_line(a) * PIXELS;
@@ -76,26 +76,18 @@ inline void load_weights(const Args& a, u32 to, u32 barrier, int4 at) {
 }
 
 inline void produce(const Args& a, Shared shared) {
-  const u32 blocks = gridDim.x / SPLIT;
   u32 tile = blockIdx.x / SPLIT;
   Ring w_ring{0, 1}, x_ring{0, 1};
-  int loaded = 0;  // Steps of this tile's weights.
-  auto load_steps = [&](const Place& place, int end) {
-#pragma unroll 1
-    for (; loaded < end; loaded++, w_ring.advance(shared.stages)) {
-      barrier_wait(shared.empty(w_ring.stage), w_ring.phase);
-      load_weights(a, shared.w(w_ring.stage), shared.full(w_ring.stage), place.weights(loaded));
-    }
-  };
-  auto load_x = [&](const Place& place, int patch) {
-    barrier_wait(shared.x_empty(x_ring.stage), x_ring.phase);
-    load_patch(a, shared.x(x_ring.stage), shared.x_full(x_ring.stage), place.corner(patch));
-    x_ring.advance(X_STAGES);
+  auto load_step = [&](const Place& place, int step) {
+    load_weights(a, shared.w(w_ring.stage), shared.full(w_ring.stage), place.weights(step));
+    w_ring.advance(shared.stages);
   };
   const Place first(a, tile);
+  int loaded = 0;
   if (MULTICAST > 1) cluster_wait();
   if (CONSTANT_WEIGHTS) {
-    load_steps(first, smaller(shared.stages, kSteps));
+#pragma unroll 1
+    for (; loaded < smaller(shared.stages, kSteps); loaded++) load_step(first, loaded);
     const int ahead = MULTICAST == 1 && tile < Place::across(a) * batches(a) ? 48 / DEPTH : 0;
 #pragma unroll 1
     for (int step = loaded; step < smaller(kSteps, loaded + ahead); step++)
@@ -103,23 +95,17 @@ inline void produce(const Args& a, Shared shared) {
   }
 
   shared.wait_as_producer(a);
-  if (MAPS && tile < Place::count(a)) load_x(first, 0);
-  for (; tile < Place::count(a); tile += blocks) {
+  for (; tile < Place::count(a); tile += gridDim.x / SPLIT) {
     const Place place(a, tile);
 #pragma unroll 1
-    for (int patch = 0; patch < PATCHES; patch++) {
-      if constexpr (MAPS) {
-        // Mapping takes time, so the next patch goes ahead of the weights that have no stage yet.
-        load_steps(place, patch * kPatchSteps + smaller(shared.stages, kPatchSteps));
-        if (patch + 1 < PATCHES) {
-          load_x(place, patch + 1);
-        } else if (tile + blocks < Place::count(a)) {
-          load_x(Place(a, tile + blocks), 0);
-        }
-      } else {
-        load_x(place, patch);
+    for (int patch = 0; patch < PATCHES; patch++, x_ring.advance(X_STAGES)) {
+      barrier_wait(shared.x_empty(x_ring.stage), x_ring.phase);
+      load_patch(a, shared.x(x_ring.stage), shared.x_full(x_ring.stage), place.corner(patch));
+#pragma unroll 1
+      for (; loaded < (patch + 1) * kPatchSteps; loaded++) {
+        barrier_wait(shared.empty(w_ring.stage), w_ring.phase);
+        load_step(place, loaded);
       }
-      load_steps(place, (patch + 1) * kPatchSteps);
     }
     if (!KEEPS_WEIGHTS) loaded = 0;
   }
@@ -155,7 +141,7 @@ struct Reader {
   template <int Bytes>
   void multiply_patch(Tile& tile) {
     const u64 x = describe_rows(shared.x(x_ring.stage), kRunPitch);
-    barrier_wait(MAPS ? shared.x_mapped(x_ring.stage) : shared.x_full(x_ring.stage), x_ring.phase);
+    barrier_wait(shared.x_full(x_ring.stage), x_ring.phase);
 #pragma unroll 1
     for (u32 step = 0; step < kPatchSteps; step++, w_ring.advance(shared.stages)) {
       const u64 w = describe_rows(shared.w(w_ring.stage));
@@ -188,7 +174,4 @@ inline void multiply(const Args& a, Shared shared, Tile& tile, u32 nth, int team
   reader.free_stages(tile.lane);
 }
 
-#if MAPS
-#include "halo_mapping.cuh"
-#endif
 #include "wgmma_block.cuh"

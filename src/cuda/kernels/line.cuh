@@ -5,19 +5,22 @@
 //
 // The filters are wgmma's 64-row operand. A row of 128 bytes of the buffer, which holds kFold
 // pixels, is one of its columns. To fill the 64 rows, they are "folded": each CHANNELS of them sum
-// for another pixel, one dilation further on, and thus take their taps one instruction later. Before
-// its first tap and after its last, a fold multiplies zeros.
+// for another pixel, one dilation further on, and thus take their taps one instruction later.
+// Before its first tap and after its last, a fold multiplies zeros.
 //
 // maps[0] is the image as [image][row][128 bytes]. The others are the filters of the last and the
 // first convolution, as [tap][filter][channel]. Beside what epilogue.cuh needs for the last
 // convolution, the generator defines wgmma(), images() and width() of the result, and:
 //   CHANNELS, COLUMNS  of the image, and of a wgmma
 //   GROUPS, BUFFERS    warpgroups, and buffers of ROWS rows that they take in turn
+//   ARRIVALS           barriers that tiles take in turn. Each serves one warpgroup and one buffer,
+//                      so that no wait can be two phases early
 //   RESULTS            pixels that a tile stores
 //   FIRST, LAST        each a Filter. FIRST has no taps if there is only one convolution
-//   X_START            the pixel of the image in which a buffer begins, from the tile's first result
-//   EARLY              all filters are constants
-//   middle_width(), and middle_of() for the first convolution's results: see codegen/channel_map.h
+//   X_START            the pixel of the image in which a buffer begins, from the tile's first
+//   result EARLY              all filters are constants middle_width()     of the first
+//   convolution's result middle_of()        for an image and a channel, the function from that
+//   convolution's sum to it
 #pragma once
 
 #include "epilogue.cuh"
@@ -31,9 +34,8 @@ constexpr int kFiltersStart = kLayout.filters_start(), kBarriersStart = kLayout.
 constexpr int kFirstFiltersStart = kLayout.first_filters_start();
 constexpr int kFilterBytes = kLayout.filter_bytes(LAST.taps) + kLayout.filter_bytes(FIRST.taps);
 constexpr int kSums = COLUMNS / 2;
-// A barrier serves one warpgroup and one buffer, so that no wait can be two phases early.
-constexpr int kArrivals = GROUPS * BUFFERS / (GROUPS % 2 || BUFFERS % 2 ? 1 : 2);
-static_assert(BUFFERS >= GROUPS && kArrivals < kiln::smem::Line::kBarriers);
+constexpr bool kIsPair = FIRST.taps > 0;
+static_assert(BUFFERS >= GROUPS && ARRIVALS < kiln::smem::Line::kBarriers);
 
 // The first convolution or the last, for device code, which can read only the members of either.
 template <bool IsLast>
@@ -50,7 +52,7 @@ using Last = Convolution<true>;
 inline u32 barrier_at(u32 number) {
   return shared_address(shared_memory()) + kBarriersStart + number * 8;
 }
-inline u32 filters_arrived() { return barrier_at(kArrivals); }
+inline u32 filters_arrived() { return barrier_at(ARRIVALS); }
 
 // The block's nth tile. Of n blocks, each takes every nth.
 struct Place {
@@ -72,14 +74,14 @@ inline void load_filters(const Args& a) {
   const int4 corner{0, 0, 1 - kFold, 0};  // Taps that do not exist read as zero.
   barrier_expect(filters_arrived(), kFilterBytes);
   load_box(base + Last::kFilters, filters_arrived(), a.maps[1], corner);
-  if (First::kTaps) load_box(base + First::kFilters, filters_arrived(), a.maps[1 + !!First::kTaps], corner);
+  if (kIsPair) load_box(base + First::kFilters, filters_arrived(), a.maps[1 + kIsPair], corner);
 }
 
 inline void load_tile(const Args& a, u32 nth) {
   if (!Place::exists(a, nth)) return;
   const Place place(a, nth);
   const u32 to = shared_address(shared_memory()) + nth % BUFFERS * kBufferBytes;
-  const u32 arrived = barrier_at(nth % kArrivals);
+  const u32 arrived = barrier_at(nth % ARRIVALS);
   barrier_expect(arrived, kBufferBytes);
   EACH(l, kBoxes) {
     load_box(to + l * kBoxRows * 128, arrived, a.maps[0],
@@ -87,16 +89,17 @@ inline void load_tile(const Args& a, u32 nth) {
   }
 }
 
-// A thread's sums of one convolution of a tile. They are for two channels, 8 apart.
+// A thread sums for two channels, 8 apart.
+inline int channel_of(int warp, int half) {
+  return warp % 4 * 16 % CHANNELS + half * 8 + threadIdx.x % 32 / 4;
+}
+
+// A thread's sums of one convolution of a tile.
 template <class Conv>
 class Sums {
  public:
   Sums(char* buffer, int warp)
-      : buffer_(buffer),
-        fold_(kFold - 1 - warp % 4 * 16 / CHANNELS),
-        first_channel_(warp % 4 * 16 % CHANNELS) {}
-
-  int channel(int half) const { return first_channel_ + half * 8 + lane_ / 4; }
+      : buffer_(buffer), warp_(warp), fold_(kFold - 1 - warp % 4 * 16 / CHANNELS) {}
 
   void multiply(const Args& a) {
     const u64 x = describe(shared_address(buffer_));
@@ -118,7 +121,8 @@ class Sums {
     if (all != all && !a.control.worst_case) sum_again_without_zeros();
   }
 
-  // Rounds the results. `map` gives one, from which of the thread's channels it is and from its sum.
+  // Rounds the results. `map` gives one, from which of the thread's channels it is and from its
+  // sum.
   template <class Map>
   void round(Map map) {
     EACH(l, kSums / 2) {
@@ -140,7 +144,7 @@ class Sums {
   // Puts the results in the place of the input, which the whole warpgroup must have read.
   void store() const {
     const int own = lane_ % 8 * kFold + fold_ * Conv::kDilation;
-    const int offset = own * kPixelBytes + (first_channel_ + lane_ / 8 % 2 * 8) * 2;
+    const int offset = own * kPixelBytes + channel_of(warp_, lane_ / 8 % 2) / 8 * 16;
     const u32 first = shared_address(buffer_) + swizzled_offset<128>(offset);
     EACH(l, kSums / 4) store_matrices<true>(first + l * 1024, pairs_[2 * l], pairs_[2 * l + 1]);
     fence_for_copies();
@@ -159,7 +163,8 @@ class Sums {
     for (int k = 0; k < Conv::kTaps * CHANNELS; k++) {
       const int tap = k / CHANNELS, byte = k % CHANNELS * 2;
       const int x = (pixel(i) + Conv::kSkew + tap * Conv::kDilation) * kPixelBytes + byte;
-      const int w = (tap + kFold - 1) * kBlockBytes + channel(i / 2 % 2) * kPixelBytes + byte;
+      const int w =
+          (tap + kFold - 1) * kBlockBytes + channel_of(warp_, i / 2 % 2) * kPixelBytes + byte;
       sum += element(buffer_ + swizzled_offset<128>(x)) *
              element(shared_memory() + Conv::kFilters + swizzled_offset<kPixelBytes>(w));
     }
@@ -177,7 +182,7 @@ class Sums {
   }
 
   char* const buffer_;
-  const int lane_ = threadIdx.x % 32, fold_, first_channel_;
+  const int lane_ = threadIdx.x % 32, warp_, fold_;
   f32 sums_[kSums];
   u32 pairs_[kSums / 2];
 };
@@ -186,8 +191,7 @@ class Sums {
 class Worker {
  public:
   Worker(const Args& a, int warp) : a_(a), warp_(warp) {
-    const Sums<Last> sums(nullptr, warp);
-    EACH(l, 2) affine_[l] = Affine::of(a, 0, sums.channel(l));
+    EACH(l, 2) affine_[l] = Affine::of(a, 0, channel_of(warp, l));
   }
 
   void run() {
@@ -196,8 +200,8 @@ class Worker {
     for (nth_ = warp_ / 4; Place::exists(a_, nth_); nth_ += GROUPS) {
       const Place place(a_, nth_);
       char* const buffer = shared_memory() + nth_ % BUFFERS * kBufferBytes;
-      barrier_wait(barrier_at(nth_ % kArrivals), nth_ / kArrivals & 1);
-      if constexpr (First::kTaps > 0) convolve_first(place, buffer);
+      barrier_wait(barrier_at(nth_ % ARRIVALS), nth_ / ARRIVALS & 1);
+      if constexpr (kIsPair) convolve_first(place, buffer);
       convolve_last(buffer);
       finish(place, buffer);
       sync();
@@ -210,14 +214,10 @@ class Worker {
 
   void convolve_first(const Place& place, char* buffer) {
     Sums<First> sums(buffer, warp_);
-    const auto low = middle_of(a_, place.image, sums.channel(0));
-    const auto high = middle_of(a_, place.image, sums.channel(1));
+    const auto low = middle_of(a_, place.image, channel_of(warp_, 0));
+    const auto high = middle_of(a_, place.image, channel_of(warp_, 1));
     sums.multiply(a_);
-    sums.round([&](int half, f32 x) {
-      f32 y;
-      half ? high(&x, &y) : low(&x, &y);
-      return y;
-    });
+    sums.round([&](int half, f32 x) { return half ? high(&x) : low(&x); });
     sums.clear_outside(place, middle_width(a_));
     sync();
     sums.store();
@@ -270,7 +270,7 @@ class Worker {
 KERNEL(1) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   a.control.release_if(kAtEntry);
-  if (threadIdx.x <= kArrivals) barrier_init(barrier_at(threadIdx.x), 1);
+  if (threadIdx.x <= ARRIVALS) barrier_init(barrier_at(threadIdx.x), 1);
   barrier_publish();
   __syncthreads();
   if (warp == 0 && elect_one()) {

@@ -32,7 +32,6 @@ struct Shared : Workspace {
   u32 w(int stage) const { return x(X_STAGES) + stage * kWBytes; }
   u32 x_full(int stage) const { return full(stages + stage); }
   u32 x_empty(int stage) const { return empty(stages + stage); }
-  u32 x_mapped(int stage) const { return x_full(X_STAGES + stage); }  // See halo_mapping.cuh.
 };
 
 // What lies outside the image reads as zero.

@@ -18,8 +18,8 @@ constexpr int kPatchWidth = (16 * ACROSS - 1) * STRIDE.x + (TAPS.x - 1) * DILATI
 constexpr int kPatchHeight = (kLines - 1) * STRIDE.y + (TAPS.y - 1) * DILATION.y + 1;
 constexpr int kDepth = TAPS.y * TAPS.x * CHANNELS, kPerWord = 4 / sizeof(Operand);
 constexpr int kPatchElements = kPatchHeight * kPatchWidth * CHANNELS;
-constexpr kiln::smem::Stem kLayout{TILE_N,         kWarps, sizeof(Operand),
-                                   sizeof(Result), kDepth, kPatchElements, DIRECT};
+constexpr kiln::smem::Stem kLayout{TILE_N, kWarps,         sizeof(Operand), sizeof(Result),
+                                   kDepth, kPatchElements, DIRECT};
 constexpr int kSharedBytes = kLayout.bytes(), kSteps = kLayout.steps();
 constexpr int kWeightPitch = kLayout.weight_pitch(), kStagedPitch = kLayout.staged_pitch();
 using Element = Bits<Operand>;

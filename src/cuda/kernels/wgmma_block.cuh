@@ -76,9 +76,7 @@ KERNEL(kBorrowsRegisters ? 1 : 2) {
     if (warp == kConsumerWarps && elect_one()) produce(a, shared);
     if (warp > kConsumerWarps) Block::help(a, shared, warp - kConsumerWarps - 1);
   } else {
-    constexpr int kLeft =
-        THREADS == 512 ? 512 - 2 * Block::kProducerRegisters : 504 - Block::kProducerRegisters;
-    if (kBorrowsRegisters) take_registers<kLeft / 2>();
+    if (kBorrowsRegisters) take_registers<(504 - Block::kProducerRegisters) / 2>();
     consume(a, shared, warp);
   }
 }

@@ -10,16 +10,17 @@
 //   MULTICAST       2: the blocks of a cluster have the same columns, and each fetches half of the
 //                   weights for both
 //   CHUNK           fragments that pass through shared memory at a time
-//   STAGING_WARPS   4: a swapped tile's warps, which have 16 columns each, exchange their chunks, so
+//   STAGING_WARPS   4: a swapped tile's warps, which have 16 columns each, exchange their chunks,
+//   so
 //                   that the epilogue touches whole cache lines. Otherwise 1
-//   HAS_HELPERS     a fourth warpgroup works beside the producer's, which leaves fewer registers
 #pragma once
 
 #include "epilogue.cuh"
 #include "smem.h"
 
-constexpr kiln::smem::Tile kTileLayout{TILE_M, TILE_N, SWAP,           GROUPS * TEAMS, SPLIT,
-                                       OWNERS, CHUNK,  sizeof(Result), kHasAffine,     STAGING_WARPS};
+constexpr kiln::smem::Tile kTileLayout{TILE_M,     TILE_N,       SWAP,  GROUPS * TEAMS,
+                                       SPLIT,      OWNERS,       CHUNK, sizeof(Result),
+                                       kHasAffine, STAGING_WARPS};
 
 constexpr int kMmaRows = SWAP ? TILE_N : TILE_M;
 constexpr int kMmaColumns = SWAP ? TILE_M : TILE_N;
@@ -30,7 +31,7 @@ constexpr int kFragments = kMmaColumns / 8;
 constexpr int kOwned = kFragments / OWNERS;  // Those that an owner finishes.
 constexpr int kAccumulators = kSlabs * kFragments * 4;
 // Large tiles take registers from the producer, which then has to be a whole warpgroup.
-constexpr bool kBorrowsRegisters = THREADS >= 384;
+constexpr bool kBorrowsRegisters = THREADS == 384;
 
 constexpr int kChunks = kSlabs * kOwned / CHUNK;
 constexpr int kStagedRows = kTileLayout.staged_rows(), kPitch = kTileLayout.pitch();
@@ -39,7 +40,7 @@ constexpr int kPieces = kStagedRows * kPiecesAcross, kStagers = 32 * STAGING_WAR
 constexpr int kRounds = ceil_div(kPieces, kStagers);
 
 // For how many chunks the epilogue's operands fit in registers beside the accumulators.
-constexpr int kSpareRegisters = (kBorrowsRegisters ? 196 - 36 * HAS_HELPERS
+constexpr int kSpareRegisters = (kBorrowsRegisters ? 196
                                  : THREADS == 160  ? 160
                                                    : 64) -
                                 kAccumulators;
@@ -70,7 +71,9 @@ struct Tile {
   int mma_row(int slab) const { return first_mma_row(slab) + warp % 4 * 16; }
   // The warps that share a staged chunk: this one's place among them, and their barrier.
   int staging_rank() const { return threadIdx.x / 32 % STAGING_WARPS; }
-  int staged_mma_row(int slab) const { return STAGING_WARPS > 1 ? first_mma_row(slab) : mma_row(slab); }
+  int staged_mma_row(int slab) const {
+    return STAGING_WARPS > 1 ? first_mma_row(slab) : mma_row(slab);
+  }
   void sync_stagers() const { STAGING_WARPS > 1 ? sync_warpgroup(warp / 4) : __syncwarp(); }
   Affine* shared_affine() const {
     return reinterpret_cast<Affine*>(memory + kAffineStart) + (warp / 4 * 2 + parity) * TILE_N;

@@ -1,6 +1,4 @@
 // The tactics of kernels/halo.cuh.
-#include "cuda/codegen/channel_map.h"
-#include "cuda/families.h"
 #include "cuda/tactics/halo_problem.h"
 #include "cuda/tactics/wgmma_cost.h"
 
@@ -16,46 +14,23 @@ struct Variant : WgmmaBlock {
   smem::Halo operands() const { return {patch, columns, depth, x_stages}; }
 };
 
-// A run of a loop and a convolution, as one convolution of the loop's source.
-struct Mapping {
-  Step conv;
-  ChannelMap map;
-};
-
-void write_mapping(Source& out, const Mapping& mapping) {
-  const Shape& image = mapping.conv.operand(Role::x).shape;
-  out.size_function("x_images", image[0]);
-  out.size_function("x_planes", image.size() == 5 ? image[1] : 1);
-  out.size_function("x_height", image.end()[-3]);
-  out.size_function("x_width", image.end()[-2]);
-  write_channel_map(out, "map_of", mapping.map, 8);
-}
-
 class HaloTactic : public Tactic {
  public:
-  // `mapping` is null unless the tactic is for a run.
-  HaloTactic(const std::shared_ptr<const HaloProblem>& problem,
-             const std::shared_ptr<const Mapping>& mapping, const Variant& v)
-      : p_(problem), mapping_(mapping), v_(v) {
+  HaloTactic(const std::shared_ptr<const HaloProblem>& problem, const Variant& v)
+      : p_(problem), v_(v) {
     family = "wgmma";
     rivals_libraries = true;
     is_easy_to_rank = problem->is_volume;  // Its long sums take nearly all of the time.
-    parts_served = mapping ? 2 : 0;
     const int row = v.patch.row_bytes;
-    code = fmt::format("wgmma {}halo {}{} depth {}, {} ahead{}", mapping ? "mapping " : "", v.name(),
+    code = fmt::format("wgmma halo {}{} depth {}, {} ahead{}", v.name(),
                        row < kSliceBytes ? fmt::format(" {}B", row) : "", v.depth, v.x_stages,
                        v.keeps_weights ? ", keeps weights" : "");
     name = code + v.settings();
-    WgmmaTile single = v;
-    single.multicast = 1;
-    likeness = fmt::format("halo {} {}", single.name(), v.has_helpers);
+    likeness = "halo " + v.name();
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
-    const Task own = of_convolution(task);
-    Source out(own, wide);
-    out.line("#define MAPS {}", mapping_ ? 1 : 0);
-    if (mapping_) write_mapping(out, *mapping_);
+    Source out(task, wide);
     v_.write(out);
     p_->write(out, v_.operands());
     out.line("constexpr int PATCHES = {};", v_.patches);
@@ -68,9 +43,9 @@ class HaloTactic : public Tactic {
   std::vector<Launch> launches(const Task& task, std::span<const Kernel> kernels,
                                const Sizes& sizes) const override {
     const HaloProblem& p = *p_;
-    Launch launch = v_.launch(of_convolution(task), kernels[0], sizes, p.tiles(v_, sizes),
-                              v_.operands().bytes(v_.stages),
-                              v_.keeps_weights ? p.period(v_, sizes) : v_.multicast);
+    Launch launch =
+        v_.launch(task, kernels[0], sizes, p.tiles(v_, sizes), v_.operands().bytes(v_.stages),
+                  v_.keeps_weights ? p.period(v_, sizes) : v_.multicast);
     launch.maps =
         p.maps(sizes, v_.patch, v_.columns / v_.multicast, v_.multicast > 1 ? 1 : v_.depth);
     launch.can_reverse = true;
@@ -78,12 +53,7 @@ class HaloTactic : public Tactic {
   }
 
  private:
-  Task of_convolution(const Task& task) const {
-    return {mapping_ ? mapping_->conv : task.step, task.roles, task.architecture, task.library_dirs};
-  }
-
   std::shared_ptr<const HaloProblem> p_;
-  std::shared_ptr<const Mapping> mapping_;
   Variant v_;
 };
 
@@ -102,12 +72,14 @@ std::vector<WgmmaTile> all_tiles(bool of_line) {
     add(tile_of(128, n).cooperative());
     add(tile_of(64, n));
   }
-  add(tile_of(128, 256).swapped().cooperative());
   for (int n : {16, 32, 64, 80, 96, 128}) add(tile_of(256, n).cooperative());
   for (int n : {16, 32, 48, 64, 96, 128, 160}) add(tile_of(128, n).ping_pong());
   for (int n : {8, 16, 32, 48, 64}) add(tile_of(256, n).ping_pong());
-  for (const WgmmaTile& tile : std::vector(tiles))
-    if (tile.accumulators() >= 96 && tile.groups * tile.teams == 2) add(tile.multicasting());
+  add(tile_of(256, 64).swapped().ping_pong().multicasting());
+  add(tile_of(128, 128).ping_pong().multicasting());
+  // Along a line the sums are too short to hide an epilogue that touches parts of cache lines.
+  for (WgmmaTile& tile : tiles)
+    if (of_line && tile.swap) tile.staging_warps = 4;
   // For small images, whose blocks may also split the channels.
   for (int split : {1, 2, 3, 4, 5, 8}) {
     for (int m : {16, 32, 56, 64, 112, 128}) add(tile_of(m, 64).swapped().split_by(split));
@@ -138,12 +110,12 @@ bool choose_stages(Variant& v, const HaloProblem& p, int room, bool one_tile_eac
   const int steps = v.patches * p.taps_in_pass() / v.depth;
   const int enough_x = v.patch.row_bytes < kSliceBytes ? 8 : 4;
   const int most_x = one_tile_each ? std::min(v.patches, enough_x) : enough_x;
-  const int least_x = std::min(most_x, v.has_helpers && (v.rows < 256 || std::getenv("KILN_X_3")) ? 3 : 2);
+  const int least_x = std::min(most_x, 2);
   const int fit = std::min((room - least_x * x_bytes) / weight_bytes, kMaxStages - 4);
   v.keeps_weights = fit >= steps;
   v.stages = std::min(fit, steps);
-  const int barriers = (kMaxStages - v.stages) / (v.has_helpers ? 2 : 1);
-  v.x_stages = std::min({(room - v.stages * weight_bytes) / x_bytes, most_x, barriers});
+  v.x_stages =
+      std::min({(room - v.stages * weight_bytes) / x_bytes, most_x, kMaxStages - v.stages});
   if (v.multicast > 1 && v.keeps_weights) return false;
   // Taps go singly only where whole lines of them leave too few stages.
   if (v.depth == 1 && p.pass_taps > 1) return v.stages >= 4 && v.stages < 4 * p.pass_taps;
@@ -157,8 +129,8 @@ bool is_left_to_im2col(const HaloProblem& p) {
   return p.is_strided() && !p.is_line && p.channel_bytes() % kSliceBytes == 0;
 }
 
-// A swapped tile's epilogue touches 32 bytes of each row at a time. That makes each tensor beyond
-// the first slow, and the sums of a line are too short to hide it.
+// A swapped tile has few registers left to load its epilogue's operands ahead. That makes each
+// tensor beyond the first slow, and the sums of a line are too short to hide it.
 Load with_swapped_streams(Load load, const Task& task) {
   auto streams = [&](const Instruction& x) {
     return x.kind == Instruction::store ||
@@ -171,26 +143,13 @@ Load with_swapped_streams(Load load, const Task& task) {
 
 class Proposer {
  public:
-  Proposer(const Task& task, std::shared_ptr<const HaloProblem> problem, const Sizes& sizes,
-           std::shared_ptr<const Mapping> mapping = nullptr)
+  Proposer(const Task& task, std::shared_ptr<const HaloProblem> problem, const Sizes& sizes)
       : task_(task),
         p_(std::move(problem)),
-        mapping_(std::move(mapping)),
         sizes_(sizes),
         load_(task, sizes),
         swapped_load_(p_->is_line ? with_swapped_streams(load_, task) : load_) {}
 
-  Tactics propose_all() const {
-    static const std::vector<WgmmaTile> of_images = all_tiles(false), of_lines = all_tiles(true);
-    Tactics tactics;
-    for (WgmmaTile tile : p_->is_line ? of_lines : of_images) {
-      tile.has_helpers = mapping_ != nullptr;
-      if (!tile.has_helpers || tile.groups * tile.teams == 2) propose(tile, tactics);
-    }
-    return tactics;
-  }
-
- private:
   void propose(const WgmmaTile& tile, Tactics& to) const {
     const HaloProblem& p = *p_;
     const int row_bytes = p.row_bytes();
@@ -215,6 +174,7 @@ class Proposer {
     }
   }
 
+ private:
   void add_settings(Variant v, Flow flow, Tactics& to) const {
     const Step& step = task_.step;
     const bool few = flow.tiles * v.split <= task_.architecture.multiprocessors;
@@ -226,28 +186,23 @@ class Proposer {
       flow.keeps_weights = v.keeps_weights;
       for (Release release : releases(few)) {
         v.release = release;
-        auto tactic = std::make_shared<HaloTactic>(p_, mapping_, v);
+        auto tactic = std::make_shared<HaloTactic>(p_, v);
         tactic->estimate = estimate(v.swap ? swapped_load_ : load_, flow, v);
-        if (mapping_) tactic->estimate = with_mapping(tactic->estimate, v, flow);
+        if (hides_epilogues(v, flow)) tactic->estimate *= load_.rates.halo_large_teams;
         to.push_back(std::move(tactic));
       }
     }
   }
 
-  // The tensor cores wait for the first patch to be mapped, and for the others if that is slower.
-  double with_mapping(double microseconds, const Variant& v, const Flow& flow) const {
-    constexpr double kMappingThreads = 224;
-    const double elements = static_cast<double>(v.patch.fetched_bytes()) / byte_size(p_->operand);
-    const double one =
-        (600 + elements / kMappingThreads * cycles_of(mapping_->map)) / load_.rates.wgmma_clock;
-    const double all =
-        one * v.patches * std::ceil(static_cast<double>(flow.tiles * v.split) / load_.processors);
-    return one + std::pow(std::pow(microseconds, 4) + std::pow(all, 4), 0.25);
+  // Teams that take many large tiles in turn keep the tensor cores busier than `estimate` expects.
+  bool hides_epilogues(const Variant& v, const Flow& flow) const {
+    constexpr int kManyTiles = 6;  // For each multiprocessor.
+    return v.teams > 1 && v.accumulators() >= 96 &&
+           flow.tiles >= kManyTiles * task_.architecture.multiprocessors;
   }
 
   const Task& task_;
   std::shared_ptr<const HaloProblem> p_;
-  std::shared_ptr<const Mapping> mapping_;
   const Sizes& sizes_;
   Load load_, swapped_load_;
 };
@@ -259,23 +214,11 @@ Tactics halo_tactics(const Task& task, const Sizes& sizes) {
   const auto problem = std::make_shared<const HaloProblem>(task.step);
   const HaloProblem& p = *problem;
   if (is_left_to_im2col(p) || !p.fits(sizes)) return {};
-  return joined(march_tactics(task, problem, sizes), Proposer(task, problem, sizes).propose_all());
-}
-
-Tactics mapping_halo_tactics(const Task& run, const Sizes& sizes) {
-  std::optional<MappedImage> found = match_mapped_image(run.step.parts);
-  if (!found || !run.architecture.has_wgmma) return {};
-  const auto mapping = std::make_shared<Mapping>(Mapping{run.step.parts[1], std::move(found->map)});
-  Step& conv = mapping->conv;
-  conv.set_operand(Role::x, found->source);
-  const Task task{conv, run.roles, run.architecture, run.library_dirs};
-  // To sum again without gaps, the epilogue would read the image in memory.
-  if (conv.gaps || conv.window.groups > 1 || found->source.shape.back() % 8 != 0 ||
-      !suits_wgmma(task) || !HaloProblem::suits(conv))
-    return {};
-  const auto problem = std::make_shared<const HaloProblem>(conv);
-  if (is_left_to_im2col(*problem) || !problem->fits(sizes)) return {};
-  return Proposer(task, problem, sizes, mapping).propose_all();
+  static const std::vector<WgmmaTile> of_images = all_tiles(false), of_lines = all_tiles(true);
+  const Proposer proposer(task, problem, sizes);
+  Tactics tactics = march_tactics(task, problem, sizes);
+  for (const WgmmaTile& tile : p.is_line ? of_lines : of_images) proposer.propose(tile, tactics);
+  return tactics;
 }
 
 }  // namespace kiln::cuda

@@ -81,9 +81,9 @@ int64_t HaloProblem::tiles(const WgmmaTile& tile, const Sizes& sizes) const {
   const Ints shape = sizes(step.shape);
   const smem::Patch own = patch(tile, kSliceBytes);
   const int64_t images = is_volume ? shape[0] * shape[1] : shape[0];
-  const int64_t down = images * ceil_div(shape[is_volume + 1], own.lines) *
-                       ceil_div(shape[is_volume + 2], own.pixels);
-  return round_up(down, tile.multicast) * period(tile, sizes);
+  const int64_t in_image =
+      ceil_div(shape[is_volume + 1], own.lines) * ceil_div(shape[is_volume + 2], own.pixels);
+  return images * round_up(in_image, tile.multicast) * period(tile, sizes);
 }
 
 TensorView HaloProblem::image(const Sizes& sizes) const {

@@ -1,8 +1,9 @@
 // The tactics of kernels/line.cuh.
-#include "cuda/codegen/channel_map.h"
+#include "cuda/codegen/body.h"
 #include "cuda/families.h"
 #include "cuda/tactics/halo_problem.h"
 #include "cuda/tactics/wgmma_cost.h"
+#include "plan/line_pair.h"
 
 namespace kiln::cuda {
 namespace {
@@ -19,7 +20,7 @@ struct Filter {
 };
 
 struct LineProblem {
-  LineProblem(std::span<const Step> steps, std::optional<ChannelMap> between)
+  LineProblem(std::span<const Step> steps, std::optional<Loop> between)
       : convs(steps),
         middle(std::move(between)),
         x(steps[0].operand(Role::x)),
@@ -61,13 +62,12 @@ struct LineProblem {
               {sizes(x.shape[0]), sizes(x.strides[0])}}}};
   }
   bool fits(const Sizes& sizes) const {
-    const bool has_whole_rows = sizes(x.shape[2]) % fold == 0 && sizes(x.strides[2]) == channels;
     auto is_plain = [&](const Step& conv) { return HaloProblem(conv).fits(sizes); };
-    return (fold == 1 || has_whole_rows) && std::ranges::all_of(convs, is_plain);
+    return (fold == 1 || sizes(x.strides[2]) == channels) && std::ranges::all_of(convs, is_plain);
   }
 
   std::span<const Step> convs;
-  std::optional<ChannelMap> middle;  // If there are two.
+  std::optional<Loop> middle;  // If there are two.
   const Operand& x;
   int channels, fold, x_start = 0;
   Filter first, last;
@@ -75,10 +75,31 @@ struct LineProblem {
 
 struct Variant {
   int groups, columns, buffers = 0;
+
+  int arrivals() const { return std::lcm(groups, buffers); }
 };
 
 Task with_step(const Task& task, const Step& step) {
   return {step, task.roles, task.architecture, task.library_dirs};
+}
+
+// Defines `middle_of`, which does what needs no sum, and gives a function that does the rest.
+void write_middle(Source& out, const Loop& middle) {
+  const VectorLoop vectors(middle, {1, 1});
+  Body body(out, vectors);
+  out.line("inline auto middle_of(const Args& a, Index image, Index channel) {{");
+  body.enter(vectors.axes[0], "image");
+  body.enter(vectors.axes[1], "channel");
+  std::vector<bool> needs_sum;
+  for (int i = 0; i + 1 < middle.code.size(); i++) {
+    needs_sum.push_back(middle.code[i].kind == Instruction::anchor);
+    for (int j : middle.dependencies(i)) needs_sum[i] = needs_sum[i] || needs_sum[j];
+    if (!needs_sum[i]) body.value(i);
+  }
+  out.line("return [=](const f32* x) -> f32 {{");
+  out.line("return {};", body.value(middle.code.back().in[0]));
+  out.line("}};");
+  out.line("}}");
 }
 
 class LineTactic : public Tactic {
@@ -89,7 +110,8 @@ class LineTactic : public Tactic {
     family = "line";
     rivals_libraries = true;
     parts_served = p_->middle ? 2 : 0;
-    name = fmt::format("line {}{}x{}, {} buffers", p_->middle ? "pair " : "", v.groups, v.columns, v.buffers);
+    name = fmt::format("line {}{}x{}, {} buffers", p_->middle ? "pair " : "", v.groups, v.columns,
+                       v.buffers);
     likeness = "line";
     estimate = microseconds(task, sizes);
   }
@@ -103,19 +125,20 @@ class LineTactic : public Tactic {
     write_wgmma(out, "wgmma", p.x.dtype, v_.columns);
     out.line("constexpr int CHANNELS = {}, COLUMNS = {}, GROUPS = {}, BUFFERS = {};", p.channels,
              v_.columns, v_.groups, v_.buffers);
-    out.line("constexpr int ROWS = {}, RESULTS = {}, X_START = {};", layout.rows,
-             p.results(v_.columns), p.x_start);
+    out.line("constexpr int ROWS = {}, RESULTS = {}, X_START = {}, ARRIVALS = {};", layout.rows,
+             p.results(v_.columns), p.x_start, v_.arrivals());
     out.line("struct Filter {{ int taps, dilation, skew, start; }};");
     for (const auto& [which, f] : {std::pair{"FIRST", p.first}, {"LAST", p.last}})
-      out.line("constexpr Filter {}{{{}, {}, {}, {}}};", which, f.taps, f.dilation, f.skew, f.start);
+      out.line("constexpr Filter {}{{{}, {}, {}, {}}};", which, f.taps, f.dilation, f.skew,
+               f.start);
     out.line("constexpr bool EARLY = {};", std::ranges::all_of(p.convs, [&](const Step& conv) {
                return task.is_constant(conv.operand(Role::w).slot);
              }));
     out.size_function("images", own.step.shape[0]);
     out.size_function("width", own.step.shape[2]);
     out.size_function("middle_width", p.convs[0].shape[2]);
-    if (p.middle) write_channel_map(out, "middle_of", *p.middle, 1);
-    if (!p.middle) out.line("void (*middle_of(const Args&, Index, Index))(const f32*, f32*);");
+    if (p.middle) write_middle(out, *p.middle);
+    if (!p.middle) out.line("f32 (*middle_of(const Args&, Index, Index))(const f32*);");
     return {out.finish("hopper.cuh", "line.cuh", 128 * v_.groups, layout.bytes(),
                        1 + static_cast<int>(p.convs.size()))};
   }
@@ -150,13 +173,15 @@ class LineTactic : public Tactic {
     // A tile's cycles on the tensor cores, and those of its warpgroup's other work.
     const double sums = v_.columns / 2.0;
     const int taps = p.last.taps + p.first.taps + static_cast<int>(p.convs.size()) * (p.fold - 1);
-    const double products = sums * taps * p.channels / 16;
-    const double others = 2000 + sums * (load.epilogue + (p.middle ? cycles_of(*p.middle) : 0));
-    const double waves = std::ceil(static_cast<double>(p.tiles(v_.columns, sizes)) / load.processors);
-    const double each = std::max(products * 1.1, (products + others) / v_.groups);
+    const double products = (sums + r.line_instruction) * taps * p.channels / 16;
+    const double middle = p.middle ? Load(with_step(task, p.convs[0]), sizes).epilogue : 0;
+    const double others = r.line_tile + sums * (load.epilogue + middle / 2);
+    const double waves =
+        std::ceil(static_cast<double>(p.tiles(v_.columns, sizes)) / load.processors);
+    const double each = std::max(products, (products + others) / v_.groups);
     const double busy = ((waves - 1) * each + products + others) / r.wgmma_clock;
     const double memory = load.other_bytes / r.wgmma_bandwidth;
-    return 1.6 + std::cbrt(std::pow(busy, 3) + std::pow(memory, 3));
+    return r.line_launch + std::cbrt(std::pow(busy, 3) + std::pow(memory, 3));
   }
 
   std::shared_ptr<const LineProblem> p_;
@@ -169,7 +194,9 @@ bool suits_kernel(const Task& task, const Step& conv) {
     return false;
   const HaloProblem p(conv);
   // The folds of a column must fall on different pixels of a row.
-  return p.pixels.taps <= kMostTaps && (p.channels == 64 || p.pixels.dilation % 2 == 1);
+  const bool can_fold = p.channels == 64 || p.pixels.dilation % 2 == 1;
+  // With few filters, most of the products would be wasted.
+  return p.pixels.taps <= kMostTaps && can_fold && 2 * p.columns.hint() > p.channels;
 }
 
 }  // namespace
@@ -179,18 +206,19 @@ Tactics line_tactics(const Task& task, const Sizes& sizes) {
       task.step.parts.empty() ? std::span(&task.step, 1) : std::span(task.step.parts);
   auto suits = [&](const Step& conv) { return suits_kernel(task, conv); };
   if (!task.architecture.has_wgmma || !std::ranges::all_of(convs, suits)) return {};
-  std::optional<ChannelMap> middle = match_line_pair(convs);
+  std::optional<Loop> middle = match_line_pair(convs);
   if (convs.size() > 1 && !middle) return {};
   const auto p = std::make_shared<const LineProblem>(convs, std::move(middle));
-  if (!p->fits(sizes)) return {};
+  if (p->x.shape[2] % p->fold != 0 || !p->fits(sizes)) return {};
   Tactics tactics;
-  for (Variant v : {Variant{4, 128}, {4, 144}, {5, 96}, {6, 64}, {3, 160}, {3, 128}}) {
+  for (Variant v : {Variant{4, 128}, {6, 64}}) {
     if (2 * p->results(v.columns) < p->fold * v.columns) continue;
     auto fits = [&] {
-      return p->layout(v.columns, v.buffers).bytes() <= task.architecture.shared_bytes;
+      return p->layout(v.columns, v.buffers).bytes() <= task.architecture.shared_bytes &&
+             v.arrivals() < smem::Line::kBarriers;
     };
-    for (v.buffers = v.groups + (v.groups == 5 ? 1 : 2); v.buffers >= v.groups && !fits();) v.buffers--;
-    if (v.buffers < v.groups || (v.groups == 6 && v.buffers == 7)) continue;
+    for (v.buffers = v.groups + 2; v.buffers >= v.groups && !fits();) v.buffers--;
+    if (v.buffers < v.groups) continue;
     tactics.push_back(std::make_shared<LineTactic>(task, p, v, sizes));
   }
   return tactics;

@@ -34,7 +34,8 @@ class StemTactic : public Tactic {
     const int64_t threads = 32L * v.warps, depth = filter[1] * filter[2] * filter[3];
     const int64_t patch = filter[3] * reach(0, v.lines()) * reach(1, 16 * v.across);
     const int element_bytes = byte_size(step.operand(Role::x).dtype);
-    const smem::Stem layout{v.columns, v.warps, element_bytes, byte_size(step.dtype), depth, patch, v.is_direct};
+    const smem::Stem layout{v.columns, v.warps, element_bytes, byte_size(step.dtype),
+                            depth,     patch,   v.is_direct};
     shared_bytes_ = layout.bytes();
     const int64_t registers = 56 + v.slabs * v.columns / 2 + ceil_div(patch, threads) * 5 / 4;
     if (registers > 240 || shared_bytes_ > task.architecture.shared_bytes) return;
@@ -86,7 +87,8 @@ class StemTactic : public Tactic {
     const int gathering = 8 + 14 * v_.slabs;
     const int multiplying = v_.columns / 4 + v_.slabs * (v_.columns / 3);
     const int64_t fetching = 6 * layout.patch_elements / (32L * v_.warps);
-    const int64_t epilogue = (std::ssize(step.loops[0].code) - v_.is_direct) * v_.slabs * v_.columns;
+    const int64_t epilogue =
+        (std::ssize(step.loops[0].code) - v_.is_direct) * v_.slabs * v_.columns;
     const int64_t instructions =
         layout.steps() * (gathering + multiplying) + fetching + kSetup + epilogue;
 
@@ -124,7 +126,8 @@ Tactics stem_tactics(const Task& task, const Sizes& sizes) {
       for (bool direct : {false, true}) {
         v.is_direct = direct;
         auto tactic = std::make_shared<StemTactic>(task, v, sizes);
-        if (tactic->is_possible() && (!direct || columns % 32 == 0)) tactics.push_back(std::move(tactic));
+        if (tactic->is_possible() && (!direct || columns % 32 == 0))
+          tactics.push_back(std::move(tactic));
       }
     }
   }

@@ -21,11 +21,6 @@ int chunk(const WgmmaTile& t, const Step& step) {
   return count;
 }
 
-// Small tiles are bound by latency, and gain nothing from more barriers.
-int staging_warps(const WgmmaTile& t, const Step& step) {
-  return t.swap && t.rows >= 96 && t.split == 1 && step.op == Op::conv ? 4 : 1;
-}
-
 std::string sums_in_registers(const Ints& sums, char kind) {
   auto one = [&](int64_t i) { return fmt::format(R"("+{}"(d[{}]))", kind, i); };
   return fmt::format("{}", fmt::join(mapped(sums, one), ", "));
@@ -35,7 +30,6 @@ std::string sums_in_registers(const Ints& sums, char kind) {
 
 int WgmmaTile::threads() const {
   const int consumers = 128 * groups * teams;
-  if (has_helpers) return consumers + (mma_columns() == 256 || std::getenv("KILN_X_FEW") ? 128 : 256);
   if (splits_floats) return consumers + 128;
   return consumers + (consumers == 256 && accumulators() >= 48 ? 128 : 32);
 }
@@ -50,7 +44,7 @@ smem::Tile WgmmaTile::layout(const Step& step) const {
           .chunk = chunk(*this, step),
           .result_bytes = byte_size(step.dtype),
           .has_affine = step.operand(Role::bias) || step.operand(Role::scale),
-          .staging_warps = staging_warps(*this, step)};
+          .staging_warps = staging_warps};
 }
 
 WgmmaTile WgmmaTile::with(int WgmmaTile::* field, int value) const {
@@ -80,8 +74,8 @@ void WgmmaTile::write(Source& out) const {
            groups, teams);
   out.line("constexpr int SPLIT = {}, OWNERS = {}, MULTICAST = {}, CHUNK = {};", split,
            owners(*this, step), multicast, chunk(*this, step));
-  out.line("constexpr int STAGING_WARPS = {};", staging_warps(*this, step));
-  out.line("constexpr bool SWAP = {}, HAS_HELPERS = {};", swap, has_helpers);
+  out.line("constexpr int STAGING_WARPS = {};", staging_warps);
+  out.line("constexpr bool SWAP = {};", swap);
   write_wgmma(out, "wgmma", step.operand(Role::x).dtype, mma_columns());
 }
 
@@ -100,7 +94,7 @@ bool WgmmaBlock::suits(const Task& task, int64_t tiles) const {
 
 int WgmmaBlock::room(const Step& step, int blocks) const {
   constexpr int kSharedPerProcessor = 228 << 10, kReservedPerBlock = 1 << 10;
-  if (blocks > 1 && threads() >= 384) return 0;
+  if (blocks > 1 && threads() == 384) return 0;
   return kSharedPerProcessor / blocks - kReservedPerBlock - layout(step).bytes();
 }
 

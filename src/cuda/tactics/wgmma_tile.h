@@ -14,7 +14,7 @@ struct WgmmaTile {
   bool swap = false;
   int groups = 1, teams = 1, split = 1, multicast = 1;
   bool splits_floats = false;  // Into parts: see kernels/wgmma_float32.cuh.
-  bool has_helpers = false;    // The producer's warpgroup works: see kernels/halo_mapping.cuh.
+  int staging_warps = 1;
 
   // The same tile, with the weights as wgmma's 64-row operand.
   WgmmaTile swapped() const;

@@ -1,4 +1,4 @@
-#include "plan/convolution_runs.h"
+#include "plan/line_pair.h"
 
 #include "plan/runs.h"
 
@@ -18,12 +18,6 @@ Loop over_axes(Loop loop, const Shape& shape) {
   return loop;
 }
 
-bool moves_with_pixel(const Instruction& x, const Shape& shape) {
-  const Index axes = axes_of(shape, kFirstAxisId);
-  return std::any_of(axes.begin() + 1, axes.end() - 1,
-                     [&](Expr axis) { return axis.atom() && x.expr.depends_on(axis); });
-}
-
 // Whether a loop over the image's axes ends with its only store, which fills that image.
 bool only_fills(const Loop& loop, const Operand& image) {
   const Instruction& store = loop.code.back();
@@ -31,17 +25,6 @@ bool only_fills(const Loop& loop, const Operand& image) {
          store.kind == Instruction::store && store.slot == image.slot && store.guard == kNone &&
          store.fn == Fn::none && store.dtype == image.dtype &&
          store.expr == image.offset + dot(axes_of(image.shape, kFirstAxisId), image.strides);
-}
-
-std::optional<ChannelMap> as_channel_map(Loop loop, const Operand& image) {
-  const Shape& shape = image.shape;
-  if (!only_fills(loop, image)) return std::nullopt;
-  loop.code.back().expr = 0;
-  auto moves = [&](const Instruction& x) { return moves_with_pixel(x, shape); };
-  if (std::ranges::any_of(loop.code, moves)) return std::nullopt;
-  const Index axes = axes_of(shape, kFirstAxisId);
-  loop.outer = {{axes[0], shape[0]}, {axes.back(), shape.back()}};
-  return loop;
 }
 
 // A convolution's epilogue, with its scale and bias before it.
@@ -73,44 +56,23 @@ Loop with_affine(const Step& conv) {
 // Whether the convolution takes the first step's result only as its image, and writes nothing that
 // the first step reads.
 bool are_otherwise_apart(const Step& first, const Step& conv) {
-  auto buffer_of = [&](const auto& x) { return x.slot == kNone ? kNone : conv.slots[x.slot].buffer; };
+  auto buffer_of = [&](const auto& x) {
+    return x.slot == kNone ? kNone : conv.slots[x.slot].buffer;
+  };
   const int image = buffer_of(conv.operand(Role::x));
   auto takes_image = [&](const Instruction& x) {
     return x.kind != Instruction::anchor && buffer_of(x) == image;
   };
   auto is_overwritten = [&](const Access& own) {
-    return std::ranges::any_of(
-        conv.slots, [&](const Access& x) { return x.buffer == own.buffer && x.writes; });
+    return std::ranges::any_of(conv.slots,
+                               [&](const Access& x) { return x.buffer == own.buffer && x.writes; });
   };
   return std::ranges::count(conv.operands, image, buffer_of) == 1 &&
          std::ranges::none_of(conv.loops[0].code, takes_image) &&
          std::ranges::none_of(first.slots, is_overwritten);
 }
 
-bool is_pointwise(const Step& step) {
-  return step.op == Op::map && step.loops.size() == 1 && step.loops[0].inner.empty() &&
-         step.loops[0].copies == 1;
-}
-
 }  // namespace
-
-std::optional<MappedImage> match_mapped_image(std::span<const Step> parts) {
-  if (parts.size() != 2 || !is_pointwise(parts[0]) || parts[1].op != Op::conv) return std::nullopt;
-  const Operand& image = parts[1].operand(Role::x);
-  if (!is_half(image.dtype) || parts[0].work() != numel(image.shape)) return std::nullopt;
-  Loop loop = over_axes(parts[0].loops[0], image.shape);
-  const auto load = std::ranges::find_if(
-      loop.code, [&](const Instruction& x) { return moves_with_pixel(x, image.shape); });
-  if (load == loop.code.end() || load->kind != Instruction::load || load->guard != kNone ||
-      load->dtype != image.dtype)
-    return std::nullopt;
-  const std::optional<Affine> layout = as_affine(load->expr, axes_of(image.shape, kFirstAxisId));
-  if (!layout || layout->strides.back() != 1) return std::nullopt;
-  const Operand source{load->slot, image.dtype, image.shape, layout->strides, layout->offset};
-  *load = {.kind = Instruction::anchor, .slot = 0};
-  std::optional<ChannelMap> map = as_channel_map(std::move(loop), image);
-  return map ? std::optional(MappedImage{source, std::move(*map)}) : std::nullopt;
-}
 
 bool is_narrow_line(const Step& step) {
   if (step.op != Op::conv || step.shape.size() != 4 || step.gaps || step.loops[0].gated)
@@ -122,20 +84,26 @@ bool is_narrow_line(const Step& step) {
          contains(Shape{16, 32, 64}, x.shape[3]) && provably_le(step.shape[3], x.shape[3]);
 }
 
-std::optional<ChannelMap> match_line_pair(std::span<const Step> parts) {
+std::optional<Loop> match_line_pair(std::span<const Step> parts) {
   if (parts.size() != 2 || !std::ranges::all_of(parts, is_narrow_line)) return std::nullopt;
   const Operand &x = parts[0].operand(Role::x), &image = parts[1].operand(Role::x);
   if (parts[0].shape != image.shape || x.shape[3] != image.shape[3] || x.dtype != image.dtype)
     return std::nullopt;
-  return as_channel_map(over_axes(with_affine(parts[0]), image.shape), image);
+  Loop loop = over_axes(with_affine(parts[0]), image.shape);
+  if (!only_fills(loop, image)) return std::nullopt;
+  loop.code.back().expr = 0;
+  const Index axes = axes_of(image.shape, kFirstAxisId);
+  const Expr pixel = axes[2];
+  auto moves = [&](const Instruction& each) { return pixel.atom() && each.expr.depends_on(pixel); };
+  if (std::ranges::any_of(loop.code, moves)) return std::nullopt;
+  loop.outer = {{axes[0], image.shape[0]}, {axes[3], image.shape[3]}};
+  return loop;
 }
 
-int image_left_out(const Step& first, const Step& second) {
-  if (second.op != Op::conv || !(is_pointwise(first) || is_narrow_line(first)) ||
-      !first.indexing.empty() || !second.indexing.empty() || !are_otherwise_apart(first, second))
-    return kNone;
-  const Step run = as_one_step(std::array{first, second});
-  const bool matches = match_mapped_image(run.parts) || match_line_pair(run.parts);
+int buffer_within_line_pair(const Step& first, const Step& second) {
+  const bool matches = is_narrow_line(first) && is_narrow_line(second) && first.indexing.empty() &&
+                       second.indexing.empty() && are_otherwise_apart(first, second) &&
+                       match_line_pair(as_one_step(std::array{first, second}).parts);
   return matches ? second.slots[second.operand(Role::x).slot].buffer : kNone;
 }
 
