@@ -116,7 +116,7 @@ bool choose_stages(Variant& v, const HaloProblem& p, int room, bool one_tile_eac
   v.stages = std::min(fit, steps);
   v.x_stages =
       std::min({(room - v.stages * weight_bytes) / x_bytes, most_x, kMaxStages - v.stages});
-  if (v.multicast > 1 && v.keeps_weights) return false;
+  if (v.multicast > 1 && (v.keeps_weights || v.patch.row_bytes < kSliceBytes)) return false;
   // Taps go singly only where whole lines of them leave too few stages.
   if (v.depth == 1 && p.pass_taps > 1) return v.stages >= 4 && v.stages < 4 * p.pass_taps;
   return v.keeps_weights || v.stages >= 3;
@@ -197,7 +197,10 @@ class Proposer {
   // Teams that take many large tiles in turn keep the tensor cores busier than `estimate` expects.
   bool hides_epilogues(const Variant& v, const Flow& flow) const {
     constexpr int kManyTiles = 6;  // For each multiprocessor.
-    return v.teams > 1 && v.accumulators() >= 96 &&
+    constexpr int kDeep = 9;       // Whole slices in a sum. With fewer, memory sets the pace.
+    const bool is_large = v.accumulators() >= 96 && v.mma_columns() >= 128;
+    const bool is_deep = flow.row_bytes == kSliceBytes && flow.steps * v.depth >= kDeep;
+    return v.teams > 1 && is_large && is_deep &&
            flow.tiles >= kManyTiles * task_.architecture.multiprocessors;
   }
 

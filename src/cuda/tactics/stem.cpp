@@ -88,7 +88,7 @@ class StemTactic : public Tactic {
     const int multiplying = v_.columns / 4 + v_.slabs * (v_.columns / 3);
     const int64_t fetching = 6 * layout.patch_elements / (32L * v_.warps);
     const int64_t epilogue =
-        (std::ssize(step.loops[0].code) - v_.is_direct) * v_.slabs * v_.columns;
+        std::ssize(step.loops[0].code) * v_.slabs * v_.columns / (v_.is_direct ? 2 : 1);
     const int64_t instructions =
         layout.steps() * (gathering + multiplying) + fetching + kSetup + epilogue;
 
@@ -98,7 +98,10 @@ class StemTactic : public Tactic {
     const double by_issue = waves * v_.warps / r.stem_issue;
     const double by_latency = r.stem_latency * std::ceil(waves / static_cast<double>(resident_));
     const double cycles = static_cast<double>(instructions) * std::max(by_issue, by_latency);
-    const auto bytes = static_cast<double>(sizes(numel(step.shape)) * byte_size(step.dtype));
+    int64_t stored = 0;  // Bytes for each result.
+    for (const Instruction& x : step.loops[0].code)
+      if (x.kind == Instruction::store) stored += byte_size(x.dtype);
+    const auto bytes = static_cast<double>(sizes(numel(step.shape)) * stored);
     return r.stem_launch + std::hypot(cycles / r.clock, bytes / r.stem_bandwidth);
   }
 
