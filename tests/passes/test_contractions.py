@@ -152,3 +152,18 @@ def test_the_groups_of_a_long_window_are_filled_to_whole_rows(channels, taps, fi
     x[0, channels, 7] = torch.nan  # It must stay in its group.
     built = Built(model, x, device=device, dtype=torch.half).agrees()
     assert f"[144, 1, {taps}, {filled}]" in built.plan()["steps"][-1]["text"]
+
+
+def test_each_of_several_parallel_blocks_adds_its_own_residual(device):
+    class Blocks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convs = nn.ModuleList(nn.Conv1d(8, 8, k, padding="same") for k in (3, 5, 7))
+
+        def forward(self, *inputs):
+            first, second, third = (conv(x) + x for conv, x in zip(self.convs, inputs))
+            return (first + second + third) / 3
+
+    built = Built(Blocks(), *torch.randn(3, 2, 8, 40).unbind(), device=device).agrees()
+    convs = [step["text"] for step in built.plan()["steps"] if step["title"].startswith("conv")]
+    assert sorted(text.count("= load") for text in convs) == [1, 1, 3]

@@ -17,10 +17,10 @@
 //                      so that no wait can be two phases early
 //   RESULTS            pixels that a tile stores
 //   FIRST, LAST        each a Filter. FIRST has no taps if there is only one convolution
-//   X_START            the pixel of the image in which a buffer begins, from the tile's first
-//   result EARLY              all filters are constants middle_width()     of the first
-//   convolution's result middle_of()        for an image and a channel, the function from that
-//   convolution's sum to it
+//   X_START            the pixel at which a buffer begins, counted from the tile's first result
+//   EARLY              all filters are constants
+//   middle_width()     of the first convolution's result
+//   middle_of()        for an image and a channel: what turns the first one's sum into its result
 #pragma once
 
 #include "epilogue.cuh"
@@ -37,7 +37,7 @@ constexpr int kSums = COLUMNS / 2;
 constexpr bool kIsPair = FIRST.taps > 0;
 static_assert(BUFFERS >= GROUPS && ARRIVALS < kiln::smem::Line::kBarriers);
 
-// The first convolution or the last, for device code, which can read only the members of either.
+// The constants of the first convolution or the last. Device code cannot refer to a whole Filter.
 template <bool IsLast>
 struct Convolution {
   static constexpr int kTaps = IsLast ? LAST.taps : FIRST.taps;
@@ -121,8 +121,7 @@ class Sums {
     if (all != all && !a.control.worst_case) sum_again_without_zeros();
   }
 
-  // Rounds the results. `map` gives one, from which of the thread's channels it is and from its
-  // sum.
+  // Rounds the results. `map(half, sum)` gives one, where `half` is as for `channel_of`.
   template <class Map>
   void round(Map map) {
     EACH(l, kSums / 2) {
