@@ -10,9 +10,8 @@
 //   MULTICAST       2: the blocks of a cluster have the same columns, and each fetches half of the
 //                   weights for both
 //   CHUNK           fragments that pass through shared memory at a time
-//   STAGING_WARPS   4: a swapped tile's warps, which have 16 columns each, exchange their chunks,
-//   so
-//                   that the epilogue touches whole cache lines. Otherwise 1
+//   STAGING_WARPS   1, or 4: the warps of a swapped tile, which have 16 columns each, exchange
+//                   their chunks, so that the epilogue touches whole cache lines
 #pragma once
 
 #include "epilogue.cuh"

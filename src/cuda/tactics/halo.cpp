@@ -75,7 +75,6 @@ std::vector<WgmmaTile> all_tiles(bool of_line) {
   for (int n : {16, 32, 64, 80, 96, 128}) add(tile_of(256, n).cooperative());
   for (int n : {16, 32, 48, 64, 96, 128, 160}) add(tile_of(128, n).ping_pong());
   for (int n : {8, 16, 32, 48, 64}) add(tile_of(256, n).ping_pong());
-  add(tile_of(256, 64).swapped().ping_pong().multicasting());
   add(tile_of(128, 128).ping_pong().multicasting());
   // Along a line the sums are too short to hide an epilogue that touches parts of cache lines.
   for (WgmmaTile& tile : tiles)
@@ -200,7 +199,9 @@ class Proposer {
     constexpr int kDeep = 9;       // Whole slices in a sum. With fewer, memory sets the pace.
     const bool is_large = v.accumulators() >= 96 && v.mma_columns() >= 128;
     const bool is_deep = flow.row_bytes == kSliceBytes && flow.steps * v.depth >= kDeep;
-    return v.teams > 1 && is_large && is_deep &&
+    // With a stride, a patch takes longer to come than few columns take to multiply.
+    const bool is_fed = !p_->is_strided() || v.columns >= 128;
+    return v.teams > 1 && is_large && is_deep && is_fed &&
            flow.tiles >= kManyTiles * task_.architecture.multiprocessors;
   }
 
