@@ -197,11 +197,11 @@ def line_or_volume(p, *_):
 def narrow_lines(p, *_):
     """One 1-D convolution of 16, 32 or 64 channels, or a run of two."""
     dtype, channels = p.one_of("f16", "bf16"), p.one_of(16, 32, 64)
-    length = f"{64 // channels} * {p.varying(200, least=40)}"
+    length = f"{64 // channels} * {p.varying(200, least=72)}"
     y = p.input(dtype, [MANY if p.chance(0.05) else p.varying(3), length, channels])
 
     def convolve_line(x, filters):
-        taps, dilation = p.size(7), p.one_of(1, 1, 2, 3)
+        taps, dilation = 1 + p.size(5), p.one_of(1, 1, 3, 5, 2 if channels == 64 else 7)
         reach = dilation * (taps - 1)
         w = p.weight(dtype, [filters, taps, channels], among([-1, 1] + [0] * 14))
         return p.conv(x, w, 1, p.one_of(0, reach // 2, reach), dilation, affine=p.one_of(0, 1, 2))
@@ -209,7 +209,7 @@ def narrow_lines(p, *_):
     if p.chance(0.7):
         y = convolve_line(y, channels)
         y = p.cast(p.map("min", p.map("max", y, p.constant(1, y)), p.constant(2, y)), dtype)
-    p.finish(convolve_line(y, p.one_of(channels, p.size(channels))))
+    p.finish(convolve_line(y, p.one_of(channels, channels + 1 - p.size(8))))
 
 
 def inverted_residual(p, *_):
