@@ -16,21 +16,27 @@ constexpr int kPatchSteps = PASS_TAPS * TAPS.y / DEPTH, kSteps = PATCHES * kPatc
 // How much of the last slice is multiplied.
 constexpr int kLastBytes = ceil_div((CHANNELS - 1) % kSliceChannels + 1, kSlice / 4) * 32;
 constexpr int kOtherStages = X_STAGES;
+static_assert(MULTICAST == 1 || (SPLIT == 1 && !KEEPS_WEIGHTS));
 
 // Where a tile lies. Successive tiles differ in their columns first. So a block keeps its columns,
-// and can keep their weights, if the tiles across divide the number of blocks.
+// and can keep their weights, if the tiles across divide the number of blocks. With multicast, the
+// blocks of a cluster have neighbouring pixels, so an image's last tile may lie outside it.
 struct Place {
   const Args* a;
   int batch, column, image, y, x;  // In 3-D, each plane of the result counts as an image.
   static u32 across(const Args& a) { return ceil_div(columns(a), TILE_N); }
   static u32 in_line(const Args& a) { return ceil_div(width(a), PIXELS); }
-  static u32 in_image(const Args& a) { return in_line(a) * ceil_div(height(a), LINES); }
+  static u32 in_image(const Args& a) {
+    return ceil_div(in_line(a) * ceil_div(height(a), LINES), MULTICAST) * MULTICAST;
+  }
   static u32 count(const Args& a) { return images(a) * in_image(a) * batches(a) * across(a); }
 
   Place(const Args& a, u32 tile) : a(&a) {
+    const u32 rank = tile % MULTICAST;
+    tile /= MULTICAST;
     column = tile % across(a) * TILE_N;
     batch = tile / across(a) % batches(a);
-    tile /= across(a) * batches(a);
+    tile = tile / (across(a) * batches(a)) * MULTICAST + rank;
     if (a.control.backwards) tile = images(a) * in_image(a) - 1 - tile;
     image = tile / in_image(a);
     y = tile % in_image(a) / in_line(a) * LINES;
@@ -58,20 +64,31 @@ struct Place {
   }
 };
 
+// With multicast, each block of a cluster fetches half of the columns of each tap for both.
+inline void load_weights(const Args& a, u32 to, u32 barrier, int4 at) {
+  barrier_expect(barrier, DEPTH * TILE_N * ROW_BYTES);
+  if constexpr (MULTICAST == 1) return load_box(to, barrier, a.maps[1], at);
+  const int first = blockIdx.x % MULTICAST * (TILE_N / MULTICAST);
+  EACH(l, DEPTH) {
+    multicast_box(to + (l * TILE_N + first) * ROW_BYTES, barrier, a.maps[1],
+                  {at.x, at.y + first, at.z + l, at.w});
+  }
+}
+
 inline void produce(const Args& a, Shared shared) {
   u32 tile = blockIdx.x / SPLIT;
   Ring w_ring{0, 1}, x_ring{0, 1};
-  auto load_weights = [&](const Place& place, int step) {
-    barrier_expect(shared.full(w_ring.stage), DEPTH * TILE_N * ROW_BYTES);
-    load_box(shared.w(w_ring.stage), shared.full(w_ring.stage), a.maps[1], place.weights(step));
+  auto load_step = [&](const Place& place, int step) {
+    load_weights(a, shared.w(w_ring.stage), shared.full(w_ring.stage), place.weights(step));
     w_ring.advance(shared.stages);
   };
   const Place first(a, tile);
   int loaded = 0;
+  if (MULTICAST > 1) cluster_wait();
   if (CONSTANT_WEIGHTS) {
 #pragma unroll 1
-    for (; loaded < smaller(shared.stages, kSteps); loaded++) load_weights(first, loaded);
-    const int ahead = tile < Place::across(a) * batches(a) ? 48 / DEPTH : 0;
+    for (; loaded < smaller(shared.stages, kSteps); loaded++) load_step(first, loaded);
+    const int ahead = MULTICAST == 1 && tile < Place::across(a) * batches(a) ? 48 / DEPTH : 0;
 #pragma unroll 1
     for (int step = loaded; step < smaller(kSteps, loaded + ahead); step++)
       prefetch_box(a.maps[1], first.weights(step));
@@ -87,11 +104,15 @@ inline void produce(const Args& a, Shared shared) {
 #pragma unroll 1
       for (; loaded < (patch + 1) * kPatchSteps; loaded++) {
         barrier_wait(shared.empty(w_ring.stage), w_ring.phase);
-        load_weights(place, loaded);
+        load_step(place, loaded);
       }
     }
     if (!KEEPS_WEIGHTS) loaded = 0;
   }
+  // With multicast, the other block still arrives on this one's barriers, which must outlive that.
+#pragma unroll 1
+  for (int i = 0; MULTICAST > 1 && i < shared.stages; i++, w_ring.advance(shared.stages))
+    barrier_wait(shared.empty(w_ring.stage), w_ring.phase);
 }
 
 // Adds one tap's products over `Bytes` of the channels.
@@ -111,8 +132,9 @@ struct Reader {
   int last_w = -1, last_x = -1;
 
   void free_stages(int lane) {
-    if (lane == 0 && !KEEPS_WEIGHTS && last_w >= 0) barrier_arrive(shared.empty(last_w));
-    if (lane == 0 && last_x >= 0) barrier_arrive(shared.x_empty(last_x));
+    if (!KEEPS_WEIGHTS && last_w >= 0) shared.free(last_w, lane);
+    // All barriers count the warps of a whole cluster, but a patch is the block's own.
+    if (lane < MULTICAST && last_x >= 0) barrier_arrive(shared.x_empty(last_x));
     last_x = -1;
   }
 

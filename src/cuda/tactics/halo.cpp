@@ -45,8 +45,9 @@ class HaloTactic : public Tactic {
     const HaloProblem& p = *p_;
     Launch launch =
         v_.launch(task, kernels[0], sizes, p.tiles(v_, sizes), v_.operands().bytes(v_.stages),
-                  v_.keeps_weights ? p.period(v_, sizes) : 1);
-    launch.maps = p.maps(sizes, v_.patch, v_.columns, v_.depth);
+                  v_.keeps_weights ? p.period(v_, sizes) : v_.multicast);
+    launch.maps =
+        p.maps(sizes, v_.patch, v_.columns / v_.multicast, v_.multicast > 1 ? 1 : v_.depth);
     launch.can_reverse = true;
     return {launch};
   }
@@ -74,6 +75,10 @@ std::vector<WgmmaTile> all_tiles(bool of_line) {
   for (int n : {16, 32, 64, 80, 96, 128}) add(tile_of(256, n).cooperative());
   for (int n : {16, 32, 48, 64, 96, 128, 160}) add(tile_of(128, n).ping_pong());
   for (int n : {8, 16, 32, 48, 64}) add(tile_of(256, n).ping_pong());
+  add(tile_of(128, 128).ping_pong().multicasting());
+  // Along a line the sums are too short to hide an epilogue that touches parts of cache lines.
+  for (WgmmaTile& tile : tiles)
+    if (of_line && tile.swap) tile.staging_warps = 4;
   // For small images, whose blocks may also split the channels.
   for (int split : {1, 2, 3, 4, 5, 8}) {
     for (int m : {16, 32, 56, 64, 112, 128}) add(tile_of(m, 64).swapped().split_by(split));
@@ -110,6 +115,7 @@ bool choose_stages(Variant& v, const HaloProblem& p, int room, bool one_tile_eac
   v.stages = std::min(fit, steps);
   v.x_stages =
       std::min({(room - v.stages * weight_bytes) / x_bytes, most_x, kMaxStages - v.stages});
+  if (v.multicast > 1 && (v.keeps_weights || v.patch.row_bytes < kSliceBytes)) return false;
   // Taps go singly only where whole lines of them leave too few stages.
   if (v.depth == 1 && p.pass_taps > 1) return v.stages >= 4 && v.stages < 4 * p.pass_taps;
   return v.keeps_weights || v.stages >= 3;
@@ -122,8 +128,8 @@ bool is_left_to_im2col(const HaloProblem& p) {
   return p.is_strided() && !p.is_line && p.channel_bytes() % kSliceBytes == 0;
 }
 
-// A swapped tile's epilogue touches 32 bytes of each row at a time. That makes each tensor beyond
-// the first slow, and the sums of a line are too short to hide it.
+// A swapped tile has few registers left to load its epilogue's operands ahead. That makes each
+// tensor beyond the first slow, and the sums of a line are too short to hide it.
 Load with_swapped_streams(Load load, const Task& task) {
   auto streams = [&](const Instruction& x) {
     return x.kind == Instruction::store ||
@@ -161,7 +167,9 @@ class Proposer {
           .filled = static_cast<double>(p.channel_bytes()) / slices / kSliceBytes,
           .has_halo = true,
           .row_bytes = row_bytes};
-      if (v.suits(task_, flow.tiles)) add_settings(v, flow, to);
+      WgmmaBlock single = v;
+      single.multicast = 1;  // Which `suits` allows only in a matmul.
+      if (single.suits(task_, flow.tiles)) add_settings(v, flow, to);
     }
   }
 
@@ -179,9 +187,22 @@ class Proposer {
         v.release = release;
         auto tactic = std::make_shared<HaloTactic>(p_, v);
         tactic->estimate = estimate(v.swap ? swapped_load_ : load_, flow, v);
+        if (hides_epilogues(v, flow)) tactic->estimate *= load_.rates.halo_large_teams;
         to.push_back(std::move(tactic));
       }
     }
+  }
+
+  // Teams that take many large tiles in turn keep the tensor cores busier than `estimate` expects.
+  bool hides_epilogues(const Variant& v, const Flow& flow) const {
+    constexpr int kManyTiles = 6;  // For each multiprocessor.
+    constexpr int kDeep = 9;       // Whole slices in a sum. With fewer, memory sets the pace.
+    const bool is_large = v.accumulators() >= 96 && v.mma_columns() >= 128;
+    const bool is_deep = flow.row_bytes == kSliceBytes && flow.steps * v.depth >= kDeep;
+    // With a stride, a patch takes longer to come than few columns take to multiply.
+    const bool is_fed = !p_->is_strided() || v.columns >= 128;
+    return v.teams > 1 && is_large && is_deep && is_fed &&
+           flow.tiles >= kManyTiles * task_.architecture.multiprocessors;
   }
 
   const Task& task_;

@@ -9,6 +9,7 @@ namespace {
 struct Variant {
   int columns = 0;
   int warps, slabs, across;
+  bool is_direct = false;
 
   int lines() const { return warps * slabs / across; }
 };
@@ -33,7 +34,8 @@ class StemTactic : public Tactic {
     const int64_t threads = 32L * v.warps, depth = filter[1] * filter[2] * filter[3];
     const int64_t patch = filter[3] * reach(0, v.lines()) * reach(1, 16 * v.across);
     const int element_bytes = byte_size(step.operand(Role::x).dtype);
-    const smem::Stem layout{v.columns, v.warps, element_bytes, byte_size(step.dtype), depth, patch};
+    const smem::Stem layout{v.columns, v.warps, element_bytes, byte_size(step.dtype),
+                            depth,     patch,   v.is_direct};
     shared_bytes_ = layout.bytes();
     const int64_t registers = 56 + v.slabs * v.columns / 2 + ceil_div(patch, threads) * 5 / 4;
     if (registers > 240 || shared_bytes_ > task.architecture.shared_bytes) return;
@@ -44,8 +46,9 @@ class StemTactic : public Tactic {
     tiles_ = step.shape[0] * ceil_div(step.shape[1], Expr(v.lines())) *
              ceil_div(step.shape[2], Expr(16 * v.across));
     family = "stem";
-    name = fmt::format("stem {}x{} pixels, {} columns, {} warps", v.lines(), 16 * v.across,
-                       v.columns, v.warps);
+    name = fmt::format("stem {}x{} pixels, {} columns, {} warps{}", v.lines(), 16 * v.across,
+                       v.columns, v.warps, v.is_direct ? ", direct" : "");
+    likeness = fmt::format("stem {}x{} {} {}", v.lines(), v.across, v.columns, v.warps);
     estimate = microseconds(task, sizes, layout);
   }
 
@@ -59,6 +62,7 @@ class StemTactic : public Tactic {
     write_window(out);
     out.line("constexpr int TILE_N = {}, SLABS = {}, ACROSS = {}, RESIDENT = {};", v_.columns,
              v_.slabs, v_.across, resident_);
+    out.line("constexpr bool DIRECT = {};", v_.is_direct);
     out.size_function("x_height", x.shape[1]);
     out.size_function("x_width", x.shape[2]);
     write_accessor(out, "x_at", x, 4);
@@ -83,7 +87,8 @@ class StemTactic : public Tactic {
     const int gathering = 8 + 14 * v_.slabs;
     const int multiplying = v_.columns / 4 + v_.slabs * (v_.columns / 3);
     const int64_t fetching = 6 * layout.patch_elements / (32L * v_.warps);
-    const int64_t epilogue = std::ssize(step.loops[0].code) * v_.slabs * v_.columns;
+    const int64_t epilogue =
+        std::ssize(step.loops[0].code) * v_.slabs * v_.columns / (v_.is_direct ? 2 : 1);
     const int64_t instructions =
         layout.steps() * (gathering + multiplying) + fetching + kSetup + epilogue;
 
@@ -93,7 +98,10 @@ class StemTactic : public Tactic {
     const double by_issue = waves * v_.warps / r.stem_issue;
     const double by_latency = r.stem_latency * std::ceil(waves / static_cast<double>(resident_));
     const double cycles = static_cast<double>(instructions) * std::max(by_issue, by_latency);
-    const auto bytes = static_cast<double>(sizes(numel(step.shape)) * byte_size(step.dtype));
+    int64_t stored = 0;  // Bytes for each result.
+    for (const Instruction& x : step.loops[0].code)
+      if (x.kind == Instruction::store) stored += byte_size(x.dtype);
+    const auto bytes = static_cast<double>(sizes(numel(step.shape)) * stored);
     return r.stem_launch + std::hypot(cycles / r.clock, bytes / r.stem_bandwidth);
   }
 
@@ -118,8 +126,12 @@ Tactics stem_tactics(const Task& task, const Sizes& sizes) {
     if (columns >= step.shape[3].hint() + 16) break;
     for (Variant v : kShapes) {
       v.columns = columns;
-      auto tactic = std::make_shared<StemTactic>(task, v, sizes);
-      if (tactic->is_possible()) tactics.push_back(std::move(tactic));
+      for (bool direct : {false, true}) {
+        v.is_direct = direct;
+        auto tactic = std::make_shared<StemTactic>(task, v, sizes);
+        if (tactic->is_possible() && (!direct || columns % 32 == 0))
+          tactics.push_back(std::move(tactic));
+      }
     }
   }
   return tactics;

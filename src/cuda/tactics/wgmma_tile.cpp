@@ -44,7 +44,8 @@ smem::Tile WgmmaTile::layout(const Step& step) const {
           .owners = owners(*this, step),
           .chunk = chunk(*this, step),
           .result_bytes = byte_size(step.dtype),
-          .has_affine = step.operand(Role::bias) || step.operand(Role::scale)};
+          .has_affine = step.operand(Role::bias) || step.operand(Role::scale),
+          .staging_warps = staging_warps};
 }
 
 WgmmaTile WgmmaTile::with(int WgmmaTile::* field, int value) const {
@@ -80,6 +81,7 @@ void WgmmaTile::write(Source& out) const {
            groups, teams);
   out.line("constexpr int SPLIT = {}, OWNERS = {}, MULTICAST = {}, CHUNK = {};", split,
            owners(*this, step), multicast, chunk(*this, step));
+  out.line("constexpr int STAGING_WARPS = {};", staging_warps);
   out.line("constexpr bool SWAP = {};", swap);
   write_wgmma(out, "wgmma", step.operand(Role::x).dtype, mma_columns());
 }

@@ -15,6 +15,7 @@ struct WgmmaTile {
   int groups = 1, teams = 1, split = 1, multicast = 1;
   bool splits_floats = false;  // Into parts: see kernels/wgmma_float32.cuh.
   bool defers = false;         // Its epilogue: see kernels/wgmma_deferring.cuh.
+  int staging_warps = 1;
 
   // The same tile, with the weights as wgmma's 64-row operand.
   WgmmaTile swapped() const;
