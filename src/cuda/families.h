@@ -24,6 +24,7 @@ Tactics persistent_flash_tactics(const Task& task, const Sizes& sizes);  // The 
 Tactics cublaslt_tactics(const Task& task, const Sizes& sizes);
 Tactics cudnn_tactics(const Task& task, const Sizes& sizes);
 Tactics depthwise_tactics(const Task& task, const Sizes& sizes);
+Tactics norm_tactics(const Task& task, const Sizes& sizes);
 
 struct NamedFamily {
   const char* name;  // The first word of its tactics' names, by which users can ask for it.
@@ -37,10 +38,11 @@ inline constexpr NamedFamily kFamilies[] = {
     {"cudnn", cudnn_tactics},         {"sort", sort_tactics},   {"nms", nms_tactics},
     {"cufft", cufft_tactics},         {"user", user_tactics},   {"stem", stem_tactics},
     {"thin", thin_tactics},           {"nccl", nccl_tactics},   {"recurrence", recurrence_tactics},
-    {"depthwise", depthwise_tactics},
+    {"depthwise", depthwise_tactics}, {"norm", norm_tactics},
 };
 
 // Those of them that are also asked about runs of steps.
-inline constexpr NamedFamily kFamiliesOfRuns[] = {{"depthwise", depthwise_tactics}};
+inline constexpr NamedFamily kFamiliesOfRuns[] = {{"depthwise", depthwise_tactics},
+                                                  {"norm", norm_tactics}};
 
 }  // namespace kiln::cuda

@@ -40,12 +40,37 @@ class WithTheRest : public Tactic {
                                const Sizes& sizes) const override {
     return own_->launches(task, kernels, sizes);
   }
+  const Tactic* own() const { return own_.get(); }
 
  private:
   std::shared_ptr<const Tactic> own_;
 };
 
+const Composite* as_composite(const std::shared_ptr<const Tactic>& tactic) {
+  const auto* whole = dynamic_cast<const WithTheRest*>(tactic.get());
+  return whole ? dynamic_cast<const Composite*>(whole->own()) : nullptr;
+}
+
 }  // namespace
+
+Tactics like_the_choices(Tactics all, const std::function<const Tactic*(int part)>& choice_of) {
+  const Composite* best = nullptr;
+  int most = 0;
+  for (const auto& tactic : all) {
+    const Composite* composite = as_composite(tactic);
+    if (!composite) continue;
+    int likeness = 0;
+    for (int part = 0; part < composite->reused.size(); part++) {
+      const Tactic* own = composite->reused[part].get();
+      if (!own) continue;
+      const Tactic* choice = choice_of(part);
+      likeness += 2 * (own->code_name() == choice->code_name()) + (own->name == choice->name);
+    }
+    if (!best || likeness > most) std::tie(best, most) = std::tie(composite, likeness);
+  }
+  std::erase_if(all, [&](const auto& x) { return as_composite(x) && as_composite(x) != best; });
+  return all;
+}
 
 Tactics tactics_of_run(const Task& task, const Sizes& sizes) {
   const std::vector<double> alone = mapped(task.step.parts, [&](const Step& part) {

@@ -32,7 +32,7 @@ void Sequence::add(const Step& step, const Pattern& pattern, Control control) {
     if (control.worst_case && launch.vendor && (is_user_kernel(step) || is_collective(step)))
       launch.vendor = [](const Addresses&, CUstream) {};
     launch.control.fault = control.fault;
-    launch.control.fault_code = control.fault_code;
+    launch.control.fault_code += control.fault_code;  // In a run, from that of its first step.
     launch.control.worst_case = control.worst_case;
     if (launch.can_reverse)
       launch.control.backwards = launches_.empty() || !launches_.back().launch.control.backwards;
@@ -46,7 +46,9 @@ void Sequence::add(const Step& step, const Pattern& pattern, Control control) {
       last_step_ && std::all_of(last_step_ + 1, &step + 1, std::mem_fn(&Step::overtakes));
   const bool overtakes = is_in_wave && launches_.size() == first + 1 &&
                          pattern.scratch_bytes == 0 && overtake_if_possible();
-  last_wave_can_fault_ = !step.indexing.empty() || (overtakes && last_wave_can_fault_);
+  const bool has_indexing = std::any_of(&step, &step + std::max<size_t>(pattern.parts, 1),
+                                        [](const Step& x) { return !x.indexing.empty(); });
+  last_wave_can_fault_ = has_indexing || (overtakes && last_wave_can_fault_);
   can_fault_ |= last_wave_can_fault_;
   has_collective_ |= is_collective(step);
   last_step_ = &step;

@@ -6,6 +6,8 @@
 
 namespace kiln::cuda {
 
+struct SideJob;
+
 // A step, with all else that its code may depend on. Steps with equal keys share their tactics.
 struct Task {
   enum SlotRole : uint8_t {
@@ -17,6 +19,7 @@ struct Task {
   std::vector<SlotRole> roles;  // By slot.
   const Architecture& architecture;
   std::span<const std::string> library_dirs;
+  const SideJob* side_job = nullptr;  // Only from a tactic for a run. See side_job.h.
 
   // The slot after the step's own, which holds a tactic's scratch memory.
   int scratch_slot() const { return static_cast<int>(roles.size()); }

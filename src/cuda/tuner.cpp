@@ -6,6 +6,7 @@
 
 #include "base/parallel.h"
 #include "cuda/bench.h"
+#include "cuda/runs.h"
 
 namespace kiln::cuda {
 namespace {
@@ -47,7 +48,9 @@ Tactics contenders(const Tuner& t, const Kind& kind, const Sizes& sizes) {
     return t.catalog.shortlist(kind, sizes, kKernelsByLevel[t.level]);
   // Estimates compare badly how much of a run to fuse. So the best kernel for each number of steps
   // is timed, and `apart` always.
-  const Tactics all = t.catalog.shortlist(kind, sizes, Catalog::kAll);
+  const Tactics all = like_the_choices(
+      t.catalog.shortlist(kind, sizes, Catalog::kAll),
+      [&](int part) { return t.catalog.select(kind.steps[0] + part, sizes).tactic.get(); });
   const double limit = kHopelessForRuns * all[0]->estimate;
   std::set<std::string> kernels;
   std::set<int> lengths;
@@ -312,7 +315,9 @@ void Tuner::recall(const Sizes& sizes) const {
   parallel_for(std::ssize(orders), hardware_threads(), [&](int64_t i) {
     const auto record = cache.get("tactics", key_of(*this, *orders[i].kind, sizes));
     if (!record) return;
-    for (const auto& tactic : contenders(*this, *orders[i].kind, sizes))
+    const Kind& kind = *orders[i].kind;
+    const int kernels = kind.task.step.parts.empty() ? kKernelsByLevel[level] : Catalog::kAll;
+    for (const auto& tactic : catalog.shortlist(kind, sizes, kernels))
       if (record->starts_with(tactic->name + "\t")) orders[i].tactic = tactic;
   });
   std::erase_if(orders, [](const Catalog::Order& order) { return !order.tactic; });

@@ -398,7 +398,7 @@ class Grouper {
     Shape shared = mapped(axes_of(shape), [&](Expr axis) { return run_of_equals(axis, all); });
     const double length = count_of(shared), rows = count_of(shape) / std::max(length, 1.0);
     // One block works on a row, so a few long rows would leave most of the device idle.
-    const bool stretches = length > 4096 && length > 2 * terms_[x->id];
+    const bool stretches = length > 2048 && length > 2 * terms_[x->id];
     if (rows > count_of(x->shape) || (length > 32768 && rows < 128) || (stretches && rows < 8192))
       return false;
     // A pool that is flattened walks its own axes, so that it reads in order. The rest joins it.

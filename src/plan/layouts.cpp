@@ -151,7 +151,8 @@ void Layouts::find_homes(const Graph& graph) {
 void Layouts::offer_home(Value x, Value concat, const Index& element) {
   constexpr int64_t kSector = 32;
   const bool can_move = x->op == Op::map || x->op == Op::cast || x->op == Op::concat ||
-                        x->op == Op::gather || x->op == Op::reduce || has_epilogue(x->op);
+                        x->op == Op::gather || x->op == Op::reduce || has_epilogue(x->op) ||
+                        x->op == Op::attention;
   if (!can_move || !grouping_.in_memory[x->id] || grouping_.constant[x->id] || homes_.contains(x))
     return;
   const Home& outer = homes_.at(concat);

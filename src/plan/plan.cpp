@@ -53,7 +53,7 @@ Plan make_plan(const Graph& graph, const PlanOptions& options) {
     work_in_place(plan.run, plan.buffers);
     absorb_prologues(plan.run, plan.buffers);
     form_waves(plan.run, plan.buffers.size());
-    offer_runs(plan.run, plan.buffers);
+    offer_runs(plan, options.live_weights);
   }
   splice_bodies(plan, {.fuse = options.fuse});
   if (options.live_weights) prepare_in_each_call(plan);

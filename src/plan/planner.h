@@ -185,7 +185,7 @@ class WaveOrder {
 void form_waves(std::vector<Step>& steps, size_t buffers);
 
 // Marks the runs of steps that a target may have one kernel for. See runs.h.
-void offer_runs(std::vector<Step>& steps, std::span<const Buffer> buffers);
+void offer_runs(Plan& plan, bool live_weights);
 
 // Replaces the step of each loop and branch by the steps of its bodies. The slots of such a step
 // are its operands, and then those of a branch's results that its `axes` lists.

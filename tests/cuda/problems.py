@@ -255,3 +255,67 @@ def masked(mask, kind, rows):
     given = g.input(mask, [3, 1, rows, 70], visible if mask == "b8" else filling)
     operands = [q, k, v, g.spread(given, [3, 1, 70, 70])]
     return g.output(g.node("attention", operands, "f16", shape, f"value=0.125 {kind}"))
+
+
+def around(mean, spread=1.0):
+    return lambda shape: mean + spread * torch.randn(shape)
+
+
+def normalized(g, x, axes, centres=True, epsilon=1e-5):
+    """x in float32, over its deviation along `axes`, as PyTorch's norms are lowered."""
+    x = g.cast(x, "f32")
+    count = g.node("index", [], "i64", [], f"index=[{'*'.join(str(x.shape[k]) for k in axes)}]")
+
+    def mean(y):
+        total = g.reduce("add", y, axes)
+        return g.map("div", total, g.view(g.cast(count, "f32"), total.shape, ""))
+
+    if centres:
+        x = g.map("sub", x, g.spread(mean(x), x.shape))
+    variance = mean(g.map("mul", x, x))
+    factor = g.map("rsqrt", g.map("add", variance, g.constant(epsilon, variance)))
+    return g.map("mul", x, g.spread(factor, x.shape))
+
+
+def group_norm(g, y, size):
+    """Of images with their channels last, in groups of `size`."""
+    *rest, channels = y.shape
+    axes, last = [f"i{k}" for k in range(len(rest))], len(rest)
+    index = ", ".join([*axes, f"i{last}*{size} + i{last + 1}"])
+    groups = g.view(y, [*rest, channels // size, size], index)
+    n = normalized(g, groups, [*range(1, last), last + 1])
+    return g.cast(g.view(n, y.shape, ", ".join([*axes, f"i{last}/{size}", f"i{last}%{size}"])), y.dtype)
+
+
+def normed_image(dtype, x, w, size, residual=None, g=None):
+    """A convolution and a group norm. `residual` fills a tensor that is added between them."""
+    g = g or Case()
+    padding = tuple(taps // 2 for taps in w[1:-1])
+    y = g.conv(g.input(dtype, x), g.weight(dtype, w), padding=padding, affine=1)
+    y.shape[1:-1] = x[1:-1]
+    if residual:
+        y = g.cast(g.map("add", y, g.input(dtype, y.shape, residual)), dtype)
+    return g.output(group_norm(g, y, size))
+
+
+def normed_rows(dtype, m, k, n, form="layer", residual=torch.randn, gamma=around(1, 0.3), g=None):
+    """A matmul with a residual, a norm and a matmul.
+
+    `form` is "layer" or "rms". It may go on with " plain" for a norm without weights, " gate" for a
+    gate at the end, or " kept" to add the norm's result to a third matmul's, as BERT does.
+    """
+    g = g or Case()
+    y = g.matmul(g.input(dtype, [1, m, 64]), g.weight(dtype, [1, k, 64], among([0] * 15 + [1])))
+    x = g.cast(g.map("add", y, g.input(dtype, y.shape, residual)), dtype)
+    y = normalized(g, x, [2], centres="layer" in form)
+    vector = lambda fill: g.spread(g.weight(dtype, [1, 1, k], fill), y.shape)
+    if "plain" not in form:
+        y = g.map("mul", y, vector(gamma))
+        y = g.map("add", y, vector(torch.randn)) if "layer" in form else y
+    y = g.cast(y, dtype)
+    z = g.matmul(y, g.weight(dtype, [1, n, k], around(0, k**-0.5)), affine=int("layer" in form))
+    g.output(g.gate(z) if "gate" in form else z)
+    if "kept" in form:
+        nothing = g.matmul(z, g.weight(dtype, [1, k, n], torch.zeros))
+        g.output(g.cast(g.map("add", nothing, y), dtype))
+    return g

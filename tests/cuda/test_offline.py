@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from ir_cases import EMULATED, Case
 from problems import (
     attention,
@@ -17,6 +18,8 @@ from problems import (
     inverted,
     masked,
     matmul,
+    normed_image,
+    normed_rows,
     quantized_experts,
     recurrence,
     reduction,
@@ -166,6 +169,27 @@ def test_a_recurrence_keeps_its_weights_in_registers(arch, tactic, problem):
     kernels = _core.compile_for(graph, arch, library_dirs(), tactics=tactics)
     assert kernels[-1]["name"].startswith(tactics[0])
     assert stack_bytes(kernels[-1]["cubin"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("tactic", "build"),
+    [
+        (
+            "norm statistics from wgmma halo 256x128 swap",
+            lambda: normed_image("bf16", [1, 256, 256, 128], [128, 3, 3, 128], 4, torch.randn),
+        ),
+        (
+            "norm statistics from wgmma march 128x32 pair",
+            lambda: normed_image("f16", [1, 64, 64, 64, 32], [32, 3, 3, 3, 32], 1),
+        ),
+        ("norm between", lambda: normed_rows("f16", 128, 768, 3072, "layer kept")),
+        ("norm between", lambda: normed_rows("bf16", 4096, 2048, 4096, "rms gate")),
+    ],
+)
+def test_the_side_jobs_of_norms_fit_in_registers(tactic, build):
+    kernels = _core.compile_for(build().graph(), "sm_90a", library_dirs(), tactics=[tactic])
+    frames = [stack_bytes(x["cubin"]) for x in kernels if x["name"].startswith(tactic)]
+    assert frames == [0, 0]
 
 
 @pytest.mark.parametrize(

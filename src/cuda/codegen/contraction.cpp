@@ -1,6 +1,7 @@
 #include "cuda/codegen/contraction.h"
 
 #include "cuda/codegen/body.h"
+#include "cuda/side_job.h"
 #include "ir/packed_weights.h"
 
 namespace kiln::cuda {
@@ -63,12 +64,19 @@ void write_tail(Source& out, int width, size_t loads_ahead) {
   open(early, "load", "");
   for (int i : ahead) early.fill(i);
   out.line("}}");
-  open(late, "finish", ", const Wide<Result>* x, const Factors& factors");
+  open(late, "finish", ", const Wide<Result>* x, const Factors& factors, Wide<Result>* stored");
   for (int i : factors) {
     late.assume(i);
     out.line("const auto& {0} = factors.{0};", late.name_of(i));
   }
   late.store_all("");
+  if (const SideJob* job = out.task().side_job; job && job->watched != kNone) {
+    const Instruction& store = loop.code[job->watched];
+    out.line("EACH(l, {}) stored[l] = {};", width, late.value(store.in[0]));
+    out.line("Pack<{}, {}> packed;", store.dtype, width);
+    out.line("packed.set(stored);");
+    out.line("EACH(l, {}) stored[l] = packed[l];", width);
+  }
   out.line("}}");
   out.line("}};");
 }
@@ -315,6 +323,13 @@ void write_contraction(Source& out, size_t loads_ahead) {
   }
   write_term(out, c);
   write_tail(out, width, loads_ahead);
+
+  const SideJob* job = task.side_job;
+  out.line("constexpr bool WATCHES = {};", job && job->watched != kNone);
+  out.line("constexpr int JOB_REGISTERS = {};", job ? job->registers : 0);
+  if (!job) return;
+  out.line(R"(#define SIDE_JOB "{}")", job->file);
+  job->write(out);
 }
 
 }  // namespace kiln::cuda

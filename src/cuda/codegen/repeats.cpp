@@ -54,6 +54,58 @@ std::optional<int64_t> period_of(const Loop& loop, int count) {
   return period;
 }
 
+// A loop whose addresses are written over the digits of its outer variable.
+struct ByDigits {
+  explicit ByDigits(const Loop& original) : loop(original) {
+    int next_id = kFirstDigitId;
+    const Digits split = split_into_digits(
+        {loop.outer[0].variable}, mapped(loop.code, std::mem_fn(&Instruction::expr)), next_id);
+    digits = split.of_variable[0];
+    extents = mapped(digits, [](Expr digit) { return digit.atom()->a; });
+    for (Instruction& x : loop.code) x.expr = substitute(x.expr, split.substitution);
+  }
+
+  // Each point takes a box with these sides, which divide the extents.
+  Loop in_boxes(const Shape& sides) const {
+    Shape boxes = extents;
+    for (size_t d = 0; d < digits.size(); d++) boxes[d] = extents[d] / sides[d];
+    const Dimension outer = points(numel(boxes));
+    const Index box = unflatten(outer.variable, boxes);
+    return copied(loop, outer, mapped(sequence(0, numel(sides).hint()), [&](int64_t k) {
+                    const Index within = unflatten(k, sides);
+                    Substitution copy;
+                    for (size_t d = 0; d < digits.size(); d++)
+                      copy.emplace_back(digits[d], box[d] * sides[d] + within[d]);
+                    return copy;
+                  }));
+  }
+
+  Loop loop;
+  Index digits;
+  Shape extents;
+};
+
+// The slots of which a loop loads more than L1 holds.
+std::set<int> large_slots(const ByDigits& split) {
+  constexpr int64_t kSmall = 128 << 10;
+  std::set<int> slots;
+  for (const Instruction& x : split.loop.code)
+    if (x.kind == Instruction::load && x.expr.range().max >= kSmall / byte_size(x.dtype))
+      slots.insert(x.slot);
+  return slots;
+}
+
+// At each point.
+double bytes_loaded(const Loop& loop, const std::set<int>& slots) {
+  double bytes = 0;
+  for (const Instruction& x : loop.code) {
+    if (x.kind != Instruction::load || !slots.contains(x.slot)) continue;
+    const Expr count = x.domain == kNone ? 1 : loop.inner[x.domain].extent;
+    bytes += static_cast<double>(count.hint() * byte_size(x.dtype));
+  }
+  return bytes;
+}
+
 // A digit, other than the last, along which some load is dense.
 struct Across {
   size_t digit;
@@ -86,17 +138,39 @@ std::optional<Loop> repeated(const Loop& loop, int count) {
                 }));
 }
 
+std::optional<Loop> with_shared_loads(const Loop& loop, int doublings) {
+  constexpr double kWorthwhile = 0.8;  // Of the bytes that are left.
+  if (!can_be_copied(loop)) return std::nullopt;
+  const ByDigits split(loop);
+  // In a pointwise loop, the last digit is for a thread's lanes.
+  const int usable = static_cast<int>(split.digits.size()) - loop.inner.empty();
+  Shape sides(split.digits.size(), 1);
+  std::optional<Loop> best;
+  const std::set<int> slots = large_slots(split);
+  double least = bytes_loaded(loop, slots);
+  for (int round = 0; round < doublings; round++) {
+    const Shape before = sides;
+    least *= 2 * (round == 0 ? kWorthwhile : 1);
+    for (int d = 0; d < usable; d++) {
+      Shape wider = before;
+      wider[d] = wider[d] * 2;
+      if (split.extents[d] % wider[d] != 0) continue;
+      Loop boxes = split.in_boxes(wider);
+      if (const double bytes = bytes_loaded(boxes, slots); bytes < least)
+        std::tie(best, least, sides) = std::tie(boxes, bytes, wider);
+    }
+    if (sides == before) return std::nullopt;
+  }
+  return best;
+}
+
 std::optional<Loop> transposed(const Loop& loop) {
   if (!loop.inner.empty() || !can_be_copied(loop)) return std::nullopt;
-  int next_id = kFirstDigitId;
-  const Digits split = split_into_digits(
-      {loop.outer[0].variable}, mapped(loop.code, std::mem_fn(&Instruction::expr)), next_id);
-  const Index& digits = split.of_variable[0];
+  const ByDigits split(loop);
+  const Index& digits = split.digits;
   if (digits.size() < 2) return std::nullopt;
-  Loop by_digits = loop;
-  for (Instruction& x : by_digits.code) x.expr = substitute(x.expr, split.substitution);
-  const std::optional<Across> across = find_across(by_digits, digits);
-  Shape extents = mapped(digits, [](Expr digit) { return digit.atom()->a; });
+  const std::optional<Across> across = find_across(split.loop, digits);
+  Shape extents = split.extents;
   if (!across || extents.back() % 4 != 0) return std::nullopt;
 
   // Both digits are cut again, and their low parts walk a patch.
@@ -110,7 +184,7 @@ std::optional<Loop> transposed(const Loop& loop) {
   Index at = unflatten(outer.variable, extents);
   at[across->digit] = (at[across->digit] * down + at[last + 1]) * across->count;
   at[last] = at[last] * along + at[last + 2];
-  return copied(by_digits, outer, mapped(sequence(0, across->count), [&](int64_t k) {
+  return copied(split.loop, outer, mapped(sequence(0, across->count), [&](int64_t k) {
                   Substitution copy;
                   for (size_t d = 0; d <= last; d++)
                     copy.emplace_back(digits[d], at[d] + (d == across->digit ? k : 0));

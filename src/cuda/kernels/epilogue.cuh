@@ -83,8 +83,10 @@ struct Piece {
   void load(const Args& a, Index batch, Index row, Index column) {
     each_tail(a, batch, row, column, [&](int i, Index r, Index v) { tails[i].load(a, r, v); });
   }
+  // If a side job WATCHES a store, `watch` is given its values as they lie in memory.
+  template <class Watch>
   void finish(const Args& a, Index batch, Index row, Index column, const Wide<Result>* x,
-              const Columns& shared) {
+              const Columns& shared, Watch watch) {
     Sum mended[kColumns];
     if constexpr (GAPS) {
       EACH(l, kColumns) mended[l] = x[l];
@@ -92,8 +94,14 @@ struct Piece {
       x = mended;
     }
     each_tail(a, batch, row, column, [&](int i, Index r, Index v) {
-      tails[i].finish(a, r, v, x + i * TAIL_WIDTH, shared.factors[i]);
+      Sum stored[TAIL_WIDTH];
+      tails[i].finish(a, r, v, x + i * TAIL_WIDTH, shared.factors[i], stored);
+      if constexpr (WATCHES) watch(stored);
     });
+  }
+  void finish(const Args& a, Index batch, Index row, Index column, const Wide<Result>* x,
+              const Columns& shared) {
+    finish(a, batch, row, column, x, shared, [](const Sum*) {});
   }
   void finish(const Args& a, Index batch, Index row, Index column, const Wide<Result>* x) {
     finish(a, batch, row, column, x, Columns(a, batch, column));

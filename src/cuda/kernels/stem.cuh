@@ -10,6 +10,7 @@
 #pragma once
 
 #include "epilogue.cuh"
+#include "moments.cuh"
 #include "smem.h"
 
 constexpr int kWarps = THREADS / 32, kLines = kWarps * SLABS / ACROSS;
@@ -134,7 +135,7 @@ struct Warp {
     }
   }
 
-  void finish(const Args& a, const Place& place, Index column, int slab) {
+  void finish(const Args& a, const Place& place, Index column, int slab, Moments& moments) {
     constexpr int kPieces = TILE_N / 8;
     char* const staged = shared.staged[warp];
     __syncwarp();
@@ -158,8 +159,10 @@ struct Warp {
       packed.load<16>(staged + i * kStagedPitch + at * sizeof(Result));
       float values[8];
       EACH(l, 8) values[l] = packed[l];
-      piece.finish(a, 0, row, column + at, values);
+      piece.finish(a, 0, row, column + at, values, {a, 0, column + at},
+                   [&](const Sum* stored) { moments.add(stored); });
     }
+    moments.settle();
   }
 };
 
@@ -174,6 +177,7 @@ KERNEL(RESIDENT) {
   fetch_constants(a, shared, column);
   if (kIsEarly) a.control.wait();
 
+  Moments moments;  // Only for the side job of a norm.
   Incoming incoming;
   incoming.load(a, Place(a, blockIdx.x / across));
   wait_for_copies<0>();
@@ -187,7 +191,10 @@ KERNEL(RESIDENT) {
 #pragma unroll 3
     for (int step = 0; step < kSteps - 1; step++) warp.multiply<false>(step);
     warp.multiply<true>(kSteps - 1);
-    EACH(l, SLABS) warp.finish(a, Place(a, tile), column, l);
+    EACH(l, SLABS) warp.finish(a, Place(a, tile), column, l, moments);
+    const Turn turn{u32(tile), blocks, u32(Place::in_image(a))};
+    if (WATCHES && turn.leaves_image())
+      moments.hand_in<TILE_N / 8>(a, turn.image(), turn.entry(warp.warp), column);
   }
   a.control.finish();
 }

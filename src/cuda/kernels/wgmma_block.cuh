@@ -46,6 +46,7 @@ inline void consume(const Args& a, Shared shared, int warp) {
     if (!is_last) prepare(shared, tile, next);
     if (SPLIT > 1) tile.add_partials(shared.partials_arrived());
     tile.finish(place);
+    tile.job.end(tile, place, nth, is_last);
     if (is_last) break;
     place = next;
   }

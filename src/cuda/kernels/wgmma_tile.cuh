@@ -32,13 +32,15 @@ constexpr bool kBorrowsRegisters = THREADS == 384;
 constexpr int kChunks = kSlabs * kOwned / CHUNK;
 constexpr int kStagedRows = kTileLayout.staged_rows(), kPitch = kTileLayout.pitch();
 constexpr int kPiecesAcross = kTileLayout.staged_columns() / Piece::kColumns;
-constexpr int kPieces = kStagedRows * kPiecesAcross, kRounds = ceil_div(kPieces, 32);
+// A side job that watches the results needs each lane to have the same columns in all rounds.
+constexpr int kLanes = WATCHES ? 32 / kPiecesAcross * kPiecesAcross : 32;
+constexpr int kPieces = kStagedRows * kPiecesAcross, kRounds = ceil_div(kPieces, kLanes);
 
 // For how many chunks the epilogue's operands fit in registers beside the accumulators.
 constexpr int kSpareRegisters = (kBorrowsRegisters ? 196
                                  : THREADS == 160  ? 160
                                                    : 64) -
-                                kAccumulators;
+                                kAccumulators - JOB_REGISTERS;
 constexpr int kChunksAhead =
     smaller(kChunks, larger(kSpareRegisters, 0) / ceil_div(int(kRounds * sizeof(Piece)), 4));
 
@@ -49,6 +51,8 @@ constexpr int kBarriersStart = kTileLayout.barriers_start();
 static_assert(sizeof(Affine) == 8);
 constexpr bool kHasPeers = SPLIT * MULTICAST > 1;
 static_assert(SPLIT == 1 || kSlabs * TEAMS == 1);
+
+#include "side_job.cuh"
 
 // One warp's share of each tile. A `Place` has the tile's `batch` and first `column`, and gives the
 // result's row for each of the tile's with `row_of`, or one past the last if there is none.
@@ -61,6 +65,7 @@ struct Tile {
   Piece pieces[kChunks][kRounds];
   Affine affine[kAffines], next_affine[kAffines];
   int parity = 0;
+  SideJob job;
 
   int first_mma_row(int slab) const { return (warp / 4 % GROUPS * kSlabs + slab) * 64; }
   int mma_row(int slab) const { return first_mma_row(slab) + warp % 4 * 16; }
@@ -71,6 +76,7 @@ struct Tile {
   // Loads a tile's scales and biases. It comes one tile before the `take_affine` that uses them.
   template <class Place>
   void fetch_affine(const Place& place) {
+    job.fetch_constants(*this, place);
     if constexpr (kHasAffine)
       EACH(l, kAffines) {
         const int column =
@@ -145,9 +151,9 @@ struct Tile {
   void each_piece(const Place& place, int chunk, Visit visit) {
     const int down = mma_row(slab_of(chunk)), across = mma_column(chunk);
     EACH(l, kRounds) {
-      const int i = l * 32 + lane, row = i / kPiecesAcross,
+      const int i = l * kLanes + lane, row = i / kPiecesAcross,
                 column = i % kPiecesAcross * Piece::kColumns;
-      if (kPieces % 32 == 0 || i < kPieces)
+      if ((kLanes == 32 || lane < kLanes) && (kPieces % kLanes == 0 || i < kPieces))
         visit(l, place.row_of((SWAP ? across : down) + row),
               place.column + (SWAP ? down : across) + column,
               row * kPitch + column * int(sizeof(Result)));
@@ -163,8 +169,9 @@ struct Tile {
 
   template <class Place>
   void load_ahead(const Place& place) {
-    if (rank < OWNERS)
-      EACH(l, kChunksAhead) load(place, l);
+    if (rank >= OWNERS) return;
+    EACH(l, kChunksAhead) load(place, l);
+    job.begin(*this, place);
   }
 
   // Rounds a chunk to the result's type, and lays it out by rows.
@@ -173,15 +180,18 @@ struct Tile {
     const int slab = slab_of(chunk);
     u32 packed[CHUNK][2];  // Stored last: the compiler cannot move a load of a scale above a store.
     UNROLL for (int i = 0; i < CHUNK; i++) {
+      const int fragment = chunk * CHUNK % kOwned + i;
       Sum v[4];
-      EACH(l, 4) v[l] = sums[slab][(chunk * CHUNK % kOwned + i) * 4 + l];
+      Affine own[4] = {};
+      EACH(l, 4) v[l] = sums[slab][fragment * 4 + l];
       if constexpr (kSharesAffine) {
         Pack<Sum, 4> two;
         two.load<16>(shared_affine() + mma_column(chunk) + i * 8 + lane % 4 * 2);
-        EACH(l, 4) v[l] = Affine{two[l % 2 * 2], two[l % 2 * 2 + 1]}(v[l]);
+        EACH(l, 4) own[l] = {two[l % 2 * 2], two[l % 2 * 2 + 1]};
       } else if constexpr (kHasAffine) {
-        EACH(l, 4) v[l] = affine[slab * 2 + l / 2](v[l]);
+        EACH(l, 4) own[l] = affine[slab * 2 + l / 2];
       }
+      job.apply(slab, fragment, own, v);
       if constexpr (kIsHalf<T>) {
         EACH(l, 2) packed[i][l] = pack(v[2 * l], v[2 * l + 1], T{});
       } else {
@@ -202,6 +212,7 @@ struct Tile {
   template <class Place>
   void finish(const Place& place) {
     if (rank >= OWNERS) return;
+    job.review(*this, place);
     char* const staged = memory + kPartialBytes + warp * kStagedRows * kPitch;
     UNROLL for (int chunk = 0; chunk < kChunks; chunk++) {
       if (chunk + kChunksAhead < kChunks) load(place, chunk + kChunksAhead);
@@ -221,8 +232,10 @@ struct Tile {
         EACH(l, Piece::kColumns) x[l] = packs[round][l];
         pieces[chunk][round].finish(
             a, place.batch, row, column, x,
-            32 % kPiecesAcross ? Piece::Columns(a, place.batch, column) : own);
+            kLanes % kPiecesAcross ? Piece::Columns(a, place.batch, column) : own,
+            [&](const Sum* stored) { job.watch(chunk, round, stored); });
       });
+      job.end_chunk(*this, place, chunk);
     }
   }
 };

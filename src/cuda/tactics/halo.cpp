@@ -14,7 +14,7 @@ struct Variant : WgmmaBlock {
   smem::Halo operands() const { return {patch, columns, depth, x_stages}; }
 };
 
-class HaloTactic : public Tactic {
+class HaloTactic : public Tactic, public TakesSideJobs {
  public:
   HaloTactic(const std::shared_ptr<const HaloProblem>& problem, const Variant& v)
       : p_(problem), v_(v) {
@@ -39,6 +39,10 @@ class HaloTactic : public Tactic {
   }
 
   bool accepts(const Task&, const Sizes& sizes) const override { return p_->fits(sizes); }
+
+  std::optional<Tiling> tiling(const Task& task, const Sizes& sizes) const override {
+    return v_.tiling(task, sizes, p_->tiles(v_, sizes));
+  }
 
   std::vector<Launch> launches(const Task& task, std::span<const Kernel> kernels,
                                const Sizes& sizes) const override {

@@ -19,6 +19,9 @@ struct Style {
   int run = 1;      // Windows for each thread.
   int repeats = 1;  // Vectors of a pointwise loop for each thread, or rows for each team.
   bool transposes = false;
+  int doublings = 0;  // Of a thread's points, with those that share its loads.
+
+  bool rewrites() const { return transposes || repeats > 1 || doublings > 0; }
 };
 
 struct Schedule {
@@ -99,6 +102,16 @@ bool is_better_narrow(const Task& task, const Loop& loop, const Sizes& sizes) {
   return vectors_with(4) > vectors_with(8);
 }
 
+// The loop in the form that the style asks for, if it has one, and that form's name.
+std::pair<std::optional<Loop>, std::string> rewritten(const Loop& loop, Style style) {
+  if (style.transposes) return {transposed(loop), " transposed"};
+  if (style.doublings)
+    return {with_shared_loads(loop, style.doublings),
+            fmt::format(" of {} that share loads", 1 << style.doublings)};
+  return {repeated(loop, style.repeats),
+          fmt::format(" of {} {}", style.repeats, loop.inner.empty() ? "vectors" : "rows")};
+}
+
 Schedule schedule(const Task& task, std::span<const Loop> loops, const Sizes& sizes, Style style) {
   const int64_t processors = task.architecture.multiprocessors;
   const bool alone = loops.size() == 1;
@@ -111,13 +124,9 @@ Schedule schedule(const Task& task, std::span<const Loop> loops, const Sizes& si
       std::tie(result.loops[0], result.line, result.run) =
           std::tie(run->loop, run->line, style.run);
   }
-  if (alone && (style.transposes || style.repeats > 1)) {
-    if (auto loop = style.transposes ? transposed(loops[0]) : repeated(loops[0], style.repeats)) {
-      result.loops[0] = std::move(*loop);
-      result.form = style.transposes ? " transposed"
-                                     : fmt::format(" of {} {}", style.repeats,
-                                                   loops[0].inner.empty() ? "vectors" : "rows");
-    }
+  if (alone && style.rewrites()) {
+    if (auto [loop, form] = rewritten(loops[0], style); loop)
+      std::tie(result.loops[0], result.form) = std::tie(*loop, form);
   }
   for (const Loop& loop : result.loops) {
     Mapping m{.width = style.width};
@@ -296,10 +305,14 @@ void add_tactics(const Task& task, const std::vector<Loop>& loops, const Sizes& 
     for (Style& style : styles) style.width = std::min(style.width, 4);
     styles.emplace(styles.begin() + 2);
   }
+  if (is_large && !has_windows && loops.size() == 1)
+    styles.insert(styles.begin(), {{.doublings = 2}, {.width = 4, .doublings = 2}, {.doublings = 1},
+                                   {.width = 4, .doublings = 1}, {.vectors = 1, .doublings = 2},
+                                   {.vectors = 2, .doublings = 2}, {.vectors = 1, .doublings = 1}});
   std::set<std::string> names;
   for (const Style& style : styles) {
     Schedule chosen = schedule(task, loops, sizes, style);
-    if (chosen.form.empty() && (style.transposes || style.repeats > 1)) continue;
+    if (chosen.form.empty() && style.rewrites()) continue;
     auto tactic = std::make_shared<LoopTactic>(chosen, runs_prologue);
     if (!names.insert(tactic->name).second) continue;
     estimate *= kLaterStyle;

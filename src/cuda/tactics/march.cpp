@@ -16,7 +16,7 @@ struct Variant : WgmmaBlock {
   }
 };
 
-class MarchTactic : public Tactic {
+class MarchTactic : public Tactic, public TakesSideJobs {
  public:
   MarchTactic(const std::shared_ptr<const HaloProblem>& problem, const Variant& v)
       : p_(problem), v_(v) {
@@ -39,6 +39,10 @@ class MarchTactic : public Tactic {
   }
 
   bool accepts(const Task&, const Sizes& sizes) const override { return p_->fits(sizes); }
+
+  std::optional<Tiling> tiling(const Task& task, const Sizes& sizes) const override {
+    return v_.tiling(task, sizes, v_.all_marches(*p_, sizes));
+  }
 
   std::vector<Launch> launches(const Task& task, std::span<const Kernel> kernels,
                                const Sizes& sizes) const override {

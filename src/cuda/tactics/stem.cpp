@@ -1,6 +1,7 @@
 // The tactics of kernels/stem.cuh.
 #include "cuda/codegen/contraction.h"
 #include "cuda/families.h"
+#include "cuda/side_job.h"
 
 namespace kiln::cuda {
 namespace {
@@ -21,7 +22,7 @@ constexpr Variant kShapes[] = {
     {.warps = 4, .slabs = 1, .across = 4},
 };
 
-class StemTactic : public Tactic {
+class StemTactic : public Tactic, public TakesSideJobs {
  public:
   StemTactic(const Task& task, Variant v, const Sizes& sizes) : v_(v) {
     const Step& step = task.step;
@@ -41,6 +42,7 @@ class StemTactic : public Tactic {
         std::clamp<int64_t>(std::min((64 << 10) / registers / threads,
                                      task.architecture.shared_bytes / (shared_bytes_ + 1024)),
                             1, 1024 / threads);
+    spare_registers_ = std::min<int64_t>((64 << 10) / resident_ / threads, 255) - registers;
     tiles_ = step.shape[0] * ceil_div(step.shape[1], Expr(v.lines())) *
              ceil_div(step.shape[2], Expr(16 * v.across));
     family = "stem";
@@ -68,13 +70,29 @@ class StemTactic : public Tactic {
 
   std::vector<Launch> launches(const Task& task, std::span<const Kernel> kernels,
                                const Sizes& sizes) const override {
-    const int64_t across = ceil_div(sizes(task.step.shape[3]), v_.columns), tiles = sizes(tiles_);
-    const int64_t fit =
-        std::max<int64_t>(resident_ * task.architecture.multiprocessors / across, 1);
-    return {Launch(kernels[0], sizes, across * std::min(tiles, fit), kernels[0].shared_limit)};
+    const int64_t blocks = across(task, sizes) * takers(task, sizes);
+    return {Launch(kernels[0], sizes, blocks, kernels[0].shared_limit)};
+  }
+
+  std::optional<Tiling> tiling(const Task& task, const Sizes& sizes) const override {
+    if (256 % v_.columns != 0) return std::nullopt;  // A lane's columns would vary.
+    return Tiling{.tiles = sizes(tiles_),
+                  .takers = takers(task, sizes),
+                  .shares = v_.warps,
+                  .column_sets = 1,
+                  .spare_registers = static_cast<int>(spare_registers_)};
   }
 
  private:
+  int64_t across(const Task& task, const Sizes& sizes) const {
+    return ceil_div(sizes(task.step.shape[3]), v_.columns);
+  }
+  // The blocks that have the same columns.
+  int64_t takers(const Task& task, const Sizes& sizes) const {
+    const int64_t fit = resident_ * task.architecture.multiprocessors / across(task, sizes);
+    return std::min(sizes(tiles_), std::max<int64_t>(fit, 1));
+  }
+
   double microseconds(const Task& task, const Sizes& sizes, const smem::Stem& layout) const {
     const Rates& r = task.architecture.rates;
     const Step& step = task.step;
@@ -98,7 +116,7 @@ class StemTactic : public Tactic {
   }
 
   Variant v_;
-  int64_t shared_bytes_ = 0, resident_ = 0;
+  int64_t shared_bytes_ = 0, resident_ = 0, spare_registers_ = 0;
   Expr tiles_;
 };
 

@@ -18,7 +18,7 @@ struct Variant : WgmmaBlock {
   int spare_rows() const { return splits_floats ? mma_columns() : 0; }
 };
 
-class WgmmaTactic : public Tactic {
+class WgmmaTactic : public Tactic, public TakesSideJobs {
  public:
   WgmmaTactic(const std::shared_ptr<const Problem>& problem, const Variant& v)
       : p_(problem), v_(v) {
@@ -44,7 +44,7 @@ class WgmmaTactic : public Tactic {
     out.line("constexpr int DEPTH = {}, SLICE_BYTES = {}, KEPT_STEPS = {};", v_.depth,
              p.slice_bytes(), v_.kept_steps);
     out.line("constexpr bool RAGGED = {}, ROWS_FIRST = {}, X_BATCHED = {}, W_BATCHED = {};",
-             p.ragged, v_.rows_first, p.batch_stride(p.x) != 0, p.batch_stride(p.w) != 0);
+             p.ragged, v_.rows_first && !keeps_columns(task), p.batch_stride(p.x) != 0, p.batch_stride(p.w) != 0);
     out.size_function("steps", ceil_div(p.slices, Expr(v_.split * v_.depth)));
     out.line("constexpr bool PROMOTES = {}, SPARSE = {};", promotes(task.step), v_.sparse);
     if (v_.sparse) write_sparse_wgmma(out, p.operand, v_.mma_columns());
@@ -60,6 +60,13 @@ class WgmmaTactic : public Tactic {
   }
 
   bool accepts(const Task&, const Sizes& sizes) const override { return p_->fits(sizes); }
+
+  std::optional<Tiling> tiling(const Task& task, const Sizes& sizes) const override {
+    if (v_.splits_floats) return std::nullopt;
+    Tiling own = v_.tiling(task, sizes, p_->flow(v_, sizes).tiles);
+    own.rows_together = v_.rows * v_.multicast;
+    return own;
+  }
 
   std::optional<double> estimate_at(const Task& task, const Sizes& sizes) const override {
     Flow flow = p_->flow(v_, sizes);

@@ -21,6 +21,16 @@ int chunk(const WgmmaTile& t, const Step& step) {
   return count;
 }
 
+int64_t tiles_across(const WgmmaTile& t, const Task& task, const Sizes& sizes) {
+  return ceil_div(sizes(Contraction(task.step).columns), t.columns);
+}
+
+// The blocks that take different tiles. Their number is a multiple of `period`.
+int64_t takers(const WgmmaBlock& v, const Task& task, int64_t tiles, int64_t period) {
+  const int64_t fit = int64_t{v.resident} * task.architecture.multiprocessors;
+  return v.split > 1 ? tiles : std::clamp(fit / period * period, period, tiles);
+}
+
 std::string sums_in_registers(const Ints& sums, char kind) {
   auto one = [&](int64_t i) { return fmt::format(R"("+{}"(d[{}]))", kind, i); };
   return fmt::format("{}", fmt::join(mapped(sums, one), ", "));
@@ -107,14 +117,27 @@ Kernel WgmmaBlock::finish(Source& out, std::string_view body, int operand_bytes,
 
 Launch WgmmaBlock::launch(const Task& task, const Kernel& kernel, const Sizes& sizes, int64_t tiles,
                           int operand_bytes, int64_t period) const {
-  const int64_t fit = int64_t{resident} * task.architecture.multiprocessors;
-  const int64_t blocks =
-      split > 1 ? tiles * split : std::clamp(fit / period * period, period, tiles);
+  if (keeps_columns(task)) period = tiles_across(*this, task, sizes) * multicast;
+  const int64_t blocks = takers(*this, task, tiles, period) * split;
   Launch launch(kernel, sizes, blocks, operand_bytes + layout(task.step).bytes());
   launch.cluster = split * multicast;
   launch.control.stages = stages;
   launch.control.release = release;
   return launch;
+}
+
+Tiling WgmmaBlock::tiling(const Task& task, const Sizes& sizes, int64_t tiles) const {
+  const int64_t across = tiles_across(*this, task, sizes);
+  const smem::Tile own = layout(task.step);
+  const int slabs = mma_rows() / 64 / groups, owned = mma_columns() / 8 / own.owners;
+  const int registers = threads() == 384 ? 196 : threads() == 160 ? 160 : 64;
+  return {.tiles = tiles / across,
+          .takers = teams * takers(*this, task, tiles, across * multicast) / across,
+          .shares = swap ? own.owners : 4 * groups,
+          .span = swap ? 16 : owned * 8,
+          .column_sets = swap ? slabs : owned / own.chunk,
+          .thread_rows = 2 * (swap ? owned : slabs),
+          .spare_registers = registers - accumulators()};
 }
 
 std::vector<Release> releases(bool one_tile_each) {

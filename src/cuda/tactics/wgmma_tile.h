@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/codegen/contraction.h"
+#include "cuda/side_job.h"
 #include "cuda/tactics/tensor_view.h"
 
 namespace kiln::cuda {
@@ -65,6 +66,8 @@ struct WgmmaBlock : WgmmaTile {
   // The number of blocks is a multiple of `period`, which divides `tiles`.
   Launch launch(const Task& task, const Kernel& kernel, const Sizes& sizes, int64_t tiles,
                 int operand_bytes, int64_t period = 1) const;
+  // Of such a launch.
+  Tiling tiling(const Task& task, const Sizes& sizes, int64_t tiles) const;
 };
 
 // The choices that are worth trying.

@@ -5,6 +5,7 @@ import random
 
 import torch
 from ir_cases import GATES, among, ascending, below, distinct, two_of_four, whole, wide
+from problems import around, group_norm, normed_rows
 
 from sweep.drawing import Problem
 
@@ -220,6 +221,31 @@ def inverted_residual(p, *_):
     p.finish(y)
 
 
+def image_norm(p, *_):
+    """A run of steps: a convolution, and the statistics of a group or instance norm."""
+    p.is_exact = False
+    dtype, size = p.one_of("f16", "bf16"), p.one_of(1, 1, 2, 4, 6, 8, 16)
+    depth, channels = p.one_of(3, 8, 16, 64), p.size(96, math.lcm(size, 8))
+    least = (2050 if size == 1 else 8200) // size  # Fewer pixels are summed in one step.
+    height = p.one_of(1, 8, 16, 19)
+    image = [height, p.one_of(least // height + p.size(40), 64 * (least // height // 64 + 1))]
+    taps = [p.one_of(1, 3) if height > 1 else 1, p.one_of(1, 3, 3)]
+    x = p.input(dtype, [p.one_of(1, 2, p.varying(3)), *image, depth])
+    y = p.conv(x, p.weight(dtype, [channels, *taps, depth]), 1, tuple(k // 2 for k in taps), affine=1)
+    y.shape[1:3] = image
+    if p.chance(0.5):
+        y = p.cast(p.map("add", y, p.input(dtype, y.shape)), dtype)
+    p.output(group_norm(p, y, size))
+
+
+def row_norm(p, *_):
+    """A run of steps: a layer or RMS norm between two matmuls."""
+    p.is_exact = False
+    form = p.one_of("layer", "rms") + p.one_of("", "", " plain", " gate", " kept")
+    sizes = p.varying(200), p.size(400, 32), p.size(200, 16)
+    normed_rows(p.one_of("f16", "bf16"), *sizes, form, around(p.one_of(0, 0, 1, 8)), g=p)
+
+
 def quantized_weights(p, *_):
     dtype, stored = (
         p.one_of("f16", "bf16", "f16", "bf16", "f32"),
@@ -355,6 +381,8 @@ KINDS = {
     "convolution": (convolution, 18),
     "line_or_volume": (line_or_volume, 9),
     "inverted_residual": (inverted_residual, 4),
+    "image_norm": (image_norm, 3),
+    "row_norm": (row_norm, 3),
     "quantized_weights": (quantized_weights, 12),
     "eight_bit": (eight_bit, 6),
     "sparse": (sparse, 3),
