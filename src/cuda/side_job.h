@@ -27,8 +27,9 @@ struct Tiling {
   // If tiles are runs of rows that ignore where images end: the rows of those that go together.
   int rows_together = 1;
 
+  int lanes = 8;        // Neighbouring columns that a thread stores at a time.
   int span = 0;         // Neighbouring columns that one warp has.
-  int column_sets = 0;  // Of 8 columns, that one thread has in the epilogue.
+  int column_sets = 0;  // Of `lanes` columns, that one thread has in the epilogue.
   int thread_rows = 0;  // That one thread has sums of.
   int spare_registers = 0;
 };

@@ -87,24 +87,55 @@ bool covers_groups(const Loop& loop, const Instruction& total, const ImageNorm& 
                                {norm.images, chunks, norm.channels});
 }
 
+// What the run's first step stores: a row for each pixel.
+struct Images {
+  StoredMatrix matrix;
+  Expr rows, channels;
+};
+
+std::optional<Images> images_of_epilogue(const Step& step, int slot) {
+  const bool is_one_matrix =
+      step.op == Op::conv ? step.window.groups == 1 : step.op == Op::matmul && step.shape[0] == 1;
+  if (!is_one_matrix || step.prologue()) return std::nullopt;
+  const Loop& epilogue = step.loops[0];
+  const std::optional<StoredMatrix> matrix = stored_matrix(epilogue, slot);
+  if (!matrix) return std::nullopt;
+  return Images{*matrix, epilogue.outer[0].extent, epilogue.outer[1].extent};
+}
+
+// A pointwise loop has one flat dimension, so the channels are taken from how far apart the terms
+// of a chunk lie.
+std::optional<Images> images_of_loop(const Step& step, const Instruction& x, Expr term) {
+  if (step.loops.size() != 1 || !step.loops[0].inner.empty() || !term.atom()) return std::nullopt;
+  Loop loop = step.loops[0];
+  const Expr channels = substitute(x.expr, {{term, 1}}).hint() - x.expr.hint();
+  if (channels.hint() <= 0 || !loop.outer[0].variable.atom()) return std::nullopt;
+  const std::optional<Expr> rows = exact_quotient(loop.outer[0].extent, channels);
+  if (!rows) return std::nullopt;
+  const Index at = axes_of({*rows, channels});
+  for (Instruction& each : loop.code)
+    each.expr = substitute(each.expr, {{loop.outer[0].variable, at[0] * channels + at[1]}});
+  loop.outer = {{at[0], *rows}, {at[1], channels}};
+  const std::optional<StoredMatrix> matrix = stored_matrix(loop, x.slot);
+  if (!matrix || matrix->pitch != channels) return std::nullopt;
+  return Images{*matrix, *rows, channels};
+}
+
 }  // namespace
 
 std::optional<ImageNorm> match_image_norm(std::span<const Step> parts) {
   if (parts.size() != ImageNorm::kSteps || !has_two_sums(parts[1]) || !has_two_sums(parts[2]))
     return std::nullopt;
-  const Step& product = parts[0];
-  const bool is_one_matrix = product.op == Op::conv
-                                 ? product.window.groups == 1
-                                 : product.op == Op::matmul && product.shape[0] == 1;
-  if (!is_one_matrix || product.prologue()) return std::nullopt;
-
-  const Loop &epilogue = product.loops[0], &first = parts[1].loops[0], &second = parts[2].loops[0];
+  const Step& source = parts[0];
+  const Loop &first = parts[1].loops[0], &second = parts[2].loops[0];
   const std::optional<Chunks> chunks = match_chunks(first);
   if (!chunks) return std::nullopt;
   const Instruction& x = first.code[chunks->x];
-  const std::optional<StoredMatrix> matrix = stored_matrix(epilogue, x.slot);
-  if (!matrix) return std::nullopt;
-  ImageNorm norm{.store = matrix->store, .channels = epilogue.outer[1].extent.hint()};
+  const std::optional<Images> stored = source.op == Op::map
+                                           ? images_of_loop(source, x, first.inner[0].variable)
+                                           : images_of_epilogue(source, x.slot);
+  if (!stored) return std::nullopt;
+  ImageNorm norm{.store = stored->matrix.store, .channels = stored->channels.hint()};
   const int total = match_groups(second, *chunks, norm);
   if (total == kNone) return std::nullopt;
 
@@ -113,10 +144,10 @@ std::optional<ImageNorm> match_image_norm(std::span<const Step> parts) {
     if (norm.channels % norm.group_size != 0) continue;
     const auto images = exact_quotient(second.outer[0].extent, norm.channels / norm.group_size);
     const auto count = exact_quotient(second.inner[0].extent, norm.group_size);
-    const auto pixels = images ? exact_quotient(epilogue.outer[0].extent, *images) : std::nullopt;
-    if (!count || !pixels || (product.op == Op::conv && *images != product.shape[0])) continue;
+    const auto pixels = images ? exact_quotient(stored->rows, *images) : std::nullopt;
+    if (!count || !pixels || (source.op == Op::conv && *images != source.shape[0])) continue;
     std::tie(norm.images, norm.pixels) = std::tie(*images, *pixels);
-    if (covers_images(first, x, *matrix, norm, *count) &&
+    if (covers_images(first, x, stored->matrix, norm, *count) &&
         covers_groups(second, second.code[total], norm, *count))
       return norm;
   }

@@ -61,7 +61,7 @@ class RunFinder {
     auto reduces = [](const Step& x) {
       return x.prologue() || (x.op == Op::map && !x.loops[0].inner.empty());
     };
-    if (steps.size() < 2 || !reduces(steps[has_epilogue(steps[0].op) ? 1 : 0])) return 0;
+    if (steps.size() < 2 || !(reduces(steps[0]) || reduces(steps[1]))) return 0;
     steps = steps.first(std::min<size_t>(steps.size(), steps[1].prologue() ? 2 : 3));
     const Step run = as_one_step(steps);
     if (const size_t length = offer_depthwise(run); length > 1) return length;
@@ -77,7 +77,8 @@ class RunFinder {
 
   // A kernel for the run does not write the images on either side of a matmul.
   size_t offer_depthwise(const Step& run) const {
-    if (run.parts[0].op == Op::conv) return 0;
+    const Step& step = run.parts[run.parts[0].op == Op::matmul ? 1 : 0];
+    if (step.op != Op::map || step.loops[0].inner.empty()) return 0;
     const std::optional<Depthwise> found = match_depthwise(run.parts);
     if (!found || (found->expands() && !is_private(run.slots[found->expanded_slot]))) return 0;
     const bool keeps_last =

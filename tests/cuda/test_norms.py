@@ -70,6 +70,22 @@ def test_statistics_from_each_kind_of_tile(dtype, x, w, size, pattern):
         assert_as_accurate(case, name)
 
 
+@pytest.mark.parametrize("source", ["concat", "upsampling"])
+def test_statistics_from_a_loop(source):
+    g = Case()
+    shape = [2, 128, 128, 24]
+    if source == "concat":
+        parts = [g.input("f16", [*shape[:3], n], around(100)) for n in (8, 16)]
+        y = g.cast(g.map("abs", g.node("concat", parts, "f16", shape, "axes=[3]")), "f16")
+    else:
+        x, z = (g.input("f32", [2, n, n, 24], torch.randn) for n in (64, 65))
+        x, z = g.view(x, shape, "i0, i1/2, i2/2, i3"), g.view(z, shape, "i0, (i1+1)/2, (i2+1)/2, i3")
+        y = g.cast(g.map("add", x, z), "f16")
+    g.output(y, group_norm(g, y, 6))
+    for name in norm_tactics(g, "share" * (source == "upsampling")):
+        assert_as_accurate(g, name)
+
+
 def with_outliers(shape):
     x = torch.randn(shape)
     x[:, 0, 0] = 3e4  # Each thread's first deviations are from a value like this.
@@ -107,7 +123,7 @@ def test_statistics_of_a_part_of_the_image_make_no_run():
 @pytest.mark.parametrize(
     ("problem", "pattern"),
     [
-        (("f16", 70, 96, 136, "layer kept"), r"x(48|96) pair .*and wgmma \d+x\d+ (pair|depth)"),
+        (("f16", 70, 96, 136, "layer kept"), r"x24 .*and wgmma 64x\d+ depth"),
         (("bf16", 41, 256, 72, "layer kept"), "swap .* and .* swap"),
         (("f16", 33, 512, 64, "rms gate"), "and .* split"),
         (("bf16", 300, 64, 128, "rms"), "teams|twins"),

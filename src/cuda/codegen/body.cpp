@@ -359,6 +359,15 @@ void Body::store(int i) {
   out_.line("{}update(&{}, {}, {});", start, target, stored, combiner(x.fn));
 }
 
+void Body::copy_stored(int store, std::string_view array) {
+  const int width = vectors_.varies_along(store)->width;
+  const std::string packed = name_of(store) + "_packed";
+  out_.line("EACH(l, {}) {}[l] = {};", width, array, value(loop_.code[store].in[0]));
+  out_.line("{} {};", pack_type(store), packed);
+  out_.line("{}.set({});", packed, array);
+  out_.line("EACH(l, {}) {}[l] = {}[l];", width, array, packed);
+}
+
 void Body::store_all(const std::string& condition) {
   std::vector<int> stores;
   for (int i = 0; i < loop_.code.size(); i++) {

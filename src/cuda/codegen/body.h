@@ -72,6 +72,8 @@ class Body {
   void fill(int i);
   // Writes this domain's stores, to be done where `condition` holds. It may be empty.
   void store_all(const std::string& condition);
+  // Puts the vector of a 16-bit store in an array of floats, rounded as it is in memory.
+  void copy_stored(int store, std::string_view array);
 
  private:
   void write(int i);

@@ -70,13 +70,8 @@ void write_tail(Source& out, int width, size_t loads_ahead) {
     out.line("const auto& {0} = factors.{0};", late.name_of(i));
   }
   late.store_all("");
-  if (const SideJob* job = out.task().side_job; job && job->watched != kNone) {
-    const Instruction& store = loop.code[job->watched];
-    out.line("EACH(l, {}) stored[l] = {};", width, late.value(store.in[0]));
-    out.line("Pack<{}, {}> packed;", store.dtype, width);
-    out.line("packed.set(stored);");
-    out.line("EACH(l, {}) stored[l] = packed[l];", width);
-  }
+  if (const SideJob* job = out.task().side_job; job && job->watched != kNone)
+    late.copy_stored(job->watched, "stored");
   out.line("}}");
   out.line("}};");
 }

@@ -5,7 +5,7 @@
 // The generator defines:
 //   RUN                         neighbouring channels that are in one group, and are counted as one
 //   SHARES                      warps or blocks that have different rows of a tile
-//   norm_images()
+//   norm_images(), entries()    of each image
 //   mean_at(), squares_at()     the table, by image, entry and run
 //   count_at()                  by image and entry
 #pragma once
@@ -23,17 +23,17 @@ struct Turn {
 #ifdef SIDE_JOB
 inline u32 Turn::entry(int share) const { return tile % in_image % takers * SHARES + share; }
 
-// Of one thread's 8 columns. Deviations are taken from the mean so far, as in Welford's method, so
+// Of one thread's TAIL_WIDTH columns. Deviations are taken from the mean so far, as in Welford's method, so
 // nothing cancels however far that is from zero.
 struct Moments {
-  static constexpr int kRuns = 8 / RUN;
+  static constexpr int kRuns = TAIL_WIDTH / RUN;
   float count = 0, mean[kRuns] = {};
   // The sums of the deviations from `mean` and of their squares.
   float excess[kRuns] = {}, squares[kRuns] = {};
 
   void add(const float* x) {
     EACH(l, kRuns) mean[l] = count == 0 ? x[l * RUN] : mean[l];
-    EACH(l, 8) {
+    EACH(l, TAIL_WIDTH) {
       const float deviation = x[l] - mean[l / RUN];
       excess[l / RUN] += deviation;
       squares[l / RUN] += deviation * deviation;
@@ -53,6 +53,14 @@ struct Moments {
     }
   }
 
+  void store(const Args& a, Index image, Index entry, Index column) const {
+    if (column == 0) *count_at(a, image, entry) = count;
+    EACH(l, kRuns) {
+      *mean_at(a, image, entry, column / RUN + l) = mean[l];
+      *squares_at(a, image, entry, column / RUN + l) = squares[l];
+    }
+  }
+
   // Joins the lanes that lie `Across` apart, stores the results, and starts anew. Lane 0 has the
   // columns from `first` on. Lanes after the last multiple of `Across` must have seen nothing.
   template <int Across>
@@ -60,14 +68,8 @@ struct Moments {
     const int lane = threadIdx.x % 32;
     UNROLL for (int step = Across; step < 32 / Across * Across; step *= 2)
         join(smaller(lane + step, 31));
-    const Index column = first + lane * 8;
-    if (lane < Across && column < columns(a)) {
-      if (column == 0) *count_at(a, image, entry) = count;
-      EACH(l, kRuns) {
-        *mean_at(a, image, entry, column / RUN + l) = mean[l];
-        *squares_at(a, image, entry, column / RUN + l) = squares[l];
-      }
-    }
+    const Index column = first + lane * TAIL_WIDTH;
+    if (lane < Across && column < columns(a)) store(a, image, entry, column);
     *this = {};
   }
 

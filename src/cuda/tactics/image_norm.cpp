@@ -1,7 +1,5 @@
 // The statistics of a group or instance norm from the epilogue before it. The epilogue fills a
 // table (kernels/moments.cuh), and the run's last loop reads that in the place of its chunks.
-#include "plan/image_norm.h"
-
 #include "cuda/codegen/contraction.h"
 #include "cuda/tactics/norms.h"
 
@@ -9,7 +7,9 @@ namespace kiln::cuda {
 namespace {
 
 // How many neighbouring channels a thread counts as one.
-int run_of(const ImageNorm& norm) { return static_cast<int>(std::gcd(norm.group_size, 8)); }
+int run_of(const ImageNorm& norm, const Tiling& tiling) {
+  return static_cast<int>(std::gcd(norm.group_size, tiling.lanes));
+}
 
 int64_t entries_of(const Tiling& tiling, int64_t images) {
   return std::min(tiling.tiles / images, tiling.takers) * tiling.shares;
@@ -17,9 +17,9 @@ int64_t entries_of(const Tiling& tiling, int64_t images) {
 
 // In scratch memory.
 struct Table {
-  Table(const ImageNorm& norm, Expr entries, bool entries_last, int slot)
-      : entries_last(entries_last) {
-    const Shape shape{norm.images, entries, norm.channels / run_of(norm)};
+  Table(const ImageNorm& norm, Expr entries, int run, bool entries_last, int slot)
+      : run(run), entries_last(entries_last) {
+    const Shape shape{norm.images, entries, norm.channels / run};
     const Shape strides = dense_strides(shape, entries_last ? Ints{0, 2, 1} : Ints{});
     means = {slot, DType::f32, shape, strides};
     squares = {slot, DType::f32, shape, strides, numel(shape)};
@@ -29,13 +29,14 @@ struct Table {
 
   Operand means, squares;  // [image, entry, run]
   Operand counts;          // [image, entry]
+  int run;
   bool entries_last;       // In memory. That is faster to read, and slower to write.
 };
 
 // The run's last loop, with its sums taken over the table. For a group's mean m, an entry of n
 // elements with the mean c adds its own squares and n (c - m)^2.
 Loop joining_loop(const Loop& original, const ImageNorm& norm, const Table& table) {
-  const int64_t runs = norm.group_size / run_of(norm);
+  const int64_t runs = norm.group_size / table.run;
   const Expr entries = table.counts.shape[1], length = entries * runs;
   LoopDraft loop(original.outer[0].extent);
   loop.inner = {{Expr::variable(2, length), length}};
@@ -78,8 +79,8 @@ class StatisticsTactic : public Composite {
     constexpr double kInstructions = 4.5;  // For each result.
     const Tactic& own = *carrier_.tactic;
     const int64_t images = sizes(norm.images), entries = entries_of(carrier_.tiling, images);
-    const int64_t values = images * entries * norm.channels / run_of(norm);
-    const int64_t most = 16L * task.architecture.multiprocessors * carrier_.tiling.shares;
+    const int64_t values = images * entries * norm.channels / run_of(norm, carrier_.tiling);
+    const int64_t most = 2048L * task.architecture.multiprocessors * carrier_.tiling.shares;
     entries_ = task.step.symbols().empty() ? Expr(entries)
                                            : Expr::symbol("table_entries", {1, most}, entries);
     entries_last_ = values <= kFewValues;
@@ -96,7 +97,7 @@ class StatisticsTactic : public Composite {
   }
 
   static int registers(const ImageNorm& norm, const Tiling& tiling) {
-    return tiling.column_sets * (1 + 2 * 8 / run_of(norm));
+    return tiling.column_sets * (1 + 2 * tiling.lanes / run_of(norm, tiling));
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
@@ -135,7 +136,7 @@ class StatisticsTactic : public Composite {
     return task_of(run.step.parts[0], run, job);
   }
   Table table(const Task& task) const {
-    return {norm_, entries_, entries_last_, task.scratch_slot()};
+    return {norm_, entries_, run_of(norm_, carrier_.tiling), entries_last_, task.scratch_slot()};
   }
   Sizes with_entries(const Task& task, Sizes sizes) const {
     const Tiling tiling = carrier_.tiling_at(first_task(task), sizes);
@@ -145,7 +146,8 @@ class StatisticsTactic : public Composite {
 
   SideJob side_job(const Task& task) const {
     auto write = [this, own = table(task)](Source& out) {
-      out.line("constexpr int RUN = {}, SHARES = {};", run_of(norm_), carrier_.tiling.shares);
+      out.line("constexpr int RUN = {}, SHARES = {};", own.run, carrier_.tiling.shares);
+      out.size_function("entries", entries_);
       out.size_function("norm_images", norm_.images);
       write_accessor(out, "mean_at", own.means, 3);
       write_accessor(out, "squares_at", own.squares, 3);
@@ -172,7 +174,9 @@ Tactics image_norm_tactics(const Task& task, const Sizes& sizes) {
   const std::optional<ImageNorm> norm = match_image_norm(task.step.parts);
   if (!norm || sizes(task.step.parts[0].work()) == 0) return {};
   Tactics tactics;
-  for (const Carrier& carrier : carriers_for(task_of(task.step.parts[0], task), sizes)) {
+  const Task first = task_of(task.step.parts[0], task);
+  for (const Carrier& carrier :
+       first.step.op == Op::map ? watched_loops(first, *norm, sizes) : carriers_for(first, sizes)) {
     if (StatisticsTactic::registers(*norm, carrier.tiling) > carrier.tiling.spare_registers ||
         carrier.tiling.tiles < sizes(norm->images))
       continue;

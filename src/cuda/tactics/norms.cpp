@@ -1,7 +1,6 @@
 #include "cuda/tactics/norms.h"
 
 #include "cuda/families.h"
-#include "cuda/shortlist.h"
 
 namespace kiln::cuda {
 
@@ -22,7 +21,7 @@ std::vector<Carrier> carriers_for(const Task& task, const Sizes& sizes) {
 double epilogue_time(const Task& task, const Sizes& sizes, double instructions) {
   constexpr int kLanes = 128;  // Of a multiprocessor.
   const Architecture& gpu = task.architecture;
-  return static_cast<double>(sizes(numel(task.step.shape))) * instructions /
+  return static_cast<double>(sizes(task.step.work())) * instructions /
          (kLanes * gpu.multiprocessors * gpu.rates.clock);
 }
 

@@ -3,7 +3,9 @@
 #pragma once
 
 #include "cuda/runs.h"
+#include "cuda/shortlist.h"
 #include "cuda/side_job.h"
+#include "plan/image_norm.h"
 
 namespace kiln::cuda {
 
@@ -26,8 +28,10 @@ struct Carrier {
 };
 // Best first.
 std::vector<Carrier> carriers_for(const Task& task, const Sizes& sizes);
+// For the pointwise loop that stores a norm's images.
+std::vector<Carrier> watched_loops(const Task& task, const ImageNorm& norm, const Sizes& sizes);
 
-// The microseconds that a kernel's epilogues take for so many more instructions on each result.
+// The microseconds that a step takes for so many more instructions on each result.
 double epilogue_time(const Task& task, const Sizes& sizes, double instructions);
 
 }  // namespace kiln::cuda

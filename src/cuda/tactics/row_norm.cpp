@@ -194,13 +194,14 @@ double time_of_side_jobs(const Task& task, const Problem& p, const Sizes& sizes)
 Tactics row_norm_tactics(const Task& task, const Sizes& sizes) {
   // A thread of a swapped tile has two rows of each fragment, and adds up sums for them all.
   constexpr int kMostRows = 18;
-  constexpr size_t kLikelyKernels = 10;
+  constexpr size_t kLikelyKernels = 8, kMostKernels = 48;
   const std::optional<RowNorm> norm = match_row_norm(task.step.parts);
   if (!norm || !task.architecture.has_wgmma || sizes(task.step.parts[0].work()) == 0) return {};
   const auto p = std::make_shared<const Problem>(task, *norm);
-  const std::vector<Carrier> firsts = carriers_for(task_of(p->first, task), sizes);
+  std::vector<Carrier> firsts = carriers_for(task_of(p->first, task), sizes);
   std::vector<Carrier> seconds = carriers_for(task_of(p->second, task), sizes);
   std::erase_if(seconds, [](const Carrier& x) { return x.tiling.thread_rows > kMostRows; });
+  for (auto* carriers : {&firsts, &seconds}) carriers->resize(count_of_best(*carriers, kMostKernels));
 
   // All pairs would be too many. These are the pairs of those that a tuner is likely to choose for
   // the single steps, and each other one with the best for the other step.
