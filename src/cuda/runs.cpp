@@ -62,7 +62,6 @@ Tactics like_the_choices(Tactics all, const std::function<const Tactic*(int part
     int likeness = 0;
     for (int part = 0; part < composite->reused.size(); part++) {
       const Tactic* own = composite->reused[part].get();
-      if (!own) continue;
       const Tactic* choice = choice_of(part);
       likeness += 2 * (own->code_name() == choice->code_name()) + (own->name == choice->name);
     }

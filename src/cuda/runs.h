@@ -7,7 +7,7 @@ namespace kiln::cuda {
 
 // A tactic for a run that is made of its steps' own tactics, with side jobs.
 struct Composite : Tactic {
-  Tactics reused;  // By part. Null for a part that it carries out in another way.
+  Tactics reused;  // For its first parts.
 };
 
 // Of the composite tactics, keeps the one that is most like what was chosen for the single steps.

@@ -12,13 +12,6 @@ bool is_plain_matmul(const Step& step) {
          !step.dequantizes() && !step.is_sparse();
 }
 
-bool touches(const Step& step, int slot) {
-  return contains(mapped(step.operands, std::mem_fn(&Operand::slot)), slot) ||
-         std::ranges::any_of(step.loops[0].code, [&](const Instruction& x) {
-           return (x.kind == load || x.kind == store) && x.slot == slot;
-         });
-}
-
 bool writes(const Step& step, const Operand& x) {
   return std::ranges::any_of(step.loops[0].code, [&](const Instruction& each) {
     return each.kind == store && each.slot == x.slot;
@@ -96,25 +89,25 @@ class Preparer {
   }
 
   Step run() {
-    if (norm_.scales_gamma()) scale_gamma();
+    if (norm_.scales_gamma()) find_limits();
     if (norm_.has_column_terms()) sum_columns();
     return std::move(step_);
   }
 
  private:
-  void scale_gamma() {
+  void find_limits() {
     // With a typical size of this, x gamma loses next to nothing to float16's subnormal numbers.
     constexpr double kLeastSize = 0x1p-13;
     begin(1);
-    const int gamma = read(norm_.gamma, k_, 0), size = apply(Fn::abs, {gamma});
-    const int largest = fold(Fn::max, size), divisor = apply(Fn::max, {largest, number(1e-30)});
+    const int size = apply(Fn::abs, {read(norm_.gamma, k_, 0)});
+    const int largest = fold(Fn::max, size), divisor = apply(Fn::max, {largest, number(1e-10)});
     // A mean of roots, which a few outliers do not sway.
     const int roots = fold(Fn::add, apply(Fn::sqrt, {apply(Fn::div, {size, divisor})}));
     const int root = apply(Fn::div, {roots, number(static_cast<double>(norm_.depth))});
     const int least = apply(Fn::div, {number(kLeastSize), apply(Fn::mul, {root, root})});
-    const int is_zero = add({.kind = map, .dtype = DType::b8, .fn = Fn::eq, .in = {largest, number(0)}});
+    const int is_zero =
+        add({.kind = map, .dtype = DType::b8, .fn = Fn::eq, .in = {largest, number(0)}});
     const RowNorm::Prepared at = norm_.prepared();
-    write(at.scaled_gamma + k_, apply(Fn::div, {gamma, divisor}));
     write(at.limits, divisor);
     write(at.limits + 1, apply(Fn::select, {is_zero, number(0), apply(Fn::mul, {least, least})}));
   }
@@ -144,8 +137,12 @@ class Preparer {
     code.push_back(std::move(x));
     return static_cast<int>(code.size()) - 1;
   }
-  int number(double value) { return add({.kind = constant, .value = Scalar(value).to(DType::f32)}); }
-  int apply(Fn fn, std::vector<int> in) { return add({.kind = map, .fn = fn, .in = std::move(in)}); }
+  int number(double value) {
+    return add({.kind = constant, .value = Scalar(value).to(DType::f32)});
+  }
+  int apply(Fn fn, std::vector<int> in) {
+    return add({.kind = map, .fn = fn, .in = std::move(in)});
+  }
   int fold(Fn fn, int x) { return add({.kind = reduce, .fn = fn, .in = {x}, .over = 0}); }
   int read(const Operand& x, Expr address, int domain) {
     const int buffer = second_.slots[x.slot].buffer;
@@ -170,52 +167,38 @@ class Preparer {
 }  // namespace
 
 RowNorm::Prepared RowNorm::prepared() const {
-  const int64_t scaled = scales_gamma() ? depth : 0, terms = has_column_terms() ? columns : 0;
-  return {.scaled_gamma = 0,
-          .limits = scaled + 2 * terms,
-          .gamma_products = scaled,
-          .bias = scaled + terms,
-          .size = scaled + 2 * terms + (scales_gamma() ? 2 : 0)};
+  const int64_t terms = has_column_terms() ? columns : 0;
+  return {.limits = 2 * terms,
+          .gamma_products = 0,
+          .bias = terms,
+          .size = 2 * terms + (scales_gamma() ? 2 : 0)};
 }
 
 std::optional<RowNorm> match_row_norm(std::span<const Step> parts) {
   const Step &first = parts.front(), &second = parts.back();
-  if (!is_plain_matmul(first) || !is_plain_matmul(second) || first.prologue() ||
-      parts.size() != (second.prologue() ? 2 : 3))
+  if (parts.size() != 2 || !is_plain_matmul(first) || !is_plain_matmul(second) ||
+      first.prologue() || !second.prologue())
     return std::nullopt;
-  if (!second.prologue() && (parts[1].op != Op::map || parts[1].loops.size() != 1))
-    return std::nullopt;
-  const Loop& loop = second.prologue() ? *second.prologue() : parts[1].loops[0];
+  const Loop& loop = *second.prologue();
   const LoopPattern code(loop);
   const Operand& rows = second.operand(Role::x);
-  if (loop.inner.size() != 1 || code.all(store).size() != 1 || !code.all(position).empty() ||
-      second.operand(Role::scale) || !second.shape[2].constant() ||
+  if (loop.inner.size() != 1 || second.operand(Role::scale) || !second.shape[2].constant() ||
       !second.operand(Role::w).has_aligned_rows() || !rows.has_aligned_rows())
     return std::nullopt;
 
   const Dimension &row = loop.outer[0], &k = loop.inner[0];
-  const Instruction& result = code[code.all(store)[0]];
-  const Shape shape{1, row.extent, k.extent};
-  if (!k.extent.constant() || k.extent % 32 != 0 || rows.shape != shape || first.shape != shape ||
-      result.slot != rows.slot || result.guard != kNone || result.fn != Fn::none ||
-      result.expr != rows.offset + row.variable * rows.strides[1] + k.variable)
-    return std::nullopt;
+  if (!k.extent.constant() || k.extent % 32 != 0 || first.shape != rows.shape) return std::nullopt;
 
   RowNorm norm{.depth = k.extent.hint(), .columns = second.shape[2].hint()};
-  const int x = NormMatcher(loop).match(result.in[0], norm);
+  const int x = NormMatcher(loop).match(loop.code.back().in[0], norm);
   if (x == kNone || code[x].dtype != rows.dtype) return std::nullopt;
   const std::optional<StoredMatrix> matrix = stored_matrix(first.loops[0], code[x].slot);
   if (!matrix || code[x].expr != matrix->address(row.variable, k.variable)) return std::nullopt;
   norm.store = matrix->store;
-  const Shape plain{row.extent, k.extent};
-  norm.x = {code[x].slot, rows.dtype, plain, {matrix->pitch, 1}, matrix->offset};
-  norm.result = {rows.slot, rows.dtype, plain, {rows.strides[1], 1}, rows.offset};
+  norm.x = {code[x].slot, rows.dtype, {row.extent, k.extent}, {matrix->pitch, 1}, matrix->offset};
 
-  // The second matmul reads the norm's operands as it runs, and cannot read its result.
-  Step rest = second;
-  rest.set_operand(Role::x, {});
-  if (touches(rest, rows.slot) || rows.slot == norm.x.slot || writes(second, norm.x))
-    return std::nullopt;
+  // The second matmul may read x and gamma until it ends.
+  if (writes(second, norm.x)) return std::nullopt;
   for (const Operand* vector : {&norm.gamma, &norm.beta})
     if (writes(first, *vector) || writes(second, *vector)) return std::nullopt;
   return norm;

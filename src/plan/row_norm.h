@@ -3,6 +3,7 @@
 //   ((x - mean) r gamma + beta) w + bias  =  r ((x gamma) w) - r mean (gamma w) + (beta w + bias)
 //
 // So the first can store x gamma and each row's sums, and the second can finish in its epilogue.
+// That pays only for a few rows. For more, it takes longer than the norm's own kernel.
 #pragma once
 
 #include "plan/plan.h"
@@ -13,15 +14,15 @@ struct RowNorm {
   // A vector of float32 that is computed from the weights, and where its parts begin. In a run it
   // has the last slot.
   struct Prepared {
-    // For float16, which x gamma could overflow or underflow: gamma over its largest size; that
-    // size; and the least mean square of a row for which x gamma keeps its bits.
-    Expr scaled_gamma, limits;
+    // For float16, which x gamma could overflow or underflow: the largest size of gamma, by which
+    // it is then divided, and the least mean square of a row for which x gamma keeps its bits.
+    Expr limits;
     Expr gamma_products, bias;  // For each column: gamma w, and beta w + bias.
     Expr size;
   };
 
   int store = kNone;    // In the first matmul's epilogue: that of x.
-  Operand x, result;    // [rows, depth]
+  Operand x;            // [rows, depth]
   Operand gamma, beta;  // Either may be empty.
   bool centres = false;
   Scalar epsilon;
@@ -33,9 +34,7 @@ struct RowNorm {
   Prepared prepared() const;
 };
 
-// `parts` share their slots. They are the first matmul, the norm and the second, or the norm is the
-// second's prologue. If steps after the run need the norm's result too, the planner gives the
-// norm's step an operand in the role `result`.
+// `parts` share their slots. They are the two matmuls, and the norm is the second's prologue.
 std::optional<RowNorm> match_row_norm(std::span<const Step> parts);
 
 // A step that writes `norm.prepared()` to the buffer `to`. `second` is the last of those parts.

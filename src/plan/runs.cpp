@@ -4,6 +4,7 @@
 #include "plan/image_norm.h"
 #include "plan/planner.h"
 #include "plan/row_norm.h"
+#include "plan/summing_loop.h"
 
 namespace kiln {
 
@@ -48,7 +49,8 @@ Step as_one_step(std::span<const Step> steps) {
 namespace planning {
 namespace {
 
-// Each `offer` gives how many of the first `steps` form a run of its kind, or 0.
+// Each `offer` gives how many of the first `steps` form a run of its kind, or 0. `run` has them as
+// its parts.
 class RunFinder {
  public:
   RunFinder(Plan& plan, bool live_weights)
@@ -66,7 +68,8 @@ class RunFinder {
     const Step run = as_one_step(steps);
     if (const size_t length = offer_depthwise(run); length > 1) return length;
     if (const size_t length = offer_image_norm(run, steps)) return length;
-    return offer_row_norm(run, steps);
+    if (const size_t length = offer_row_norm(run, steps)) return length;
+    return match_summing_loop(run.parts) ? 2 : 0;
   }
 
  private:
@@ -109,13 +112,6 @@ class RunFinder {
       plan_.buffers.push_back({Storage::prepared, DType::f32, norm->prepared().size});
       plan_.prepare.push_back(std::move(step));
       steps.back().slots.push_back({buffer, true});
-    }
-    const Access& result = run.slots[norm->result.slot];
-    if (steps.size() == 3 && !is_private(result)) {
-      Operand wanted = norm->result;
-      const auto slot = std::ranges::find(steps[1].slots, result.buffer, &Access::buffer);
-      wanted.slot = static_cast<int>(slot - steps[1].slots.begin());
-      steps[1].set_operand(Role::result, wanted);
     }
     return steps.size();
   }

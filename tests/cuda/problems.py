@@ -284,7 +284,9 @@ def group_norm(g, y, size):
     index = ", ".join([*axes, f"i{last}*{size} + i{last + 1}"])
     groups = g.view(y, [*rest, channels // size, size], index)
     n = normalized(g, groups, [*range(1, last), last + 1])
-    return g.cast(g.view(n, y.shape, ", ".join([*axes, f"i{last}/{size}", f"i{last}%{size}"])), y.dtype)
+    return g.cast(
+        g.view(n, y.shape, ", ".join([*axes, f"i{last}/{size}", f"i{last}%{size}"])), y.dtype
+    )
 
 
 def normed_image(dtype, x, w, size, residual=None, g=None):
@@ -298,11 +300,11 @@ def normed_image(dtype, x, w, size, residual=None, g=None):
     return g.output(group_norm(g, y, size))
 
 
-def normed_rows(dtype, m, k, n, form="layer", residual=torch.randn, gamma=around(1, 0.3), g=None):
+def normed_rows(dtype, m, k, n, form="layer", residual=torch.randn, gamma=1.0, g=None):
     """A matmul with a residual, a norm and a matmul.
 
-    `form` is "layer" or "rms". It may go on with " plain" for a norm without weights, " gate" for a
-    gate at the end, or " kept" to add the norm's result to a third matmul's, as BERT does.
+    `form` is "layer" or "rms". It may go on with " plain" for a norm without weights, or " gate"
+    for a gate at the end. `gamma` is the typical size of the norm's weight.
     """
     g = g or Case()
     y = g.matmul(g.input(dtype, [1, m, 64]), g.weight(dtype, [1, k, 64], among([0] * 15 + [1])))
@@ -310,12 +312,8 @@ def normed_rows(dtype, m, k, n, form="layer", residual=torch.randn, gamma=around
     y = normalized(g, x, [2], centres="layer" in form)
     vector = lambda fill: g.spread(g.weight(dtype, [1, 1, k], fill), y.shape)
     if "plain" not in form:
-        y = g.map("mul", y, vector(gamma))
+        y = g.map("mul", y, vector(around(gamma, gamma / 3)))
         y = g.map("add", y, vector(torch.randn)) if "layer" in form else y
     y = g.cast(y, dtype)
     z = g.matmul(y, g.weight(dtype, [1, n, k], around(0, k**-0.5)), affine=int("layer" in form))
-    g.output(g.gate(z) if "gate" in form else z)
-    if "kept" in form:
-        nothing = g.matmul(z, g.weight(dtype, [1, k, n], torch.zeros))
-        g.output(g.cast(g.map("add", nothing, y), dtype))
-    return g
+    return g.output(g.gate(z) if "gate" in form else z)

@@ -217,3 +217,14 @@ def test_forms_of_a_large_loop(form):
     g = Case()
     x = g.input("f64", [68096, 32])
     check_forms(g.output(g.map("sub", x, g.spread(g.reduce("max", x, [1]), x.shape))), form, 1)
+
+
+@pytest.mark.parametrize("reduces", [False, True])
+def test_heads_share_the_loads_of_a_table(reduces):
+    g = Case()
+    shape = [8, 4099, 64]
+    x = g.permute(g.input("f16", [4099, 8, 64]), [1, 0, 2])
+    if reduces:
+        x = g.map("sub", x, g.spread(g.reduce("max", x, [2]), shape))
+    g.output(g.cast(g.map("mul", x, g.view(g.input("f32", shape[1:]), shape, "i1, i2")), "f16"))
+    check_forms(g, "share loads", 1)

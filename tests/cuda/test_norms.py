@@ -6,9 +6,20 @@ import re
 
 import pytest
 import torch
-from ir_cases import DEVICE, HAS_GPU, IS_HOPPER, Case, on_gpu, proposed_tactics, variants
-from problems import around, group_norm, normed_image, normed_rows
+from ir_cases import (
+    DEVICE,
+    HAS_GPU,
+    IS_HOPPER,
+    Case,
+    Value,
+    below,
+    on_gpu,
+    proposed_tactics,
+    variants,
+)
+from problems import around, group_norm, normalized, normed_image, normed_rows
 
+import torch_kiln
 from torch_kiln import _core
 
 __test__ = HAS_GPU and IS_HOPPER
@@ -79,7 +90,10 @@ def test_statistics_from_a_loop(source):
         y = g.cast(g.map("abs", g.node("concat", parts, "f16", shape, "axes=[3]")), "f16")
     else:
         x, z = (g.input("f32", [2, n, n, 24], torch.randn) for n in (64, 65))
-        x, z = g.view(x, shape, "i0, i1/2, i2/2, i3"), g.view(z, shape, "i0, (i1+1)/2, (i2+1)/2, i3")
+        x, z = (
+            g.view(x, shape, "i0, i1/2, i2/2, i3"),
+            g.view(z, shape, "i0, (i1+1)/2, (i2+1)/2, i3"),
+        )
         y = g.cast(g.map("add", x, z), "f16")
     g.output(y, group_norm(g, y, 6))
     for name in norm_tactics(g, "share" * (source == "upsampling")):
@@ -117,24 +131,31 @@ def test_statistics_of_a_part_of_the_image_make_no_run():
     g = Case()
     y = g.conv(g.input("f16", [1, 50, 47, 16]), g.weight("f16", [16, 3, 3, 16]), padding=1)
     part = g.view(y, [1, 49, 47, 16], "i0, i1, i2, i3")
-    assert not any(x.startswith("norm") for x in proposed_tactics(g.output(y, group_norm(g, part, 4))))
+    assert not any(
+        x.startswith("norm") for x in proposed_tactics(g.output(y, group_norm(g, part, 4)))
+    )
 
 
 @pytest.mark.parametrize(
     ("problem", "pattern"),
     [
-        (("f16", 70, 96, 136, "layer kept"), r"x24 .*and wgmma 64x\d+ depth"),
-        (("bf16", 41, 256, 72, "layer kept"), "swap .* and .* swap"),
-        (("f16", 33, 512, 64, "rms gate"), "and .* split"),
-        (("bf16", 300, 64, 128, "rms"), "teams|twins"),
+        (("f16", 13, 96, 136, "layer"), r"x24 .*and wgmma 64x\d+ depth"),
+        (("bf16", 11, 256, 72, "layer"), "swap .* and .* swap"),
+        (("f16", 5, 512, 64, "rms gate"), "and .* split"),
         (("f16", 3, 64, 64, "layer plain"), ""),
     ],
     ids=str,
 )
 def test_a_norm_between_each_kind_of_tile(problem, pattern):
-    case = normed_rows(*problem, residual=hard_rows)
-    for name in norm_tactics(case, pattern):
-        assert_as_accurate(case, name)
+    for residual in torch.randn, hard_rows:
+        case = normed_rows(*problem, residual=residual)
+        for name in norm_tactics(case, pattern):
+            assert_as_accurate(case, name)
+
+
+def test_a_norm_between_matmuls_with_dynamic_rows():
+    case = normed_rows("bf16", "m", 64, 1032, "layer", g=Case(m=(1, 9, 16)))
+    assert_as_accurate(case, "norm", {"m": 9}, {"m": 1}, {"m": 16})
 
 
 def hard_rows(shape):
@@ -146,28 +167,44 @@ def hard_rows(shape):
     return x
 
 
-@pytest.mark.parametrize("form", ["layer kept", "rms"])
-@pytest.mark.parametrize("size", [0.001, 30])
-def test_rows_that_float16_barely_holds(form, size):
-    def rows(shape):
-        x = hard_rows(shape)
-        x[0, 0], x[0, 1], x[0, 2] = 0, 3, x[0, 2] * 1e-5
-        x[0, 20, 7], x[0, 21, 8] = math.nan, math.inf
-        x[0, 30:40] *= 1e4
-        return x
+def with_one(value):
+    """In each row, at a place of its own."""
+    return lambda shape: torch.randn(shape).scatter(-1, torch.arange(16).view(1, 16, 1) * 5, value)
 
-    case = normed_rows("f16", 64, 64, 64, form, rows, around(size, size / 3))
+
+# One row that x gamma does not serve has its warp compute all again, so each kind is tried alone.
+ROWS = {
+    "zeros": torch.zeros,
+    "constant": around(3, 0),
+    "off centre": around(1.2),
+    "far off centre": around(1000),
+    "tiny": around(0, 1e-5),
+    "huge": around(0, 1e4),
+    "outliers": with_one(6e4),
+    "infinite": with_one(math.inf),
+    "not a number": with_one(math.nan),
+}
+
+
+@pytest.mark.parametrize("form", ["layer", "rms"])
+@pytest.mark.parametrize("gamma", [0.001, 30])
+def test_rows_that_float16_barely_holds(form, gamma):
+    case = normed_rows("f16", 16, 96, 64, form, gamma=gamma)
     case.weights[0].zero_()  # As above, eager's operand is then exact.
-    assert_as_accurate(case, "norm")
+    for fill in ROWS.values():
+        case.inputs[1] = "f16", [1, 16, 96], fill
+        case.answers.clear()
+        assert_as_accurate(case, "norm")
 
 
-def test_a_norm_between_matmuls_with_dynamic_rows():
-    case = normed_rows("f16", "m", 64, 72, "layer kept", g=Case(m=(1, 40, 200)))
-    assert_as_accurate(case, "norm", {"m": 40}, {"m": 7}, {"m": 131})
+def test_infinite_weights_after_a_norm():
+    case = normed_rows("f16", 8, 64, 72)
+    case.weights[3][0, 5, 7], case.weights[3][0, 70, 0] = math.inf, -math.inf
+    case.check(exact=False, family="norm between")
 
 
 def test_a_norm_between_matmuls_follows_new_weights():
-    case = normed_rows("f16", 40, 64, 72)
+    case = normed_rows("f16", 8, 64, 72)
     engine = case.check(exact=False, family="norm")
     case.weights = [w.flip(-1) * 2 for w in case.weights]
     engine.load([w.to(DEVICE) for w in case.weights])
@@ -176,9 +213,11 @@ def test_a_norm_between_matmuls_follows_new_weights():
     torch.testing.assert_close(y.cpu(), expected[0], rtol=0.01, atol=0.02)
 
 
-@pytest.mark.parametrize(("dtype", "form", "fuses"), [("bf16", "rms", True), ("f16", "layer", False)])
+@pytest.mark.parametrize(
+    ("dtype", "form", "fuses"), [("bf16", "rms", True), ("f16", "layer", False)]
+)
 def test_live_weights_are_not_prepared_for_a_run(dtype, form, fuses):
-    case = normed_rows(dtype, 40, 64, 72, form)
+    case = normed_rows(dtype, 8, 64, 72, form)
     engine = case.engine(live_weights=True, tactics=["norm"])
     assert ("norm between" in engine.describe()) == fuses
     case.weights = [w.flip(-1) for w in case.weights]
@@ -187,8 +226,33 @@ def test_live_weights_are_not_prepared_for_a_run(dtype, form, fuses):
     torch.testing.assert_close(y.cpu(), expected[0], rtol=0.03, atol=0.05)
 
 
+def test_a_fault_in_the_second_matmul_is_reported():
+    case = normed_rows("bf16", 8, 64, 72, "rms")
+    name = case.tail.pop().split()[1]
+    z, at = Value(name, "bf16", [1, 8, 72]), case.input("i64", [1, 8, 72], below(5))
+    table = case.input("bf16", [5])
+    found = case.node("gather", [table, at], "bf16", z.shape, "index=[0] axes=[0]")
+    engine = case.output(case.cast(case.map("add", z, found), "bf16")).check(
+        exact=False, family="norm between"
+    )
+    inputs = [x.to(DEVICE) for x in case.arguments({})]
+    inputs[-2][0, 3, 3] = 5
+    with pytest.raises(_core.InputError, match="out of range"), torch_kiln.runtime.checked_calls():
+        engine(*inputs)
+
+
 def test_a_tuned_norm_is_remembered(tmp_path):
-    case = normed_rows("bf16", 40, 64, 72, "rms")
+    case = normed_rows("bf16", 8, 64, 72, "rms")
     options = {"exact": False, "optimization_level": 1, "cache_dir": str(tmp_path)}
     first, again = (case.check(**options) for _ in range(2))
     assert first.describe() == again.describe()
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [("f16", 41), ("bf16", 1)])
+def test_a_norm_adds_the_parts_of_long_sums(dtype, rows):
+    g = Case()
+    y = g.matmul(g.input(dtype, [1, rows, 2048]), g.weight(dtype, [1, 72, 2048]), affine=2)
+    x = g.cast(g.map("add", y, g.input(dtype, y.shape)), dtype)
+    g.output(g.cast(normalized(g, x, [2]), dtype), x)
+    for name in norm_tactics(g, "adds"):
+        assert_as_accurate(g, name)

@@ -182,8 +182,8 @@ def test_a_recurrence_keeps_its_weights_in_registers(arch, tactic, problem):
             "norm statistics from wgmma march 128x32 pair",
             lambda: normed_image("f16", [1, 64, 64, 64, 32], [32, 3, 3, 3, 32], 1),
         ),
-        ("norm between", lambda: normed_rows("f16", 128, 768, 3072, "layer kept")),
-        ("norm between", lambda: normed_rows("bf16", 4096, 2048, 4096, "rms gate")),
+        ("norm between", lambda: normed_rows("f16", 8, 768, 3072, "layer")),
+        ("norm between", lambda: normed_rows("bf16", 1, 2048, 16384, "rms gate")),
     ],
 )
 def test_the_side_jobs_of_norms_fit_in_registers(tactic, build):

@@ -247,3 +247,14 @@ def test_float32_keeps_infinities_and_the_largest_values(device):
     torch.testing.assert_close(
         built.compiled(*built.args), built.model(*built.args), equal_nan=True
     )
+
+
+def test_attention_writes_its_part_of_a_concat(device):
+    def joined(q, k, v, x, up, down):
+        heads = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return F.linear(torch.cat([heads, F.linear(x, up).relu()], 2), down)
+
+    weights = torch.randn(32, 32) / 4, torch.randn(32, 128) / 8
+    args = *torch.randn(3, 2, 3, 40, 32), torch.randn(2, 40, 32), *weights
+    steps = Built(joined, *args, device=device, dtype=torch.float16).agrees().plan()["steps"]
+    assert [step["title"].split()[0] for step in steps] == ["attention", "matmul", "matmul"]

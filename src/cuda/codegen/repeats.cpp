@@ -138,7 +138,7 @@ std::optional<Loop> repeated(const Loop& loop, int count) {
                 }));
 }
 
-std::optional<Loop> with_shared_loads(const Loop& loop, int doublings) {
+std::optional<Loop> with_shared_loads(const Loop& loop) {
   constexpr double kWorthwhile = 0.8;  // Of the bytes that are left.
   if (!can_be_copied(loop)) return std::nullopt;
   const ByDigits split(loop);
@@ -148,7 +148,8 @@ std::optional<Loop> with_shared_loads(const Loop& loop, int doublings) {
   std::optional<Loop> best;
   const std::set<int> slots = large_slots(split);
   double least = bytes_loaded(loop, slots);
-  for (int round = 0; round < doublings; round++) {
+  // Each round doubles the side that leaves the fewest bytes to load.
+  for (int round = 0; round < 2; round++) {
     const Shape before = sides;
     least *= 2 * (round == 0 ? kWorthwhile : 1);
     for (int d = 0; d < usable; d++) {

@@ -4,17 +4,15 @@
 #include "moments.cuh"
 
 struct SideJob : NoJob {
-  // A lane has this many sets of 8 columns.
-  static constexpr int kSets = SWAP ? kSlabs : kOwned / CHUNK;
-  Moments moments[kSets];
+  Moments moments[kColumnSets];
 
-  static constexpr int set_of(int chunk) { return SWAP ? chunk * CHUNK / kOwned : chunk % kSets; }
-
-  void watch(int chunk, int, const Sum* x) { moments[set_of(chunk)].add(x); }
+  void watch(const Args&, int chunk, int, Index, Index, const Sum* x) {
+    moments[column_set_of(chunk)].add(x);
+  }
 
   template <class Tile, class Place>
   void end_chunk(Tile&, const Place&, int chunk) {
-    moments[set_of(chunk)].settle();
+    moments[column_set_of(chunk)].settle();
   }
 
   // Successive tiles differ in their columns first, but those of a cluster that multicasts in rows.
@@ -33,10 +31,9 @@ struct SideJob : NoJob {
         (row < rows(a) && quotient(row, pixels) != image))
       moments[0].squares[0] = bit_cast<float>(~0u);
     if (!turn.leaves_image() || tile.rank >= OWNERS) return;
-    const Index entry = turn.entry(SWAP ? tile.rank : tile.warp % (4 * GROUPS));
-    EACH(l, kSets) {
-      const int first = SWAP ? tile.mma_row(l) : tile.mma_column(l);
-      moments[l].hand_in<kPiecesAcross>(a, image, entry, place.column + first);
+    const Index entry = turn.entry(tile.row_share());
+    EACH(l, kColumnSets) {
+      moments[l].hand_in<kPiecesAcross>(a, image, entry, place.column + tile.first_column(l));
     }
   }
 };

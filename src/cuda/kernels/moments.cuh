@@ -10,7 +10,7 @@
 //   count_at()                  by image and entry
 #pragma once
 
-// A tile among those that have the same columns. Each of `takers` takes every so manyth.
+// A tile among those that have the same columns. Each of n `takers` takes every nth.
 struct Turn {
   u32 tile, takers, in_image;
 
@@ -23,8 +23,8 @@ struct Turn {
 #ifdef SIDE_JOB
 inline u32 Turn::entry(int share) const { return tile % in_image % takers * SHARES + share; }
 
-// Of one thread's TAIL_WIDTH columns. Deviations are taken from the mean so far, as in Welford's method, so
-// nothing cancels however far that is from zero.
+// Of one thread's TAIL_WIDTH columns. Deviations are taken from the mean so far, as in Welford's
+// method, so nothing cancels however far that is from zero.
 struct Moments {
   static constexpr int kRuns = TAIL_WIDTH / RUN;
   float count = 0, mean[kRuns] = {};

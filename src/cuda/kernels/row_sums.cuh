@@ -1,15 +1,30 @@
-// The side job of the matmul before a layer or RMS norm. For each row and each part of its columns
-// that one warp has, it stores the sum of the results and the sum of their squares. row_factors.cuh
-// reads them, and notices where this form cancels.
+// The side job of the matmul before a layer or RMS norm. Beside its results x, it stores x gamma.
+// For each row and each part of its columns that one warp has, it also stores the sums of x and of
+// its squares. row_factors.cuh reads them, and notices where this form cancels.
 //
-// The generator defines PARTS, and sums_at() by part and row.
+// The generator defines PARTS, sums_at() by part and row, scaled_at() by row and column, and Gamma
+// and gamma_unit() as for that file.
 #pragma once
 
 struct SideJob : NoJob {
   static constexpr int kSpan = SWAP ? 16 : kOwned * 8;  // Columns of a part.
-  float sums[kRounds][2] = {};
+  Gamma gammas[kColumnSets];
+  float sums[kRounds][2] = {}, unit = 1;
 
-  void watch(int, int round, const Sum* x) {
+  template <class Tile, class Place>
+  void begin(Tile& tile, const Place& place) {
+    unit = gamma_unit(tile.a);
+    EACH(l, kColumnSets) {
+      const Index column = place.column + tile.first_column(l) + tile.lane % kPiecesAcross * 8;
+      gammas[l].load(tile.a, smaller(column, columns(tile.a) - 8));
+    }
+  }
+
+  void watch(const Args& a, int chunk, int round, Index row, Index column, const Sum* x) {
+    const float share = SCALES_GAMMA ? quick_reciprocal(unit) : 1;
+    float scaled[8];
+    EACH(l, 8) scaled[l] = x[l] * (gammas[column_set_of(chunk)](l) * share);
+    store<16>(scaled_at(a, row, column), scaled);
     EACH(l, 8) {
       sums[round][0] += x[l];
       sums[round][1] += x[l] * x[l];

@@ -1,9 +1,12 @@
-// What a tile of wgmma_tile.cuh does for another step of a run: see side_job.h on the host. If there
-// is such a job, the generator defines SIDE_JOB, a file whose struct SideJob hides some of these.
+// What a tile of wgmma_tile.cuh does for another step of a run: see side_job.h on the host. If
+// there is such a job, the generator defines SIDE_JOB, a file whose struct SideJob hides some of
+// these.
 #pragma once
 
 // All lanes of a warp call each of these together, except `watch`.
 struct NoJob {
+  static constexpr bool kStartsTile = false;  // Whether `begin` clears the tile's sums.
+
   // With the tile's scales and biases, and so perhaps before the dependency wait.
   template <class Tile, class Place>
   void fetch_constants(const Tile&, const Place&) {}
@@ -18,7 +21,8 @@ struct NoJob {
     EACH(l, 4) sums[l] = affine[l](sums[l]);
   }
   // The watched store has put these 8 values in memory.
-  void watch(int /*chunk*/, int /*round*/, const Sum*) {}
+  void watch(const Args&, int /*chunk*/, int /*round*/, Index /*row*/, Index /*column*/,
+             const Sum*) {}
   template <class Tile, class Place>
   void end_chunk(Tile&, const Place&, int /*chunk*/) {}
   // After the block's nth tile.

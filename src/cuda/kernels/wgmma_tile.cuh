@@ -35,6 +35,11 @@ constexpr int kPiecesAcross = kTileLayout.staged_columns() / Piece::kColumns;
 // A side job that watches the results needs each lane to have the same columns in all rounds.
 constexpr int kLanes = WATCHES ? 32 / kPiecesAcross * kPiecesAcross : 32;
 constexpr int kPieces = kStagedRows * kPiecesAcross, kRounds = ceil_div(kPieces, kLanes);
+// It then has this many sets of columns.
+constexpr int kColumnSets = SWAP ? kSlabs : kOwned / CHUNK;
+constexpr int column_set_of(int chunk) {
+  return SWAP ? chunk * CHUNK / kOwned : chunk % kColumnSets;
+}
 
 // For how many chunks the epilogue's operands fit in registers beside the accumulators.
 constexpr int kSpareRegisters = (kBorrowsRegisters ? 196
@@ -99,6 +104,9 @@ struct Tile {
   }
 
   void start() {
+    if (!SideJob::kStartsTile || rank >= OWNERS) clear();
+  }
+  void clear() {
     EACH(l, kAccumulators) sums[l / (kFragments * 4)][l % (kFragments * 4)] = 0;
     pin_all();
   }
@@ -145,6 +153,9 @@ struct Tile {
 
   static constexpr int slab_of(int chunk) { return chunk * CHUNK / kOwned; }
   int mma_column(int chunk) const { return (rank * kOwned + chunk * CHUNK % kOwned) * 8; }
+  int first_column(int set) const { return SWAP ? mma_row(set) : mma_column(set); }  // Of lane 0.
+  // The warp's number among all that store the same columns of a tile. See Tiling::shares.
+  int row_share() const { return SWAP ? rank : warp % (4 * GROUPS); }
 
   // Calls visit(piece, row, column, offset in the staged chunk) for this lane's pieces.
   template <class Place, class Visit>
@@ -233,7 +244,7 @@ struct Tile {
         pieces[chunk][round].finish(
             a, place.batch, row, column, x,
             kLanes % kPiecesAcross ? Piece::Columns(a, place.batch, column) : own,
-            [&](const Sum* stored) { job.watch(chunk, round, stored); });
+            [&](const Sum* stored) { job.watch(a, chunk, round, row, column, stored); });
       });
       job.end_chunk(*this, place, chunk);
     }

@@ -30,7 +30,7 @@ struct Table {
   Operand means, squares;  // [image, entry, run]
   Operand counts;          // [image, entry]
   int run;
-  bool entries_last;       // In memory. That is faster to read, and slower to write.
+  bool entries_last;  // In memory. That is faster to read, and slower to write.
 };
 
 // The run's last loop, with its sums taken over the table. For a group's mean m, an entry of n
@@ -113,8 +113,11 @@ class StatisticsTactic : public Composite {
 
   // No tile may have rows of two images.
   bool accepts(const Task& task, const Sizes& sizes) const override {
-    return carrier_.tactic->accepts(first_task(task), sizes) &&
-           (sizes(norm_.images) == 1 || sizes(norm_.pixels) % carrier_.tiling.rows_together == 0);
+    if (!carrier_.tactic->accepts(first_task(task), sizes)) return false;
+    const int64_t images = sizes(norm_.images);
+    const Tiling tiling = carrier_.tiling_at(first_task(task), sizes);
+    return images == 1 ||
+           (sizes(norm_.pixels) % tiling.rows_together == 0 && tiling.tiles % images == 0);
   }
 
   int64_t scratch_bytes(const Task& task, const Sizes& sizes) const override {

@@ -19,9 +19,9 @@ struct Style {
   int run = 1;      // Windows for each thread.
   int repeats = 1;  // Vectors of a pointwise loop for each thread, or rows for each team.
   bool transposes = false;
-  int doublings = 0;  // Of a thread's points, with those that share its loads.
+  bool shares_loads = false;
 
-  bool rewrites() const { return transposes || repeats > 1 || doublings > 0; }
+  bool rewrites() const { return transposes || repeats > 1 || shares_loads; }
 };
 
 struct Schedule {
@@ -105,9 +105,7 @@ bool is_better_narrow(const Task& task, const Loop& loop, const Sizes& sizes) {
 // The loop in the form that the style asks for, if it has one, and that form's name.
 std::pair<std::optional<Loop>, std::string> rewritten(const Loop& loop, Style style) {
   if (style.transposes) return {transposed(loop), " transposed"};
-  if (style.doublings)
-    return {with_shared_loads(loop, style.doublings),
-            fmt::format(" of {} that share loads", 1 << style.doublings)};
+  if (style.shares_loads) return {with_shared_loads(loop), " of 4 that share loads"};
   return {repeated(loop, style.repeats),
           fmt::format(" of {} {}", style.repeats, loop.inner.empty() ? "vectors" : "rows")};
 }
@@ -306,9 +304,7 @@ void add_tactics(const Task& task, const std::vector<Loop>& loops, const Sizes& 
     styles.emplace(styles.begin() + 2);
   }
   if (is_large && !has_windows && loops.size() == 1)
-    styles.insert(styles.begin(), {{.doublings = 2}, {.width = 4, .doublings = 2}, {.doublings = 1},
-                                   {.width = 4, .doublings = 1}, {.vectors = 1, .doublings = 2},
-                                   {.vectors = 2, .doublings = 2}, {.vectors = 1, .doublings = 1}});
+    styles.insert(styles.begin(), Style{.vectors = 1, .shares_loads = true});
   std::set<std::string> names;
   for (const Style& style : styles) {
     Schedule chosen = schedule(task, loops, sizes, style);

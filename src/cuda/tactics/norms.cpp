@@ -27,7 +27,8 @@ double epilogue_time(const Task& task, const Sizes& sizes, double instructions) 
 
 Tactics norm_tactics(const Task& task, const Sizes& sizes) {
   if (task.step.parts.empty()) return {};
-  return joined(image_norm_tactics(task, sizes), row_norm_tactics(task, sizes));
+  return joined(joined(image_norm_tactics(task, sizes), row_norm_tactics(task, sizes)),
+                summing_loop_tactics(task, sizes));
 }
 
 }  // namespace kiln::cuda

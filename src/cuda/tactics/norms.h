@@ -1,5 +1,5 @@
-// The family `norm`: tactics for runs in which the kernels of matmuls or convolutions do a norm's
-// work as side jobs.
+// The family `norm`: tactics for runs in which a norm and the steps beside it share out their work
+// in another way.
 #pragma once
 
 #include "cuda/runs.h"
@@ -11,6 +11,7 @@ namespace kiln::cuda {
 
 Tactics image_norm_tactics(const Task& task, const Sizes& sizes);
 Tactics row_norm_tactics(const Task& task, const Sizes& sizes);
+Tactics summing_loop_tactics(const Task& task, const Sizes& sizes);
 
 // The task of a step that shares the slots of `run`.
 inline Task task_of(const Step& step, const Task& run, const SideJob* job = nullptr) {

@@ -9,7 +9,7 @@
 namespace kiln::cuda {
 namespace {
 
-// The two matmuls as they are without the norm between them. Scratch memory holds x gamma, and then
+// The two matmuls without the norm between them. Scratch memory holds x gamma, and then
 // the sums of the rows.
 struct Problem {
   Problem(const Task& run, const RowNorm& norm)
@@ -18,12 +18,10 @@ struct Problem {
     auto prepared = [&](Expr offset, int64_t size) {
       return Operand{run.scratch_slot() - 1, DType::f32, {size}, {1}, offset};
     };
-    scaled_gamma = norm.scales_gamma() ? prepared(at.scaled_gamma, norm.depth) : norm.gamma;
     if (norm.scales_gamma()) limits = prepared(at.limits, 2);
-    copies = bool(run.step.parts[1].operand(Role::result));
 
     const Operand scaled{run.scratch_slot(), norm.x.dtype, first.shape, {0, norm.depth, 1}};
-    store_scaled(scaled);
+    plain_bias = second.operand(Role::bias);
     second.loops.resize(1);
     second.set_operand(Role::x, scaled);
     if (!norm.has_column_terms()) return;
@@ -41,56 +39,49 @@ struct Problem {
 
   RowNorm norm;
   Step first, second;
-  Operand scaled_gamma, limits;
-  bool copies;  // Whether the second matmul stores the norm's result.
-
- private:
-  void store_scaled(const Operand& to) {
-    LoopDraft loop(1);
-    static_cast<Loop&>(loop) = first.loops[0];
-    const Expr row = loop.outer[0].variable, column = loop.outer[1].variable;
-    int value = loop.code[norm.store].in[0];
-    if (scaled_gamma) {
-      const int gamma = loop.load(scaled_gamma, column);
-      value = loop.add({.kind = Instruction::map, .fn = Fn::mul, .in = {value, gamma}});
-    }
-    loop.store(to, row * norm.depth + column, value);
-    first.loops[0] = loop;
-  }
+  Operand limits, plain_bias;
 };
 
 // Defines a struct that loads 8 elements of a vector. All are `missing` if there is none.
-void write_vector(Source& out, std::string_view name, const Operand& x, double missing) {
+void write_vector(Source& out, std::string_view name, const Operand& x, const char* missing) {
   out.line("struct {} {{", name);
   if (x) {
     out.line("Pack<{}, 8> values;", x.dtype);
-    const std::string at =
-        fmt::format("{} + ({} + k)", out.pointer(x.slot, x.dtype), out.index(x.offset));
-    out.line("static void prefetch(const Args& a, Index k) {{ prefetch_to_l2({}); }}", at);
-    out.line("void load(const Args& a, Index k) {{ values.load<16>({}); }}", at);
+    out.line("void load(const Args& a, Index k) {{ values.load<16>({} + ({} + k)); }}",
+             out.pointer(x.slot, x.dtype), out.index(x.offset));
   } else {
-    out.line("static void prefetch(const Args&, Index) {{}}");
     out.line("void load(const Args&, Index) {{}}");
   }
-  out.line("float operator()(int l) const {{ return {}; }}",
-           x ? "values[l]" : literal(missing, DType::f32));
+  out.line("float operator()(int l) const {{ return {}; }}", x ? "values[l]" : missing);
   out.line("}};");
 }
 
-void write_factors(Source& out, const Problem& p) {
-  const RowNorm& norm = p.norm;
-  out.line("constexpr bool CENTRES = {}, COPIES = {}, SCALES_GAMMA = {};", norm.centres, p.copies,
-           norm.scales_gamma());
-  out.line("constexpr float EPSILON = {};", literal(norm.epsilon, DType::f32));
-  write_accessor(out, "x_at", norm.x, 2);
-  write_accessor(out, "w_at", p.second.operand(Role::w), 3);
-  write_accessor(out, "result_at", norm.result, 2);
-  write_vector(out, "Gamma", norm.gamma, 1);
-  write_vector(out, "Beta", norm.beta, 0);
-  write_vector(out, "ScaledGamma", p.scaled_gamma, 1);
+// What both kernels need.
+void write_shared(Source& out, const Problem& p, int64_t parts) {
+  out.line("constexpr int PARTS = {};", parts);
+  write_accessor(out, "sums_at", p.sums(parts), 2);
+  write_vector(out, "Gamma", p.norm.gamma, "1");
+  out.line("constexpr bool SCALES_GAMMA = {};", p.norm.scales_gamma());
   if (p.limits) write_accessor(out, "limit_at", p.limits, 1);
   out.line("inline float gamma_unit(const Args& a) {{ return {}; }}",
            p.limits ? "*limit_at(a, 0)" : "1");
+}
+
+void write_first(Source& out, const Problem& p) {
+  const Operand& x = p.second.operand(Role::x);
+  write_accessor(out, "scaled_at", {x.slot, x.dtype, p.norm.x.shape, {p.norm.depth, 1}}, 2);
+}
+
+void write_second(Source& out, const Problem& p) {
+  const RowNorm& norm = p.norm;
+  out.line("constexpr bool CENTRES = {};", norm.centres);
+  out.line("constexpr float EPSILON = {};", literal(norm.epsilon, DType::f32));
+  write_accessor(out, "x_at", norm.x, 2);
+  write_accessor(out, "w_at", p.second.operand(Role::w), 3);
+  write_vector(out, "Beta", norm.beta, "0");
+  if (p.plain_bias) write_accessor(out, "plain_bias_at", p.plain_bias, 1);
+  out.line("inline float plain_bias(const Args& a, Index column) {{ return {}; }}",
+           p.plain_bias ? "*plain_bias_at(a, column)" : "0");
   out.line("inline float least_mean_square(const Args& a) {{ return {}; }}",
            p.limits ? "*limit_at(a, 1)" : "0");
 }
@@ -99,19 +90,23 @@ int64_t parts_of(const Problem& p, const Carrier& first) {
   return ceil_div(p.norm.depth, first.tiling.span);
 }
 
+// That the side jobs hold: sums and gamma in the first, and rows' factors in the second.
+int registers_of_first(const Carrier& first) { return 8 + 4 * first.tiling.column_sets; }
+constexpr int kSecondRegisters = 12;
+
 class BetweenTactic : public Composite {
  public:
   BetweenTactic(const Task& task, std::shared_ptr<const Problem> problem, const Carrier& first,
                 const Carrier& second, double side_jobs)
-      : p_(std::move(problem)), parts_(parts_of(*p_, first)) {
+      : p_(std::move(problem)),
+        parts_(parts_of(*p_, first)),
+        first_registers_(registers_of_first(first)) {
     family = "norm";
     code = fmt::format("norm between {} and {}", first.tactic->code_name(),
                        second.tactic->code_name());
     name = code + first.settings() + second.settings();
-    parts_served = static_cast<int>(task.step.parts.size());
-    reused.resize(parts_served);
-    reused.front() = first.tactic;
-    reused.back() = second.tactic;
+    parts_served = 2;
+    reused = {first.tactic, second.tactic};
     // A warp adds up the parts of its rows before it multiplies.
     constexpr double kCyclesForEachLoad = 4;
     const auto loads = static_cast<double>(parts_ * second.tiling.thread_rows) / 4;
@@ -139,8 +134,7 @@ class BetweenTactic : public Composite {
                                const Sizes& sizes) const override {
     std::vector<Launch> later =
         second().launches(task_of(p_->second, task), kernels.subspan(1), sizes);
-    for (Launch& launch : later)
-      launch.control.fault_code = fault_code(parts_served - 1) - fault_code(0);
+    for (Launch& launch : later) launch.control.fault_code = fault_code(1) - fault_code(0);
     return joined(first().launches(task_of(p_->first, task), kernels, sizes), later);
   }
 
@@ -148,25 +142,24 @@ class BetweenTactic : public Composite {
   const Tactic& first() const { return *reused.front(); }
   const Tactic& second() const { return *reused.back(); }
 
-  void write_sums(Source& out) const {
-    out.line("constexpr int PARTS = {};", parts_);
-    write_accessor(out, "sums_at", p_->sums(parts_), 2);
-  }
   SideJob sums_job() const {
-    return {.file = "row_sums.cuh",
-            .watched = p_->norm.store,
-            .registers = 8,
-            .write = [this](Source& out) { write_sums(out); }};
+    auto write = [this](Source& out) {
+      write_shared(out, *p_, parts_);
+      write_first(out, *p_);
+    };
+    return {"row_sums.cuh", p_->norm.store, false, first_registers_, write};
   }
   SideJob factors_job() const {
-    return {.file = "row_factors.cuh", .registers = 16, .write = [this](Source& out) {
-              write_sums(out);
-              write_factors(out, *p_);
-            }};
+    auto write = [this](Source& out) {
+      write_shared(out, *p_, parts_);
+      write_second(out, *p_);
+    };
+    return {"row_factors.cuh", kNone, false, kSecondRegisters, write};
   }
 
   std::shared_ptr<const Problem> p_;
   int64_t parts_;  // Of each row's sums.
+  int first_registers_;
 };
 
 // How many of these, from the first on, have the best `kernels` kernels.
@@ -183,25 +176,28 @@ size_t count_of_best(const std::vector<Carrier>& carriers, size_t kernels) {
 // What the side jobs add to both kernels, in microseconds.
 double time_of_side_jobs(const Task& task, const Problem& p, const Sizes& sizes) {
   constexpr double kFirstInstructions = 3, kSecondInstructions = 2;  // For each result.
-  const double copied = p.copies ? 4 * static_cast<double>(sizes(numel(p.norm.x.shape))) : 0;
   return epilogue_time(task_of(p.first, task), sizes, kFirstInstructions) +
-         epilogue_time(task_of(p.second, task), sizes, kSecondInstructions) +
-         copied / task.architecture.rates.loops_bandwidth;
+         epilogue_time(task_of(p.second, task), sizes, kSecondInstructions);
 }
 
 }  // namespace
 
 Tactics row_norm_tactics(const Task& task, const Sizes& sizes) {
   // A thread of a swapped tile has two rows of each fragment, and adds up sums for them all.
-  constexpr int kMostRows = 18;
+  constexpr int kMostRows = 4;
   constexpr size_t kLikelyKernels = 8, kMostKernels = 48;
   const std::optional<RowNorm> norm = match_row_norm(task.step.parts);
   if (!norm || !task.architecture.has_wgmma || sizes(task.step.parts[0].work()) == 0) return {};
   const auto p = std::make_shared<const Problem>(task, *norm);
   std::vector<Carrier> firsts = carriers_for(task_of(p->first, task), sizes);
   std::vector<Carrier> seconds = carriers_for(task_of(p->second, task), sizes);
-  std::erase_if(seconds, [](const Carrier& x) { return x.tiling.thread_rows > kMostRows; });
-  for (auto* carriers : {&firsts, &seconds}) carriers->resize(count_of_best(*carriers, kMostKernels));
+  std::erase_if(seconds, [](const Carrier& x) {
+    return x.tiling.thread_rows > kMostRows || x.tiling.spare_registers < kSecondRegisters;
+  });
+  std::erase_if(firsts,
+                [](const Carrier& x) { return x.tiling.spare_registers < registers_of_first(x); });
+  for (auto* carriers : {&firsts, &seconds})
+    carriers->resize(count_of_best(*carriers, kMostKernels));
 
   // All pairs would be too many. These are the pairs of those that a tuner is likely to choose for
   // the single steps, and each other one with the best for the other step.

@@ -1,4 +1,5 @@
-// The tactics of kernels/watched_loop.cuh, for a norm that follows a concat, an upsampling or a sum.
+// The tactics of kernels/watched_loop.cuh, for a norm that follows a concat, an upsampling or a
+// sum.
 #include "cuda/codegen/body.h"
 #include "cuda/codegen/repeats.h"
 #include "cuda/tactics/norms.h"
@@ -6,7 +7,8 @@
 namespace kiln::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+// More threads measured a quarter slower on a loop that upsamples.
+constexpr int kThreads = 256, kResident = 2;
 
 // The loop over [image][point][channel], if each point stores only that channel of that image.
 std::optional<Loop> by_channels(Loop loop, const ImageNorm& norm, const Instruction& store,
@@ -30,13 +32,13 @@ std::optional<Loop> by_channels(Loop loop, const ImageNorm& norm, const Instruct
 
 class WatchedLoop : public Tactic, public TakesSideJobs {
  public:
-  WatchedLoop(Loop loop, int slot, int width, int resident, std::string_view form)
-      : loop_(std::move(loop)), slot_(slot), width_(width), resident_(resident) {
-    name = fmt::format("loops 1x{}{}, {} resident", width, form, resident);
+  WatchedLoop(Loop loop, int slot, int width, std::string_view form)
+      : loop_(std::move(loop)), slot_(slot), width_(width) {
+    name = fmt::format("loops 1x{}{}", width, form);
   }
 
   std::optional<Tiling> tiling(const Task& task, const Sizes& sizes) const override {
-    const int64_t threads = int64_t{kThreads} * resident_ * task.architecture.multiprocessors;
+    const int64_t threads = int64_t{kThreads} * kResident * task.architecture.multiprocessors;
     return Tiling{.tiles = sizes(images() * points()),
                   .takers = std::max<int64_t>(threads / sizes(images() * vectors()), 1),
                   .shares = 1,
@@ -46,7 +48,7 @@ class WatchedLoop : public Tactic, public TakesSideJobs {
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
     Source out(task, wide);
     out.line("#define SIDE_JOB");
-    out.line("constexpr int TAIL_WIDTH = {}, RESIDENT = {};", width_, resident_);
+    out.line("constexpr int TAIL_WIDTH = {}, RESIDENT = {};", width_, kResident);
     out.size_function("columns", loop_.outer[2].extent);
     out.size_function("points", points());
     task.side_job->write(out);
@@ -54,7 +56,8 @@ class WatchedLoop : public Tactic, public TakesSideJobs {
     const VectorLoop vectors(loop_, {1, 1, width_});
     Body body(out, vectors);
     out.line("template <class Watch>");
-    out.line("void at_point(const Args& a, Index image, Index point, Index vector, Watch watch) {{");
+    out.line(
+        "void at_point(const Args& a, Index image, Index point, Index vector, Watch watch) {{");
     for (int k = 0; const char* number : {"image", "point", "vector"})
       body.enter(vectors.axes[k++], number);
     body.store_all("");
@@ -65,7 +68,9 @@ class WatchedLoop : public Tactic, public TakesSideJobs {
       out.line("watch(stored);");
     }
     out.line("}}");
-    return {out.finish("functions.cuh", "watched_loop.cuh", kThreads)};
+    Kernel kernel = out.finish("functions.cuh", "watched_loop.cuh", kThreads);
+    kernel.prefers_l1 = true;
+    return {kernel};
   }
 
   std::vector<Launch> launches(const Task& task, std::span<const Kernel> kernels,
@@ -80,7 +85,7 @@ class WatchedLoop : public Tactic, public TakesSideJobs {
   Expr vectors() const { return loop_.outer[2].extent / width_; }
 
   Loop loop_;
-  int slot_, width_, resident_;
+  int slot_, width_;
 };
 
 }  // namespace
@@ -90,23 +95,25 @@ std::vector<Carrier> watched_loops(const Task& task, const ImageNorm& norm, cons
   const Instruction& store = original.code[norm.store];
   const Expr offset = store.expr - original.outer[0].variable;
   const double estimate = best_tactics(propose_tactics(task, sizes), 1)[0]->estimate;
-  // A thread stores before it loads again, so each turn needs many loads.
-  const std::pair<std::optional<Loop>, const char*> forms[] = {
-      {with_shared_loads(original, 2), " of 4 that share loads"},
-      {repeated(original, 4), " of 4 vectors"},
-      {original, ""}};
-  std::vector<Carrier> carriers;
-  for (const auto& [form, name] : forms) {
-    const std::optional<Loop> loop = form ? by_channels(*form, norm, store, offset) : std::nullopt;
+  // A thread stores before it loads again, so each turn needs many loads. A form with fewer may be
+  // slower than the plain loop, and is left for the tuner to find.
+  constexpr double kDoubt = 1.6;
+  struct Form {
+    std::optional<Loop> loop;
+    int width;
+    const char* name;
+    double slowness;
+  };
+  for (const Form& form :
+       {Form{with_shared_loads(original), 4, " of 4 that share loads", 1},
+        Form{repeated(original, 4), 8, " of 4 vectors", kDoubt}, Form{original, 8, "", kDoubt}}) {
+    const auto loop = form.loop ? by_channels(*form.loop, norm, store, offset) : std::nullopt;
     if (!loop) continue;
-    for (auto [width, resident] : {std::pair{4, 4}, {8, 2}, {4, 3}, {8, 3}, {4, 2}}) {
-      const auto tactic = std::make_shared<WatchedLoop>(*loop, store.slot, width, resident, name);
-      tactic->estimate = estimate + kTieBreak * static_cast<double>(carriers.size());
-      carriers.push_back({tactic, *tactic->tiling(task, sizes)});
-    }
-    break;
+    const auto tactic = std::make_shared<WatchedLoop>(*loop, store.slot, form.width, form.name);
+    tactic->estimate = estimate * form.slowness;
+    return {{tactic, *tactic->tiling(task, sizes)}};
   }
-  return carriers;
+  return {};
 }
 
 }  // namespace kiln::cuda

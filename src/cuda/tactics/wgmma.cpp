@@ -44,7 +44,8 @@ class WgmmaTactic : public Tactic, public TakesSideJobs {
     out.line("constexpr int DEPTH = {}, SLICE_BYTES = {}, KEPT_STEPS = {};", v_.depth,
              p.slice_bytes(), v_.kept_steps);
     out.line("constexpr bool RAGGED = {}, ROWS_FIRST = {}, X_BATCHED = {}, W_BATCHED = {};",
-             p.ragged, v_.rows_first && !keeps_columns(task), p.batch_stride(p.x) != 0, p.batch_stride(p.w) != 0);
+             p.ragged, v_.rows_first && !keeps_columns(task), p.batch_stride(p.x) != 0,
+             p.batch_stride(p.w) != 0);
     out.size_function("steps", ceil_div(p.slices, Expr(v_.split * v_.depth)));
     out.line("constexpr bool PROMOTES = {}, SPARSE = {};", promotes(task.step), v_.sparse);
     if (v_.sparse) write_sparse_wgmma(out, p.operand, v_.mma_columns());

@@ -231,7 +231,9 @@ def image_norm(p, *_):
     image = [height, p.one_of(least // height + p.size(40), 64 * (least // height // 64 + 1))]
     taps = [p.one_of(1, 3) if height > 1 else 1, p.one_of(1, 3, 3)]
     x = p.input(dtype, [p.one_of(1, 2, p.varying(3)), *image, depth])
-    y = p.conv(x, p.weight(dtype, [channels, *taps, depth]), 1, tuple(k // 2 for k in taps), affine=1)
+    y = p.conv(
+        x, p.weight(dtype, [channels, *taps, depth]), 1, tuple(k // 2 for k in taps), affine=1
+    )
     y.shape[1:3] = image
     if p.chance(0.5):
         y = p.cast(p.map("add", y, p.input(dtype, y.shape)), dtype)
@@ -241,9 +243,18 @@ def image_norm(p, *_):
 def row_norm(p, *_):
     """A run of steps: a layer or RMS norm between two matmuls."""
     p.is_exact = False
-    form = p.one_of("layer", "rms") + p.one_of("", "", " plain", " gate", " kept")
-    sizes = p.varying(200), p.size(400, 32), p.size(200, 16)
+    form = p.one_of("layer", "rms") + p.one_of("", "", " plain", " gate")
+    sizes = p.varying(15), p.size(400, 32), p.size(200, 16)
     normed_rows(p.one_of("f16", "bf16"), *sizes, form, around(p.one_of(0, 0, 1, 8)), g=p)
+
+
+def long_sums(p, *_):
+    """A run of steps: a matmul with a long sum, and a loop over its rows."""
+    dtype, depth = p.one_of("f16", "bf16"), p.one_of(2048, 2304, 3072)
+    x, w = p.input(dtype, [1, p.varying(70), depth]), p.weight(dtype, [1, p.size(100, 8), depth])
+    y = p.matmul(x, w, p.one_of(0, 1, 2))
+    p.output(p.map("sub", y, p.spread(p.reduce("max", y, [2]), y.shape)))
+    p.is_exact = False
 
 
 def quantized_weights(p, *_):
@@ -383,6 +394,7 @@ KINDS = {
     "inverted_residual": (inverted_residual, 4),
     "image_norm": (image_norm, 3),
     "row_norm": (row_norm, 3),
+    "long_sums": (long_sums, 1),
     "quantized_weights": (quantized_weights, 12),
     "eight_bit": (eight_bit, 6),
     "sparse": (sparse, 3),
