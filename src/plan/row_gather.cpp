@@ -79,15 +79,18 @@ void offer_row_gathers(std::vector<Step>& steps, std::span<const Buffer> buffers
   auto is_alone = [&](auto step) {
     return !step->overtakes && (step + 1 == steps.end() || !step[1].overtakes);
   };
+  auto is_in_run = [&](auto step) {
+    return step->joins || (step + 1 != steps.end() && step[1].joins);
+  };
   for (auto matmul = steps.begin(); matmul != steps.end(); ++matmul) {
-    if (matmul->op != Op::grouped_matmul || !is_alone(matmul)) continue;
+    if (matmul->op != Op::grouped_matmul || !is_alone(matmul) || is_in_run(matmul)) continue;
     const Operand& x = matmul->operand(Role::x);
     const int buffer = matmul->slots[x.slot].buffer;
     const auto gather =
         std::find_if(steps.begin(), matmul, [&](const Step& s) { return writes(s, buffer); });
     // A kernel for the run does not write x.
     if (gather == matmul || buffers[buffer].storage != Storage::arena || users[buffer] != 2 ||
-        gather->joins || !can_pass(*gather, {gather + 1, matmul + 1}))
+        is_in_run(gather) || !can_pass(*gather, {gather + 1, matmul + 1}))
       continue;
     if (!is_alone(gather) && numel(x.shape).hint() < kLeastToLeaveAWave) continue;
     const Step run = as_one_step(std::vector{*gather, *matmul});

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "epilogue.cuh"
+#include "moments.cuh"
 #include "smem.h"
 
 constexpr int kWarps = THREADS / 32, kLines = kWarps * SLABS / ACROSS;
@@ -163,7 +164,7 @@ struct Warp {
     }
   }
 
-  void finish(const Args& a, const Place& place, Index column, int slab) {
+  void finish(const Args& a, const Place& place, Index column, int slab, Moments& moments) {
     if constexpr (DIRECT) return finish_directly(a, place, column, slab);
     constexpr int kPieces = TILE_N / 8;
     char* const staged = shared.staged[warp];
@@ -185,8 +186,10 @@ struct Warp {
       packed.load<16>(staged + i * kStagedPitch + at * sizeof(Result));
       float values[8];
       EACH(l, 8) values[l] = packed[l];
-      piece.finish(a, 0, row, column + at, values);
+      piece.finish(a, 0, row, column + at, values, {a, 0, column + at},
+                   [&](const Sum* stored) { moments.add(stored); });
     }
+    moments.settle();
   }
 };
 
@@ -201,6 +204,7 @@ KERNEL(RESIDENT) {
   fetch_constants(a, shared, column);
   if (kIsEarly) a.control.wait();
 
+  Moments moments;  // Only for the side job of a norm.
   Incoming incoming;
   incoming.load(a, Place(a, blockIdx.x / across));
   wait_for_copies<0>();
@@ -214,7 +218,10 @@ KERNEL(RESIDENT) {
 #pragma unroll 3
     for (int step = 0; step < kSteps - 1; step++) warp.multiply<false>(step);
     warp.multiply<true>(kSteps - 1);
-    EACH(l, SLABS) warp.finish(a, Place(a, tile), column, l);
+    EACH(l, SLABS) warp.finish(a, Place(a, tile), column, l, moments);
+    const Turn turn{u32(tile), blocks, u32(Place::in_image(a))};
+    if (WATCHES && turn.leaves_image())
+      moments.hand_in<TILE_N / 8>(a, turn.image(), turn.entry(warp.warp), column);
   }
   a.control.finish();
 }

@@ -37,14 +37,21 @@ constexpr int kChunks = ceil_div(kSlabs * kOwned, CHUNK);
 constexpr int fragments_in(int chunk) { return smaller(CHUNK, kSlabs * kOwned - chunk * CHUNK); }
 constexpr int kStagedRows = kTileLayout.staged_rows(), kPitch = kTileLayout.pitch();
 constexpr int kPiecesAcross = kTileLayout.staged_columns() / Piece::kColumns;
-constexpr int kPieces = kStagedRows * kPiecesAcross, kStagers = 32 * STAGING_WARPS;
-constexpr int kRounds = ceil_div(kPieces, kStagers);
+// A side job that watches the results needs each lane to have the same columns in all rounds.
+constexpr int kStagers = WATCHES ? 32 / kPiecesAcross * kPiecesAcross : 32 * STAGING_WARPS;
+constexpr int kPieces = kStagedRows * kPiecesAcross, kRounds = ceil_div(kPieces, kStagers);
+static_assert(!WATCHES || (STAGING_WARPS == 1 && kOwned % CHUNK == 0));
+// It then has this many sets of columns.
+constexpr int kColumnSets = SWAP ? kSlabs : kOwned / CHUNK;
+constexpr int column_set_of(int chunk) {
+  return SWAP ? chunk * CHUNK / kOwned : chunk % kColumnSets;
+}
 
 // For how many chunks the epilogue's operands fit in registers beside the accumulators.
 constexpr int kSpareRegisters = (kBorrowsRegisters ? 196
                                  : THREADS == 160  ? 160
                                                    : 64) -
-                                kAccumulators;
+                                kAccumulators - JOB_REGISTERS;
 constexpr int kChunksAhead =
     smaller(kChunks, larger(kSpareRegisters, 0) / ceil_div(int(kRounds * sizeof(Piece)), 4));
 
@@ -55,6 +62,8 @@ constexpr int kBarriersStart = kTileLayout.barriers_start();
 static_assert(sizeof(Affine) == 8);
 constexpr bool kHasPeers = SPLIT * MULTICAST > 1;
 static_assert(SPLIT == 1 || kSlabs * TEAMS == 1);
+
+#include "side_job.cuh"
 
 // One warp's share of each tile. A `Place` has the tile's `batch` and first `column`, and gives the
 // result's row for each of the tile's with `row_of`, or one past the last if there is none.
@@ -67,6 +76,7 @@ struct Tile {
   Piece pieces[kChunks][kRounds];
   Affine affine[kAffines], next_affine[kAffines];
   int parity = 0;
+  SideJob job;
 
   int first_mma_row(int slab) const { return (warp / 4 % GROUPS * kSlabs + slab) * 64; }
   int mma_row(int slab) const { return first_mma_row(slab) + warp % 4 * 16; }
@@ -83,6 +93,7 @@ struct Tile {
   // Loads a tile's scales and biases. It comes one tile before the `take_affine` that uses them.
   template <class Place>
   void fetch_affine(const Place& place) {
+    job.fetch_constants(*this, place);
     if constexpr (kHasAffine)
       EACH(l, kAffines) {
         const int column =
@@ -105,6 +116,9 @@ struct Tile {
   }
 
   void start() {
+    if (!SideJob::kStartsTile || rank >= OWNERS) clear();
+  }
+  void clear() {
     EACH(l, kAccumulators) sums[l / (kFragments * 4)][l % (kFragments * 4)] = 0;
     pin_all();
   }
@@ -151,16 +165,20 @@ struct Tile {
 
   static constexpr int slab_of(int chunk) { return chunk * CHUNK / kOwned; }
   int mma_column(int chunk) const { return (rank * kOwned + chunk * CHUNK % kOwned) * 8; }
+  int first_column(int set) const { return SWAP ? mma_row(set) : mma_column(set); }  // Of lane 0.
+  // The warp's number among all that store the same columns of a tile. See Tiling::shares.
+  int row_share() const { return SWAP ? rank : warp % (4 * GROUPS); }
 
   // Calls visit(piece, row, column, offset in the staged chunk) for this lane's pieces.
   template <class Place, class Visit>
   void each_piece(const Place& place, int chunk, Visit visit) {
     const int down = staged_mma_row(slab_of(chunk)), across = mma_column(chunk);
     EACH(l, kRounds) {
-      const int i = l * kStagers + threadIdx.x % kStagers, row = i / kPiecesAcross,
+      const int i = l * kStagers + threadIdx.x % (32 * STAGING_WARPS), row = i / kPiecesAcross,
                 column = i % kPiecesAcross * Piece::kColumns;
+      const bool is_stager = kStagers >= 32 || lane < kStagers;
       const bool is_filled = fragments_in(chunk) == CHUNK || column < fragments_in(chunk) * 8;
-      if ((kPieces % kStagers == 0 || i < kPieces) && is_filled)
+      if (is_stager && (kPieces % kStagers == 0 || i < kPieces) && is_filled)
         visit(l, place.row_of((SWAP ? across : down) + row),
               place.column + (SWAP ? down : across) + column,
               row * kPitch + column * int(sizeof(Result)));
@@ -176,21 +194,24 @@ struct Tile {
 
   template <class Place>
   void load_ahead(const Place& place) {
-    if (rank < OWNERS)
-      EACH(l, kChunksAhead) load(place, l);
+    if (rank >= OWNERS) return;
+    EACH(l, kChunksAhead) load(place, l);
+    job.begin(*this, place);
   }
 
   // This lane's sums of a chunk's ith fragment, with their scales and biases.
   void scaled_sums(int chunk, int i, Sum (&v)[4]) const {
-    const int slab = slab_of(chunk);
-    EACH(l, 4) v[l] = sums[slab][(chunk * CHUNK % kOwned + i) * 4 + l];
+    const int slab = slab_of(chunk), fragment = chunk * CHUNK % kOwned + i;
+    Affine own[4] = {};
+    EACH(l, 4) v[l] = sums[slab][fragment * 4 + l];
     if constexpr (kSharesAffine) {
       Pack<Sum, 4> two;
       two.load<16>(shared_affine() + mma_column(chunk) + i * 8 + lane % 4 * 2);
-      EACH(l, 4) v[l] = Affine{two[l % 2 * 2], two[l % 2 * 2 + 1]}(v[l]);
+      EACH(l, 4) own[l] = {two[l % 2 * 2], two[l % 2 * 2 + 1]};
     } else if constexpr (kHasAffine) {
-      EACH(l, 4) v[l] = affine[slab * 2 + l / 2](v[l]);
+      EACH(l, 4) own[l] = affine[slab * 2 + l / 2];
     }
+    job.apply(slab, fragment, own, v);
   }
 
   // Rounds a chunk to the result's type, and lays it out by rows.
@@ -220,6 +241,7 @@ struct Tile {
   template <class Place>
   void finish(const Place& place) {
     if (rank >= OWNERS) return;
+    job.review(*this, place);
     char* const staged = memory + kPartialBytes + warp / STAGING_WARPS * kStagedRows * kPitch;
     UNROLL for (int chunk = 0; chunk < kChunks; chunk++) {
       if (chunk + kChunksAhead < kChunks) load(place, chunk + kChunksAhead);
@@ -239,8 +261,10 @@ struct Tile {
         EACH(l, Piece::kColumns) x[l] = packs[round][l];
         pieces[chunk][round].finish(
             a, place.batch, row, column, x,
-            32 % kPiecesAcross ? Piece::Columns(a, place.batch, column) : own);
+            kStagers % kPiecesAcross ? Piece::Columns(a, place.batch, column) : own,
+            [&](const Sum* stored) { job.watch(a, chunk, round, row, column, stored); });
       });
+      job.end_chunk(*this, place, chunk);
     }
   }
 };

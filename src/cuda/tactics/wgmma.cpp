@@ -21,11 +21,11 @@ struct Variant : WgmmaBlock {
 
 // Of a run that gathers rows, the matmul. Otherwise the task itself.
 Task own_part(const Task& task) {
-  const Step& step = task.step.parts.empty() ? task.step : task.step.parts.back();
-  return {step, task.roles, task.architecture, task.library_dirs};
+  if (task.step.parts.empty()) return task;
+  return {task.step.parts.back(), task.roles, task.architecture, task.library_dirs};
 }
 
-class WgmmaTactic : public Tactic {
+class WgmmaTactic : public Tactic, public TakesSideJobs {
  public:
   WgmmaTactic(const std::shared_ptr<const Problem>& problem, const Variant& v)
       : p_(problem), v_(v) {
@@ -53,7 +53,8 @@ class WgmmaTactic : public Tactic {
     out.line("constexpr int DEPTH = {}, SLICE_BYTES = {}, KEPT_STEPS = {};", v_.depth,
              p.slice_bytes(), v_.kept_steps);
     out.line("constexpr bool RAGGED = {}, ROWS_FIRST = {}, X_BATCHED = {}, W_BATCHED = {};",
-             p.ragged, v_.rows_first, p.batch_stride(p.x) != 0, p.batch_stride(p.w) != 0);
+             p.ragged, v_.rows_first && !keeps_columns(task), p.batch_stride(p.x) != 0,
+             p.batch_stride(p.w) != 0);
     out.size_function("steps", ceil_div(p.slices, Expr(v_.split * v_.depth)));
     out.line("constexpr bool PROMOTES = {}, SPARSE = {};", promotes(task.step), v_.sparse);
     if (v_.sparse) write_sparse_wgmma(out, p.operand, v_.mma_columns());
@@ -68,7 +69,8 @@ class WgmmaTactic : public Tactic {
     out.line("#define GATHERS {}", p.gather.has_value());
     out.line(R"(#define SCHEDULE "{}_tiles.cuh")", is_grouped(task.step) ? "listed" : "grid");
     // A block that keeps its weights must keep its columns, and so has them all in one band.
-    out.size_function("band", v_.kept_steps ? ceil_div(p.columns, Expr(v_.columns))
+    const bool has_one_band = v_.kept_steps || keeps_columns(task);
+    out.size_function("band", has_one_band ? ceil_div(p.columns, Expr(v_.columns))
                                             : band_of(p, v_, v_.rows_first, task.architecture));
     write_last_wave(out, v_);
     const Kernel kernel = v_.finish(out, file, v_.operands().bytes(kMaxStages), v_.sparse ? 3 : 2);
@@ -81,6 +83,13 @@ class WgmmaTactic : public Tactic {
   }
 
   bool accepts(const Task&, const Sizes& sizes) const override { return p_->fits(sizes); }
+
+  std::optional<Tiling> tiling(const Task& task, const Sizes& sizes) const override {
+    if (v_.splits_floats || v_.defers) return std::nullopt;
+    Tiling own = v_.tiling(task, sizes, p_->flow(v_, sizes).tiles);
+    own.rows_together = v_.rows * v_.multicast;
+    return own;
+  }
 
   std::optional<double> estimate_at(const Task& task, const Sizes& sizes) const override {
     Flow flow = p_->flow(v_, sizes);
@@ -102,7 +111,7 @@ class WgmmaTactic : public Tactic {
       v.stages = std::min<int64_t>(v.stages, flow.steps);
     Launch launch = v.launch(task, kernels[0], sizes, tiles, v.operands().bytes(v.stages),
                              v.kept_steps ? ceil_div(sizes(p.columns), v.columns) : v.multicast);
-    launch.can_reverse = !is_grouped(task.step) && tiles > launch.blocks;
+    launch.can_reverse = !is_grouped(task.step) && !task.side_job && tiles > launch.blocks;
     const int slices = p.ragged ? 1 : v_.depth;
     if (p.convolves) {
       const auto c = mapped(p.corners(sizes), [](int64_t v) { return static_cast<int>(v); });
