@@ -34,8 +34,8 @@ std::vector<Expr> margins_of(Element e, bool wanted) {
 
 class Splitter {
  public:
-  Splitter(Builder& b, const Shape& shape, Band* band = nullptr)
-      : b_(b), shape_(shape), axes_(axes_of(shape)), band_(band) {}
+  Splitter(Builder& b, const Shape& shape, double hiding, Band* band = nullptr)
+      : b_(b), shape_(shape), axes_(axes_of(shape)), hiding_(hiding), band_(band) {}
 
   Mask run(Mask mask) {
     causal_ = mask.causal;
@@ -44,7 +44,7 @@ class Splitter {
     } else {
       add(whole(mask.rest));
     }
-    // Every query sees the first key, so a finite penalty hides as surely as an infinite one.
+    // Every query sees the first key, so such a penalty hides as surely as an infinite one.
     if (penalized_triangle_ && conditions_.empty() && addends_.empty()) return {nullptr, true};
     if (penalized_triangle_ || (!addends_.empty() && causal_ == mask.causal)) return mask;
     Value visible = combine(Fn::bit_and, conditions_);
@@ -125,7 +125,7 @@ class Splitter {
       const double penalty = constant_of(x->in[fill])->real();
       if (penalty == -INFINITY) {
         require(operand(e, 0), fill == 2);
-      } else if (penalty <= kLowestHalf && is_triangle(operand(e, 0), fill == 2)) {
+      } else if (penalty <= hiding_ && is_triangle(operand(e, 0), fill == 2)) {
         penalized_triangle_ = true;
       } else {
         continue;
@@ -138,6 +138,7 @@ class Splitter {
   Builder& b_;
   Shape shape_;
   Index axes_;
+  double hiding_;
   Band* band_;
   bool causal_ = false, penalized_triangle_ = false;
   Values conditions_, addends_;
@@ -146,12 +147,24 @@ class Splitter {
 
 }  // namespace
 
-Mask split_mask(Builder& b, Mask mask) {
-  return mask.rest ? Splitter(b, mask.rest->shape).run(mask) : mask;
+Mask split_mask(Builder& b, Mask mask, double hiding) {
+  return mask.rest ? Splitter(b, mask.rest->shape, hiding).run(mask) : mask;
 }
 
 Mask split_mask(Builder& b, Mask mask, Band& band) {
-  return Splitter(b, mask.rest->shape, &band).run(mask);
+  return Splitter(b, mask.rest->shape, -INFINITY, &band).run(mask);
+}
+
+double hiding_penalty(Value attention) {
+  const Expr head = attention->operand(Role::query)->shape[3];
+  double largest_score = attention->cap != 0 ? std::abs(attention->cap) : INFINITY;
+  if (attention->dtype == DType::f16) {
+    // The model's own scores were float16, so this is its lowest number.
+    if (attention->spelled) return kLowestHalf;
+    const double products = static_cast<double>(head.range().max) * kLowestHalf * kLowestHalf;
+    largest_score = std::min(largest_score, products * std::abs(attention->value.real()));
+  }
+  return std::clamp(-2 * largest_score - kNegligible, kLowestWide, kLowestHalf);
 }
 
 Extras extras_of(Value attention) {

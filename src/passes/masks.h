@@ -18,8 +18,8 @@ struct Band {
   bool operator==(const Band&) const = default;
 };
 
-// `mask` is a value of `b`.
-Mask split_mask(Builder& b, Mask mask);
+// `mask` is a value of `b`. A triangle of penalties that are at most `hiding` becomes `causal`.
+Mask split_mask(Builder& b, Mask mask, double hiding = -INFINITY);
 // The same for a b8 mask, but bounds on the key's position, such as a sliding window's, go into
 // `band` and are left out of the rest.
 Mask split_mask(Builder& b, Mask mask, Band& band);
@@ -43,5 +43,12 @@ Value masked(Builder& b, Value scores, Value mask, bool spelled);
 
 // Models hide a key with -inf, or with the lowest number of their dtype. This is the highest such.
 constexpr double kLowestHalf = -65504;
+// The same for bfloat16 and float32. Only scores on the brink of overflow can make up for it.
+constexpr double kLowestWide = -0x1p127;
+// A key whose score lies this far below another's has no weight in float32.
+constexpr double kNegligible = 128;
+
+// The highest penalty that hides a key from the attention op whatever its queries and keys are.
+double hiding_penalty(Value attention);
 
 }  // namespace kiln::passes

@@ -206,9 +206,11 @@ class Recognizer {
     auto fills_finitely = [](const Link& link) { return fill_of(link) > -INFINITY; };
     const double fill = *fill_of(m.links[k]);
     if (fill == -INFINITY) return std::ranges::none_of(std::span(m.links).first(k), fills_finitely);
-    // Under a triangle alone every query sees the first key, whose score lies far above the fill.
+    // Under a triangle alone every query sees the first key, whose score lies above the lowest
+    // number.
     auto masks = [](const Link& link) { return adds(link) || fill_of(link); };
-    return fill <= kLowestHalf && !parts.rest && std::ranges::count_if(m.links, masks) == 1;
+    const double lowest = m.rounds_to_half ? kLowestHalf : kLowestWide;
+    return fill <= lowest && !parts.rest && std::ranges::count_if(m.links, masks) == 1;
   }
 
   static std::optional<Effect> effect_of(Rewriter& r, const Match& m) {

@@ -70,7 +70,11 @@ Graph tighten_attention(const Graph& graph, const PassOptions&) {
     }
     Mask mask{given, old->causal};
     // Spelled attention got its mask in its final form when it was recognized.
-    if (!old->spelled && given && given->dtype != DType::i32) mask = split_mask(r, mask);
+    if (!old->spelled && given && given->dtype != DType::i32) {
+      Node scaled = *old;
+      scaled.value = scale;
+      mask = split_mask(r, mask, hiding_penalty(&scaled));
+    }
     Value result = r.attention(q, k, v, mask.rest, scale, mask.causal, rounding_of(*old));
     return r.reshape(with_extras(r, result, extras), old->shape);
   });

@@ -115,7 +115,6 @@ TRIANGLES = {
     "tril": lambda q: q.new_ones(L, L, dtype=torch.bool).tril(),
     "not_triu": lambda q: ~q.new_ones(L, L).triu(1).bool(),
     "additive": lambda q: q.new_full((L, L), -math.inf).triu(1),
-    "lowest": lambda q: torch.where(triangle(q), 0, torch.finfo(HALF).min).half(),
 }
 
 
@@ -123,6 +122,14 @@ TRIANGLES = {
 def test_a_triangle_becomes_causal(name, device):
     model = lambda q, k, v: F.scaled_dot_product_attention(q, k, v, TRIANGLES[name](q))
     built = Built(model, *qkv(), device=device, dtype=HALF).agrees()
+    assert only_attention(built) == (True, None)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_so_does_a_triangle_of_the_lowest_number(dtype, device):
+    mask = lambda q: torch.where(triangle(q), 0, torch.finfo(dtype).min).to(dtype)
+    model = lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask(q))
+    built = Built(model, *qkv(), device=device, dtype=dtype).agrees()
     assert only_attention(built) == (True, None)
 
 

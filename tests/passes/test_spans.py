@@ -126,9 +126,46 @@ def test_a_finite_penalty_hides_nothing_from_a_row_that_sees_only_such_keys(devi
         scores = (q @ k.mT * 0.25 + penalty[:, None, None]).masked_fill(key > query, -math.inf)
         return scores.softmax(-1) @ v
 
-    penalty = torch.where(torch.arange(L) < torch.tensor([[200], [0]]), -1e30, 0)
+    penalty = torch.where(torch.arange(L) < torch.tensor([[200], [0]]), -3e38, 0)
     built = Built(model, *qkv(), penalty, device=device, dtype=torch.bfloat16).agrees()
     assert spans_of(built)[[199, 200]].tolist() == [[0, L, 1], [200, L, 0]]
+
+
+def penalized(how, penalty):
+    """Causal attention that puts a finite penalty on the later keys."""
+
+    def model(q, k, v):
+        query, key = positions(q)
+        mask = torch.where(key <= query, 0, penalty).to(q.dtype)
+        if how == "sdpa":
+            return F.scaled_dot_product_attention(q, k, v, mask)
+        scores = q @ k.mT * 0.25
+        masked = scores + mask if how == "added" else scores.masked_fill(key > query, penalty)
+        return masked.softmax(-1) @ v
+
+    return model
+
+
+@pytest.mark.parametrize("length", [40, L])
+@pytest.mark.parametrize(
+    ("how", "dtype", "penalty", "size"),
+    [
+        ("sdpa", HALF, -65504.0, 200),
+        ("sdpa", torch.bfloat16, -1e9, 1e5),
+        ("added", torch.float32, -1e9, 1e5),
+        ("filled", torch.bfloat16, -1e30, 1e16),
+    ],
+    ids=str,
+)
+def test_scores_can_make_up_for_a_finite_penalty(how, dtype, penalty, size, length, device):
+    built = Built(penalized(how, penalty), *qkv(length), device=device, dtype=dtype).agrees()
+    if length == L:  # Ordinary scores cannot, so the later keys are skipped.
+        assert spans_of(built)[[0, 99]].tolist() == [[0, 1, 0], [0, 100, 0]]
+    # Every score lies below the penalty, except that of the last key.
+    q, k, v = qkv(length)
+    q[1], k[1], k[1, :, -1] = size, -size, size
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        built.agrees(q, k, v)
 
 
 def test_a_bias_for_each_head_is_not_searched(device):
