@@ -1,5 +1,6 @@
 #include "cuda/backend.h"
 
+#include "cuda/codegen/attention.h"
 #include "cuda/launcher.h"
 #include "cuda/tactics/recurrence_variants.h"
 #include "cuda/tuner.h"
@@ -11,7 +12,8 @@ PassOptions pass_options_for(const Architecture& architecture) {
   return {.fuses_attention =
               [=](DType dtype, int64_t head, int64_t value_head) {
                 return architecture.multiplies(dtype) &&
-                       has_attention_kernel(dtype, head, value_head);
+                       (has_attention_kernel(dtype, head, value_head) ||
+                        has_kernel_for_large_head(architecture, dtype, head));
               },
           .fuses_recurrence = [=](const Node& x) { return is_worth_fusing(x, architecture); },
           .multiplies_fp8 = architecture.multiplies(DType::e4m3),

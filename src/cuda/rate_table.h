@@ -129,24 +129,29 @@ KILN_RATE(march_handover, 250, "cycles")  // That the tensor cores idle, for 64 
 KILN_RATE(march_step, 350, "cycles")      // More until the same warpgroup multiplies again.
 
 // tactics/flash.cpp. A step's are for one warp.
-KILN_RATE(flash_launch, 1.2, "us")
-KILN_RATE(flash_softmax, 3.5, "cycles")  // For each key and slab of 16 rows.
-KILN_RATE(flash_fetch, 0.06, "cycles")   // For each element of a key.
-KILN_RATE(flash_float32, 7, "factor")    // Three TF32 products and their splitting, over one.
-KILN_RATE(flash_step, 60, "cycles")
-KILN_RATE(flash_block, 200, "cycles")
-KILN_RATE(flash_stalls, 1.6, "factor")        // A step's latency over its cycles of issue.
-KILN_RATE(flash_step_latency, 600, "cycles")  // The least that this can be.
-KILN_RATE(flash_block_latency, 800, "cycles")
-KILN_RATE(flash_join, 250, "cycles")
-KILN_RATE(flash_join_part, 12, "cycles")
-KILN_RATE(flash_join_cluster, 500, "cycles")
+KILN_RATE(flash_launch, 1, "us")
+KILN_RATE(flash_product, 0.074, "cycles")  // For each element of a key, and slab of 16 rows.
+KILN_RATE(flash_softmax, 1, "cycles")      // For each key and slab.
+KILN_RATE(flash_addition, 0.97, "cycles")  // More, unless tensor cores add up the weights.
+KILN_RATE(flash_load, 0.037, "cycles")     // For each element of a key, from shared memory.
+KILN_RATE(flash_fetch, 0.05, "cycles")     // The same, into shared memory.
+KILN_RATE(flash_float32, 6.7, "factor")    // Three TF32 products and their splitting, over one.
+KILN_RATE(flash_step, 100, "cycles")
+KILN_RATE(flash_block, 640, "cycles")
+KILN_RATE(flash_stalls, 1.56, "factor")        // A step's latency over its cycles of issue.
+KILN_RATE(flash_step_latency, 1140, "cycles")  // The least that this can be.
+KILN_RATE(flash_block_latency, 1500, "cycles")
+KILN_RATE(flash_join, 1000, "cycles")
+KILN_RATE(flash_join_part, 11, "cycles")
+KILN_RATE(flash_join_cluster, 280, "cycles")
+KILN_RATE(flash_join_kernel, 1600, "cycles")
 
 // tactics/wgmma_flash.cpp. A step's are for one warpgroup.
-KILN_RATE(wgmma_flash_launch, 1.2, "us")
-KILN_RATE(wgmma_flash_softmax, 4, "cycles")  // For each key. The products run beside it.
-KILN_RATE(wgmma_flash_key, 1.5, "cycles")    // More for each key.
-KILN_RATE(wgmma_flash_mask, 3, "cycles")     // And more, for a mask that differs by row.
+KILN_RATE(wgmma_flash_launch, 1.8, "us")
+KILN_RATE(wgmma_flash_softmax, 4, "cycles")     // For each key. The products run beside it.
+KILN_RATE(wgmma_flash_key, 1.1, "cycles")       // More for each key.
+KILN_RATE(wgmma_flash_addition, 0.4, "cycles")  // More, unless wgmma adds up the weights.
+KILN_RATE(wgmma_flash_mask, 3, "cycles")        // And more, for a mask that differs by row.
 KILN_RATE(wgmma_flash_step, 200, "cycles")
 KILN_RATE(wgmma_flash_block, 200, "cycles")
 KILN_RATE(wgmma_flash_stalls, 1.3, "factor")  // A step's latency over its cycles of issue.
@@ -154,13 +159,16 @@ KILN_RATE(wgmma_flash_step_latency, 100, "cycles")
 KILN_RATE(wgmma_flash_block_latency, 1800, "cycles")
 KILN_RATE(wgmma_flash_exposed, 0.7, "share")  // Of all that latency.
 
-// tactics/persistent_flash.cpp. A step's and a tile's are for one warpgroup.
+// tactics/persistent_flash.cpp. A key's and a tile's are for one warpgroup.
 KILN_RATE(persistent_flash_launch, 3, "us")
-KILN_RATE(persistent_flash_element, 0.067, "cycles")  // The products, for each element of a key.
-KILN_RATE(persistent_flash_key, 1.3, "cycles")        // More for each key.
-KILN_RATE(persistent_flash_softmax, 4.1, "cycles")    // For each key. The products run beside it.
-KILN_RATE(persistent_flash_latency, 8.4, "cycles")    // More, divided by the number of warpgroups.
-KILN_RATE(persistent_flash_step, 20, "cycles")
+KILN_RATE(persistent_flash_element, 0.06, "cycles")  // The products, for each element of a key.
+KILN_RATE(persistent_flash_key, 5.5, "cycles")      // More for each key, divided by the warpgroups.
+KILN_RATE(persistent_flash_softmax, 2, "cycles")    // For each key. The products run beside it.
+KILN_RATE(persistent_flash_latency, 12, "cycles")   // More, divided by the warpgroups.
+KILN_RATE(persistent_flash_swap, 6.5, "cycles")     // More, if two blocks share a head.
+KILN_RATE(persistent_flash_join, 4, "us")           // The kernel that joins the pieces of the tail.
+KILN_RATE(persistent_flash_partial, 0.4, "cycles")  // More, for each sum of a tile.
+KILN_RATE(persistent_flash_step, 150, "cycles")     // For all warpgroups together.
 KILN_RATE(persistent_flash_tile, 600, "cycles")
 // With multicast. It draws less power, which raises the clock under a lasting load.
 KILN_RATE(persistent_flash_twins, 0.98, "factor")

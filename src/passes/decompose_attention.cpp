@@ -6,6 +6,18 @@
 namespace kiln::passes {
 namespace {
 
+// Above this size of head, a kernel beats matmuls only for many queries, and for scores that would
+// take much memory.
+constexpr int64_t kLargeHead = 256, kLeastQueries = 64, kLeastScores = 2048 * 2048;
+
+bool is_faster_apart(Value x) {
+  const Shape &q = x->operand(Role::query)->shape, &k = x->operand(Role::key)->shape;
+  double most_scores = 1;
+  for (Expr size : {q[0], q[1], q[2], k[2]}) most_scores *= static_cast<double>(size.range().max);
+  return std::max(q[3].hint(), x->shape[3].hint()) > kLargeHead &&
+         (q[2].hint() < kLeastQueries || most_scores < kLeastScores);
+}
+
 Value decomposed(Builder& b, Value x) {
   Value q = x->operand(Role::query), k = x->operand(Role::key), v = x->operand(Role::value);
   const DType sum_type = compute_type(x->dtype);
@@ -80,8 +92,8 @@ Graph decompose_attention(const Graph& graph, const PassOptions& options) {
   return rewrite(graph, [&](Rewriter& r, Value old) -> Value {
     if (old->op != Op::attention || numel(old->shape) == 0) return nullptr;
     if (old->operand(Role::key)->shape[2] == 0) return r.constant(0, old->dtype, old->shape);
-    const bool fused =
-        is_fused(options, old->dtype, old->operand(Role::query)->shape[3], old->shape[3]);
+    const Expr head = old->operand(Role::query)->shape[3];
+    const bool fused = is_fused(options, old->dtype, head, old->shape[3]) && !is_faster_apart(old);
     return fused ? with_common_head(r, r.keep(old)) : decomposed(r, r.keep(old));
   });
 }

@@ -25,7 +25,7 @@ CHANGED = {
     "wgmma_latency": 2000,
     "wgmma_bandwidth": 2.2e6,
     "tiled_tensor_cores": 1500,
-    "flash_softmax": 5,
+    "flash_softmax": 1.5,
     "wgmma_flash_step": 120,
 }
 
@@ -61,12 +61,12 @@ def test_noise_and_a_disturbed_time_do_little_harm():
 
 
 def test_the_command_prints_rates_and_errors(tmp_path, capsys):
-    measured = made_up({"flash_launch": 2.4})
+    measured = made_up({"flash_launch": 2})
     measured.samples.append(Sample(FEW[0].name, 1, "thin of another release", 3))
     measured.save(tmp_path / "times.json")
     main(["fit", str(tmp_path / "times.json"), "--rates", "^flash_launch", "--prior", "0"])
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert ["flash_launch", "1.2", "2.4", "+100%", "us"] in rows
+    assert ["flash_launch", "1", "2", "+100%", "us"] in rows
     (flash,) = (row for row in rows if row[:1] == ["flash"] and len(row) == 4)
     assert flash[2] != "0.0%" and flash[3] == "0.0%"
     assert rows[1][:2] == ["1", "more"]

@@ -5,6 +5,7 @@ import torch
 from ir_cases import DEVICE, EMULATED, IS_HOPPER, Case, among, on_gpu, variants
 from problems import (
     attend,
+    attention,
     conv,
     depth_major,
     eight_bit,
@@ -71,6 +72,14 @@ CASES = {
         lambda: attend("f16", (8, 8), 32, 32, 128, None, True),
         "2x64 rows, 32",
     ),
+    "attention, tail": (
+        lambda: attend("bf16", (1, 1), 70, 700, 128, None, False),
+        "3x64 rows, 80 keys, twins, shares tail",
+    ),
+    "attention, short last tiles": (
+        lambda: attend("f16", (2, 1), 400, 140, 24, None, False),
+        "persistent 2x64 rows, 64 keys;",
+    ),
     "attention, split": (lambda: attend("bf16", (8, 2), 3, 1031, 40, "padding", False), "split 4"),
     "thin": (lambda: weight_only("bf16", 2, 72, 3872, "u8", 32), "split 2, 3 stages, pulls"),
     "int4, few rows": (
@@ -95,6 +104,18 @@ if IS_HOPPER:
         case = build()
         tactic = next(each for each in variants(case) if part in each)
         case.check(exact="attention" not in name, family=tactic)
+
+    @pytest.mark.parametrize(
+        ("size", "mask", "causal", "tactic"),
+        [
+            (512, None, True, "persistent 2x64 rows, 64 keys;"),
+            (288, "padding", False, "persistent 2x64 rows, 64 keys, shares tail"),
+            (320, None, False, "4x16 rows, 1x32 keys;"),
+        ],
+    )
+    def test_two_blocks_share_a_large_head(size, mask, causal, tactic):
+        g = attention(Case(k=(1, 300, 65536)), "f16", (1, 1), 70, "k", size, mask, causal)
+        g.check({"k": 300}, {"k": 3}, exact=False, family=f"flash {tactic}")
 
     def test_rows_beside_quantized_weights_come_and_go():
         g = Case(m=(0, 2, 100))

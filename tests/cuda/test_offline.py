@@ -168,6 +168,22 @@ def test_a_recurrence_keeps_its_weights_in_registers(arch, tactic, problem):
     assert stack_bytes(kernels[-1]["cubin"]) == 0
 
 
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_89", "sm_90a"])
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_long_attention_spills_nothing(size, arch):
+    graph = attention(Case(), "f16", (5, 5), 4096, 4096, size).graph()
+    kernels = _core.compile_for(graph, arch, library_dirs(), tactics=["flash"])
+    assert [stack_bytes(kernel["cubin"]) for kernel in kernels] == [0] * len(kernels)
+
+
+@pytest.mark.parametrize(("tokens", "is_fused"), [(1024, False), (16384, True)])
+def test_a_large_head_gets_a_kernel_for_many_scores(tokens, is_fused):
+    graph = attention(Case(), "bf16", (1, 1), tokens, tokens, 512).graph()
+    kernel = _core.compile_for(graph, "sm_90a", library_dirs())[0]
+    assert kernel["name"].startswith("flash persistent") == is_fused
+    assert stack_bytes(kernel["cubin"]) == 0
+
+
 @pytest.mark.parametrize(
     ("index", "is_vector"),
     [

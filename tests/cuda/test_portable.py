@@ -134,6 +134,32 @@ def test_attention(dtype, heads, queries, keys, size, mask, causal):
     g.check(exact=False, family="flash")
 
 
+@pytest.mark.parametrize("tactic", ["4x16 rows, 1x32 keys;", "4x16 rows, 1x32 keys, mma totals"])
+@pytest.mark.parametrize("growth", [0.01, 0.3, 1e12])
+def test_attention_follows_scores_that_grow_from_key_to_key(growth, tactic):
+    """By less than a step rescales for, by more, and until their rounding errors would overflow."""
+    g, shape = Case(), [1, 1, 300, 16]
+    q = g.input("bf16", shape, lambda shape: torch.rand(shape) + 0.5)
+    k = g.input("bf16", shape, lambda shape: (growth * torch.arange(300.0)[:, None]).expand(shape))
+    v = g.input("bf16", shape, torch.randn)
+    g.output(g.node("attention", [q, k, v], "bf16", shape, "value=0.1"))
+    g.check(exact=False, family=f"flash {tactic}")
+
+
+@pytest.mark.parametrize(
+    ("arch", "size", "tactic"),
+    [
+        ("sm_75", 128, "4x32 rows, 1x32 keys"),
+        ("sm_75", 256, "4x16 rows, 1x16 keys"),
+        ("sm_80", 128, "4x32 rows, 1x64 keys"),
+        ("sm_80", 40, "1x16 rows, 4x32 keys, split 4"),
+    ],
+)
+def test_attention_with_one_stage_or_without_clusters(arch, size, tactic):
+    g = attention(Case(), "f16", (2, 1), 19, 400, size, "padding")
+    g.check(exact=False, family=f"flash {tactic}", arch=arch)
+
+
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80"])
 def test_attention_with_dynamic_sizes(arch):
     g = attention(Case(q=(0, 64, 200), k=(0, 64, 200)), "f16", (2, 2), "q", "k", 64, "padding")

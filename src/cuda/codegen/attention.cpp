@@ -2,6 +2,7 @@
 
 #include "cuda/codegen/contraction.h"
 #include "cuda/tactics/tensor_view.h"
+#include "cuda/tactics/wgmma_tile.h"
 
 namespace kiln::cuda {
 namespace {
@@ -49,19 +50,19 @@ bool Attention::can_map(const Step& step, std::initializer_list<Role> roles, con
          });
 }
 
-void Attention::write(Source& out, bool trims) const {
+void Attention::write(Source& out, bool trims, bool mma_totals) const {
   const Step& step = out.task().step;
   out.line("using T = {};", step.operand(Role::query).dtype);
   out.line("using Mask = {};", has_mask ? step.operand(Role::mask).dtype : DType::b8);
-  out.line("constexpr int HEAD = {};", head);
+  out.line("constexpr int HEAD = {}, PARTS = {};", head, parts());
   out.line("constexpr float SCALE = {}, CAP = {};", literal(step.value, DType::f32),
            literal(step.cap, DType::f32));
   out.line("constexpr bool CAUSAL = {}, MASK = {}, MASK_BY_KEY = {}, TRIMS = {};", step.causal,
            has_mask, mask_by_key, trims);
   out.line("constexpr bool SPELLED = {}, SPANS = {}, SINKS = {}, TF32 = {};", step.spelled,
            has_spans, bool(step.operand(Role::sinks)), step.tf32);
-  out.line("constexpr bool MASK_IN_PAIRS = {};",
-           has_mask && lies_in_pairs(step.operand(Role::mask)));
+  out.line("constexpr bool MASK_IN_PAIRS = {}, MMA_TOTALS = {};",
+           has_mask && lies_in_pairs(step.operand(Role::mask)), mma_totals);
   out.size_function("batches", batches);
   out.size_function("key_heads", key_heads);
   out.size_function("group", group);
@@ -78,6 +79,31 @@ void Attention::write(Source& out, bool trims) const {
   if_given("span_at", Role::spans, "i32");
   if_given("sink_at", Role::sinks, "f32");
   write_accessor(out, "result_at", step.operand(Role::result), 3);
+}
+
+void Attention::write_wgmmas(Source& out, int step_keys, bool holds_queries,
+                             bool mma_totals) const {
+  const DType dtype = out.task().step.dtype;
+  write_wgmma(out, "score", dtype, step_keys, {.a_in_registers = holds_queries});
+  auto of_weights = [&](const char* name, int width) {
+    if (width == 0) return out.line("void {}(f32*, const u32*, u64);", name);
+    write_wgmma(out, name, dtype, width, {.a_in_registers = true, .transposes_b = true});
+  };
+  const int joined = mma_totals && columns() % 64 == 0 ? 64 : 0;
+  out.line("constexpr int JOINED = {};", joined);
+  of_weights("weigh", columns() - joined);
+  of_weights("weigh_and_add", mma_totals ? joined + 8 : 0);
+}
+
+void Attention::write_partials(Source& out, bool is_used) {
+  if (!is_used) return out.line("inline f32* partials(const Args&) {{ return nullptr; }}");
+  out.line("inline f32* partials(const Args& a) {{ return {}; }}",
+           out.pointer(out.task().scratch_slot(), DType::f32));
+}
+
+bool has_kernel_for_large_head(const Architecture& architecture, DType dtype, int64_t head) {
+  return architecture.has_wgmma && is_half(dtype) && head % 32 == 0 &&
+         head <= 2 * Attention::kMostColumns;
 }
 
 }  // namespace kiln::cuda

@@ -3,12 +3,17 @@
 // The heads that share a key head are worked on together: row r of a problem is query r / group of
 // its head r % group. The generator defines:
 //   T, HEAD, CAUSAL   the operands' type and last size, and the op's attribute
+//   PARTS             neighbouring blocks that share out the columns of a large head
 //   SPANS             whether the op has that operand
 //   batches, key_heads, group, queries, keys; q_at, k_at, v_at, mask_at, span_at, result_at
 #pragma once
 
 // Whether some rows have far more keys than others. Those are mostly the last, so they go first.
 constexpr bool kIsUneven = CAUSAL || SPANS;
+
+// The block's columns of the values and the result.
+constexpr int kColumns = HEAD / PARTS;
+inline int first_column() { return blockIdx.x % PARTS * kColumns; }
 
 struct KeyRange {
   Index begin, end;
@@ -53,6 +58,7 @@ struct Rows {
   Index query(int i) const { return quotient(smaller(first + i, end - 1), group(a)); }
   Index head(int i) const { return key_head * group(a) + smaller(first + i, end - 1) % group(a); }
   bool has(int i) const { return first + i < end; }
+  T* result(int i) const { return result_at(a, batch, head(i), query(i)) + first_column(); }
 
   // One past the last key that the causal mask shows to a row.
   Index causal_end(int i) const { return CAUSAL ? smaller(keys(a), query(i) + 1) : keys(a); }

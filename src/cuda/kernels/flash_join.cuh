@@ -1,14 +1,14 @@
 // Joins the partial results that the warps and blocks of flash.cuh have for the same rows, each
 // from keys of its own (split-KV, as in Flash-Decoding). The warps of a block meet in its shared
 // memory. The blocks of a cluster then share out the result, and send each other their parts of it.
+// Without clusters they leave their parts in scratch memory, for flash_parts.cuh.
+//
+// The generator defines the macro CLUSTERS if CLUSTER exceeds 1, and `partials` for that memory.
 #pragma once
 
-#include "smem.h"
-#include "softmax.cuh"
+#include "flash_tiles.cuh"
 
-constexpr int kRows = ROW_WARPS * SLABS * 16;
-constexpr kiln::smem::Flash kLayout{HEAD, sizeof(T), kRows, KEY_WARPS, KEYS, SPLIT};
-constexpr int kDepth = kLayout.depth(), kPartPitch = kLayout.floats_in_partial_row();
+constexpr int kPartPitch = kLayout.floats_in_partial_row();
 constexpr int kPartsInRow = HEAD / 4;
 
 // A partial result for four columns of a row, with the softmax's maximum and total for its keys.
@@ -38,7 +38,7 @@ constexpr int kInboxBytes = kLayout.inbox_bytes();
 struct Joiner {
   const Rows& rows;
   char* const inbox;
-  float* const partials;  // As [key warp][row][kDepth sums, then the peak and the total].
+  float* const of_warps;  // As [key warp][row][kDepth sums, then the peak and the total].
   const int count = (rows.end - rows.first) * kPartsInRow;
 
   // Stores what a warp has for the 16 rows from `first_row` on.
@@ -47,7 +47,7 @@ struct Joiner {
                      const float (&sums)[N][4]) const {
     const int lane = threadIdx.x % 32;
     EACH(half, 2) {
-      float* row = partials + (key_warp * kRows + first_row + half * 8 + lane / 4) * kPartPitch;
+      float* row = of_warps + (key_warp * kRows + first_row + half * 8 + lane / 4) * kPartPitch;
       EACH(i, 2 * N) row[i / 2 * 8 + lane % 4 * 2 + i % 2] = sums[i / 2][half * 2 + i % 2];
       if (lane % 4 == 0) {
         row[kDepth] = softmax.peak[half];
@@ -58,7 +58,7 @@ struct Joiner {
 
   Part join_warps(int i) const {
     return Part::join<KEY_WARPS>([&](int key_warp) {
-      const float* row = partials + (key_warp * kRows + i / kPartsInRow) * kPartPitch;
+      const float* row = of_warps + (key_warp * kRows + i / kPartsInRow) * kPartPitch;
       Pack<f32, 4> x;
       x.load<16>(row + i % kPartsInRow * 4);
       return Part{{x[0], x[1], x[2], x[3]}, row[kDepth], row[kDepth + 1]};
@@ -69,8 +69,7 @@ struct Joiner {
     const int row = i / kPartsInRow;
     const float scale = Softmax::normalizer(rows, row, part.peak, part.total);
     EACH(k, 4) part.sums[k] *= scale;
-    T* const result_row = result_at(rows.a, rows.batch, rows.head(row), rows.query(row));
-    store<4 * sizeof(T)>(result_row + i % kPartsInRow * 4, part.sums);
+    store<4 * sizeof(T)>(rows.result(row) + i % kPartsInRow * 4, part.sums);
   }
 
 #ifdef CLUSTERS
@@ -107,9 +106,16 @@ struct Joiner {
     }
   }
 #else
+  Part& stored(u32 block, int i) const {
+    return reinterpret_cast<Part*>(partials(rows.a))[i64(block) * kRows * kPartsInRow + i];
+  }
+
   void start() const {}
   void finish() const {
-    for (int i = threadIdx.x; i < count; i += THREADS) write_result(i, join_warps(i));
+    for (int i = threadIdx.x; i < count; i += THREADS) {
+      if constexpr (SPLIT == 1) write_result(i, join_warps(i));
+      if constexpr (SPLIT > 1) stored(blockIdx.x, i) = join_warps(i);
+    }
   }
 #endif
 };

@@ -31,36 +31,3 @@ inline int byte_to_load(int lane) { return lane / 16 * 16; }
 // The same for a right operand, which has a row for each column of the result.
 inline int right_row_to_load(int lane) { return lane % 8 + lane / 16 * 8; }
 inline int right_byte_to_load(int lane) { return lane / 8 % 2 * 16; }
-
-// The tiles below are matrices in shared memory, whose rows lie `Pitch` bytes apart. Each loads the
-// block that starts at a row and a column.
-
-template <int Pitch>
-class LeftTile {
- public:
-  // Rows count from `first_row`.
-  LeftTile(const char* start, int first_row, int lane)
-      : own_(start + (first_row + lane % 16) * Pitch + lane / 16 * 16) {}
-
-  void load(LeftFragment& to, int row, int column) const {
-    load_matrices(to, own_ + row * Pitch + column * 2);
-  }
-
- private:
-  const char* own_;
-};
-
-// A right operand whose depth runs down its rows.
-template <int Pitch>
-class TransposedRightTile {
- public:
-  // `own` is the lane's row and byte to load, in the tile's first block.
-  explicit TransposedRightTile(const char* own) : own_(own) {}
-
-  void load(RightFragments& to, int row, int column) const {
-    load_matrices<true>(to, own_ + row * Pitch + column * 2);
-  }
-
- private:
-  const char* own_;
-};

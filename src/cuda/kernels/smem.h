@@ -116,55 +116,68 @@ struct Thin {
   }
 };
 
-// flash.cuh: the queries, and later the result; what other blocks of the cluster send; and stages
-// with keys and values. In the end the warps' partial results take the place of the stages.
+// flash.cuh: the queries; what other blocks of the cluster send; and stages with keys and values.
+// In the end the warps' partial results take the place of the stages, or the result that of all.
 struct Flash {
   static constexpr int kPartBytes = 32;  // Of a partial result for four columns.
-  int head, element_bytes, rows, key_warps, keys, split;
+  int head, element_bytes, rows, key_warps, keys, cluster;
 
   constexpr int depth() const { return padded(head, 16); }
-  constexpr int pitch() const { return odd_pitch(depth() * element_bytes); }
+  // Swizzled rows spread over the banks with no padding.
+  constexpr bool swizzles() const { return element_bytes == 2 && depth() % 64 == 0; }
+  constexpr int result_pitch() const { return odd_pitch(depth() * element_bytes); }
+  constexpr int pitch() const { return swizzles() ? depth() * 2 : result_pitch(); }
   constexpr int stage_bytes() const { return 2 * key_warps * keys * pitch(); }
   constexpr int floats_in_partial_row() const { return depth() + 4; }  // With its peak and total.
 
   constexpr int inbox_start() const { return rows * pitch(); }
   // Its barrier is in the last 16 bytes.
-  constexpr int inbox_bytes() const { return split > 1 ? rows * head / 4 * kPartBytes + 16 : 0; }
+  constexpr int inbox_bytes() const {
+    return cluster > 1 ? padded(rows * head / 4 * kPartBytes + 16, 128) : 0;
+  }
   constexpr int stages_start() const { return inbox_start() + inbox_bytes(); }
   constexpr int bytes(int stages) const {
-    const int partials = key_warps * split > 1 ? key_warps * rows * floats_in_partial_row() * 4 : 0;
-    return stages_start() + either(stages * stage_bytes(), partials);
+    const int partials = key_warps > 1 ? key_warps * rows * floats_in_partial_row() * 4 : 0;
+    return either(stages_start() + either(stages * stage_bytes(), partials), rows * result_pitch());
   }
 };
 
-// wgmma_flash.cuh: stages with keys and values, whose place the result takes in the end; then a
-// barrier for each stage; then a count of each stage's readers.
+// wgmma_flash.cuh: stages with keys and values, and 16 values that are all ones, whose place the
+// result takes in the end; then a barrier for each stage; then a count of each stage's readers.
 struct WgmmaFlash {
   int head, rows, keys, stages;
+  bool has_ones;
 
+  constexpr int ones_bytes() const { return has_ones ? 16 * kSliceBytes : 0; }
   constexpr int slices() const { return padded(head * 2, kSliceBytes) / kSliceBytes; }
   constexpr int stage_bytes() const { return 2 * slices() * keys * kSliceBytes; }
   constexpr int result_pitch() const { return odd_pitch(head * 2); }
 
+  constexpr int ones_start() const { return stages * stage_bytes(); }
   constexpr int barriers_start() const {
-    return either(stages * stage_bytes(), rows * result_pitch());
+    return either(ones_start() + ones_bytes(), rows * result_pitch());
   }
   constexpr int readers_start() const { return barriers_start() + stages * kBarrierBytes; }
   constexpr int bytes() const { return readers_start() + stages * 8; }
 };
 
-// persistent_flash.cuh: the queries; slots with a tile of keys or values; the range of keys that
-// the queries see; and barriers, two for each slot, two for the queries and one for each warpgroup.
+// persistent_flash.cuh: the queries; slots with a tile of keys or values; 16 values that are all
+// ones; the scores of the block that has the other half of the head; the range of keys that the
+// queries see; and barriers: two for each slot, two for the queries, one for each warpgroup, and
+// two for each warp's scores.
 struct PersistentFlash {
-  int head, rows, keys, slots;
+  int columns, rows, keys, slots;
+  bool has_ones, swaps_scores;
 
-  constexpr int row_bytes() const { return padded(head * 2, kSliceBytes); }
+  constexpr int row_bytes() const { return padded(columns * 2, kSliceBytes); }
   constexpr int query_bytes() const { return rows * row_bytes(); }
   constexpr int slot_bytes() const { return keys * row_bytes(); }
-  constexpr int range_start() const { return query_bytes() + slots * slot_bytes(); }
+  constexpr int ones_start() const { return query_bytes() + slots * slot_bytes(); }
+  constexpr int inbox_start() const { return ones_start() + (has_ones ? 16 * kSliceBytes : 0); }
+  constexpr int range_start() const { return inbox_start() + (swaps_scores ? rows * keys * 4 : 0); }
   constexpr int barriers_start() const { return range_start() + 16; }
   constexpr int bytes() const {
-    return barriers_start() + (2 * slots + 2 + rows / 64) * kBarrierBytes;
+    return barriers_start() + (2 * slots + 2 + rows / 64 + rows / 8) * kBarrierBytes;
   }
 };
 

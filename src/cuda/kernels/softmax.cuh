@@ -7,6 +7,7 @@
 //   MASK, Mask, MASK_BY_KEY   whether there is one, its type, and whether all rows share it
 //   MASK_IN_PAIRS             its rows are of even length, and start at even elements
 //   TRIMS                     look for the last key that the mask lets through
+//   MMA_TOTALS                tensor cores add up the weights, as products with a column of ones
 //   SINKS, sink_at            whether the op has that operand
 #pragma once
 
@@ -26,6 +27,19 @@ constexpr bool kSubtractsFirst = kScalesFirst || !kIsHalf<T>;
 // steps then find nothing to hide.
 constexpr bool kVotesOnMask = MASK_BY_KEY && !kAddsMask;
 
+// Weights are taken relative to a row's peak, which moves only when a score exceeds it by more than
+// the slack. Most steps then rescale nothing. All of these are powers of 2.
+//
+// Only the peak's own weight rounds to 16 bits with no error, and that shows in a row which one key
+// dominates. So the slack is small, unless the total is that of the rounded weights.
+constexpr float kSlack = !kIsHalf<T> ? 0 : !MMA_TOTALS ? 2 : kSame<T, f16> ? 14 : 24;
+// Weights above 1 could let the sums of the largest bfloat16 values overflow. So there the peak is
+// set this far above the score, and no score may exceed it.
+constexpr float kHeadroom = kSame<T, bf16> ? kSlack : 0;
+constexpr float kRaise = smaller(kHeadroom / kToBase2, 0x1p100f);  // The same as a score.
+// Beyond this, the rounding of a peak's part of the exponent could let weights overflow.
+constexpr float kVast = 0x1p20f / kToBase2;
+
 inline float minus_infinity() { return bit_cast<float>(0xff800000u); }
 
 // Applies an element of the mask to a score. An i32 holds a float, which replaces the score if its
@@ -44,7 +58,7 @@ float masked(float score, Element x) {
 // The running softmax of the two rows that a thread has of a warp's 16. Scores and results are in
 // fragments of 8 columns, as fragments.cuh describes them.
 struct Softmax {
-  float peak[2] = {minus_infinity(), minus_infinity()};  // The largest score so far.
+  float peak[2] = {minus_infinity(), minus_infinity()};  // Near the largest score so far.
   float total[2] = {};  // Of this thread's columns alone, until `gather_totals`.
   KeyRange visible[2];  // By the causal mask and the spans.
   KeyRange clear;       // What is visible to all 16 rows.
@@ -172,29 +186,65 @@ struct Softmax {
     }
   }
 
-  // Turns scores into weights, and gives the factors by which earlier sums must shrink.
   template <int N>
-  void add(float (&scores)[N][4], float (&shrink)[2]) {
-    UNROLL for (int half = 0; half < 2; half++) {
-      float top = peak[half];
-      EACH(l, N) top = fmaxf(top, fmaxf(scores[l][half * 2], scores[l][half * 2 + 1]));
+  static float top_of(const float (&scores)[N][4], int half) {
+    float tops[2] = {scores[0][half * 2], scores[0][half * 2 + 1]};
+    UNROLL for (int i = 1; i < N; i++) EACH(l, 2) tops[l] = fmaxf(tops[l], scores[i][half * 2 + l]);
+    return fmaxf(tops[0], tops[1]);
+  }
+  // Whether `exponentiate` subtracts this peak. Otherwise `raise_peaks` does.
+  static bool is_ordinary(float peak) {
+    return kSubtractsFirst ? peak != minus_infinity() : fabsf(peak) < kVast;
+  }
+
+  bool exceeds(float score, int half) const {
+    return (score - peak[half]) * kToBase2 > kSlack - kHeadroom;
+  }
+  // Whether this thread's scores need `raise_peaks`.
+  template <int N>
+  bool is_outgrown(const float (&scores)[N][4]) const {
+    bool any = false;
+    EACH(half, 2) any |= exceeds(top_of(scores, half), half) || !is_ordinary(peak[half]);
+    return any;
+  }
+
+  // Gives the factors by which earlier sums must shrink. The whole warp calls it, but what becomes
+  // of a row depends on that row's scores alone.
+  template <int N>
+  void raise_peaks(float (&scores)[N][4], float (&shrink)[2]) {
+    EACH(half, 2) {
+      float top = top_of(scores, half);
       EACH(l, 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, 1 << l));
+      top = exceeds(top, half) ? top + kRaise : peak[half];
       shrink[half] = rescaling(peak[half], top);
       peak[half] = top;
-      if (top == minus_infinity()) top = 0;
-      float sum = total[half] * shrink[half];
-      const float offset = -top * kToBase2;
-      EACH(l, N * 2) {
-        float& x = scores[l / 2][half * 2 + l % 2];
-        x = quick_exp2(kSubtractsFirst ? (x - top) * kToBase2 : fmaf(x, kToBase2, offset));
-        sum += x;
-      }
-      total[half] = sum;
+      total[half] *= shrink[half];
+    }
+    auto is_vast = [&](int half) {
+      return !is_ordinary(peak[half]) && peak[half] != minus_infinity();
+    };
+    if (kSubtractsFirst || !__any_sync(~0u, is_vast(0) || is_vast(1))) return;
+    EACH(l, N * 4) scores[l / 4][l % 4] -= is_vast(l % 4 / 2) ? peak[l % 4 / 2] : 0;
+  }
+
+  // Turns a fragment of scores into weights.
+  void exponentiate(float (&scores)[4]) {
+    EACH(i, 4) {
+      const float base = is_ordinary(peak[i / 2]) ? peak[i / 2] : 0;
+      float& x = scores[i];
+      x = quick_exp2(kSubtractsFirst ? (x - base) * kToBase2 : fmaf(x, kToBase2, -base * kToBase2));
+      if (!MMA_TOTALS) total[i / 2] += x;
     }
   }
 
-  void gather_totals() {
-    EACH(l, 4) total[l % 2] += __shfl_xor_sync(~0u, total[l % 2], 1 << l / 2);
+  // With MMA_TOTALS they are the last fragment of the sums.
+  template <int N>
+  void gather_totals(const float (&sums)[N][4]) {
+    if constexpr (MMA_TOTALS) {
+      EACH(half, 2) total[half] = sums[N - 1][half * 2];
+    } else {
+      EACH(l, 4) total[l % 2] += __shfl_xor_sync(~0u, total[l % 2], 1 << l / 2);
+    }
   }
   // The factor that turns a row's sums into its result.
   static float normalizer(const Rows& rows, int row, float peak, float total) {
@@ -211,6 +261,12 @@ struct Softmax {
   }
 };
 
+// Makes sums relative to their rows' new peaks.
+template <int N>
+void rescale(float (&sums)[N][4], const float (&shrink)[2]) {
+  EACH(l, N * 4) sums[l / 4][l % 4] *= shrink[l % 4 / 2];
+}
+
 // Two fragments of weights, as the left operand of the product with the values.
 template <class T>
 void pack_weights(u32 (&to)[4], const float (&first)[4], const float (&second)[4]) {
@@ -224,13 +280,13 @@ void pack_weights(u32 (&to)[4], const float (&first)[4], const float (&second)[4
 template <int Pitch, int N>
 void store_rows(const Rows& rows, int first_row, const Softmax& softmax, const float (&sums)[N][4],
                 char* staged) {
-  constexpr int kPieces = HEAD * sizeof(T) / 16;  // In a row.
+  constexpr int kPieces = kColumns * sizeof(T) / 16;  // In a row.
   const int lane = threadIdx.x % 32;
   __syncwarp();
   UNROLL for (int half = 0; half < 2; half++) {
     const float scale = softmax.normalizer(rows, first_row, half);
     T* to = reinterpret_cast<T*>(staged + (lane / 4 + half * 8) * Pitch) + lane % 4 * 2;
-    EACH(l, HEAD / 8) {
+    EACH(l, kColumns / 8) {
       const float pair[2] = {sums[l][half * 2] * scale, sums[l][half * 2 + 1] * scale};
       store<2 * sizeof(T)>(to + l * 8, pair);
     }
@@ -239,7 +295,7 @@ void store_rows(const Rows& rows, int first_row, const Softmax& softmax, const f
   EACH(l, ceil_div(16 * kPieces, 32)) {
     const int i = (l * 32 + lane) / kPieces, piece = (l * 32 + lane) % kPieces, row = first_row + i;
     if (i >= 16 || !rows.has(row)) continue;
-    T* const to = result_at(rows.a, rows.batch, rows.head(row), rows.query(row));
+    T* const to = rows.result(row);
     reinterpret_cast<uint4*>(to)[piece] = reinterpret_cast<const uint4*>(staged + i * Pitch)[piece];
   }
 }

@@ -10,16 +10,19 @@
 #include "smem.h"
 #include "wgmma_flash_rows.cuh"
 
-constexpr kiln::smem::WgmmaFlash kLayout{HEAD, 64 * GROUPS, KEYS, STAGES};
+constexpr kiln::smem::WgmmaFlash kLayout{HEAD, 64 * GROUPS, KEYS, STAGES, MMA_TOTALS};
 constexpr int kSharedBytes = kLayout.bytes(), kPitch = kLayout.result_pitch();
 constexpr int kBarriersStart = kLayout.barriers_start(), kReadersStart = kLayout.readers_start();
+constexpr int kOnesStart = kLayout.ones_start();
 static_assert(kLayout.stage_bytes() == 2 * kTileBytes);
 
 class Pipeline {
  public:
   explicit Pipeline(const Rows& rows) : rows_(rows) {
     if (threadIdx.x < 2) prefetch_map(rows.a.maps[threadIdx.x]);
-    if (threadIdx.x < STAGES) barrier_init(full(threadIdx.x), 1), readers()[threadIdx.x] = 0;
+    if (threadIdx.x == 0)
+      EACH(i, STAGES) barrier_init(full(i), 1), readers()[i] = 0;
+    if (MMA_TOTALS) fill_with_ones(shared_memory() + kOnesStart);
     barrier_publish();
     __syncthreads();
   }
@@ -37,6 +40,7 @@ class Pipeline {
   }
   u32 keys() const { return address(ring_.stage); }
   u32 values() const { return keys() + kTileBytes; }
+  static u32 ones() { return address(0) + kOnesStart; }
 
   // The last warp to be done with a stage fills it again.
   void advance(int step) {
@@ -106,7 +110,7 @@ KERNEL(RESIDENT) {
     mma_begin();
     own.start_scores(q, pipeline.keys());
     mma_wait<0>();
-    own.exponentiate(a, range.begin);
+    own.exponentiate(a, range.begin, true);
     pipeline.wait_for_next();
     pipeline.advance(0);
     own.take_weights();
@@ -116,7 +120,7 @@ KERNEL(RESIDENT) {
       own.softmax.load_ahead(a, own.masks, first_key);
       mma_begin();
       own.start_scores(q, pipeline.keys());
-      own.start_sums(pipeline.values());
+      own.start_sums(pipeline.values(), pipeline.ones());
       mma_wait<1>();
       own.exponentiate(a, first_key);
       pipeline.wait_for_next();
@@ -126,11 +130,11 @@ KERNEL(RESIDENT) {
       own.take_weights();
     }
     mma_begin();
-    own.start_sums(pipeline.values());
+    own.start_sums(pipeline.values(), pipeline.ones());
     own.wait_for_sums();
   }
   a.control.release_if(kBeforeEpilogue);
-  own.softmax.gather_totals();
+  own.softmax.gather_totals(own.sums);
   __syncthreads();
   store_rows<kPitch>(rows, first_row, own.softmax, own.sums, shared_memory() + first_row * kPitch);
   a.control.finish();

@@ -5,16 +5,25 @@
 // the generator defines:
 //   GROUPS, KEYS      warpgroups that multiply, and keys in a step
 //   score(), weigh()  wgmma for the two products
+//   JOINED            with MMA_TOTALS, the last columns that `weigh` leaves out: 0 or a slice's 64
+//   weigh_and_add()   wgmma for those and 8 columns of ones, which give the totals
 #pragma once
 
 #include "softmax.cuh"
 
-constexpr int kSlices = ceil_div(HEAD, 64), kDepthSteps = ceil_div(HEAD, 16);
+constexpr int kSlices = ceil_div(kColumns, 64), kDepthSteps = ceil_div(kColumns, 16);
 constexpr int kSliceBytes = KEYS * 128, kTileBytes = kSlices * kSliceBytes;
 
 template <class V, int N>
 void pin_all(V (&x)[N][4]) {
   EACH(l, N * 4) pin(x[l / 4][l % 4]);
+}
+
+// Fills a slice for 16 keys with ones. It has to lie after all values.
+inline void fill_with_ones(char* slice) {
+  for (int i = threadIdx.x; i < 16 * 32; i += THREADS)
+    reinterpret_cast<u32*>(slice)[i] = pack(1, 1, T{});
+  fence_for_copies();
 }
 
 // The descriptor of the `d`th 16 elements of each row of a tile.
@@ -30,7 +39,8 @@ struct HeldQueries {
 struct Warpgroup {
   Softmax softmax;
   Softmax::Masks<KEYS / 8> masks;
-  float sums[HEAD / 8][4] = {}, scores[KEYS / 8][4], shrink[2];
+  float sums[kColumns / 8 + MMA_TOTALS][4] = {}, scores[KEYS / 8][4], shrink[2];
+  bool shrinks;
   u32 weights[KEYS / 16][4];
 
   // `queries[d]` is wgmma's left operand for the `d`th 16 elements.
@@ -40,18 +50,28 @@ struct Warpgroup {
     EACH(d, kDepthSteps) score(scores[0], queries[d], at_depth(tile, d, kSliceBytes), d > 0);
     mma_commit();
   }
-  void start_sums(u32 values) {
+  void start_sums(u32 values, u32 ones) {
     const u64 tile = describe(values, 8, kSliceBytes);
-    EACH(l, KEYS / 16) weigh(sums[0], weights[l], tile + l * 128);
+    // The ones are described as the slice after the last. As the keys go on, they stay in place.
+    const u32 last = values + (kSlices - 1) * kSliceBytes;
+    const u64 with_ones = JOINED ? describe(last, 8, ones - last) : describe(ones);
+    constexpr int kNextKeys = JOINED ? 128 - (128 << 16) : 0;
+    EACH(l, KEYS / 16) {
+      if constexpr (JOINED < kColumns) weigh(sums[0], weights[l], tile + l * 128);
+      if constexpr (MMA_TOTALS)
+        weigh_and_add(sums[(kColumns - JOINED) / 8], weights[l], with_ones + l * kNextKeys);
+    }
     mma_commit();
   }
 
   // This follows the wait for the scores. ptxas would move the wait for the sums above it, unless a
   // loop lies between the two, such as that of a barrier's wait.
-  void exponentiate(const Args& a, Index first_key) {
+  void exponentiate(const Args& a, Index first_key, bool is_first = false) {
     pin_all(scores);
     softmax.hide(a, scores, masks, first_key);
-    softmax.add(scores, shrink);
+    shrinks = is_first || __any_sync(~0u, softmax.is_outgrown(scores));
+    if (shrinks) softmax.raise_peaks(scores, shrink);
+    EACH(l, KEYS / 8) softmax.exponentiate(scores[l]);
     pin_all(scores);
   }
 
@@ -61,9 +81,7 @@ struct Warpgroup {
     pin_all(weights);
   }
   void shrink_sums() {
-    // Late steps seldom find a larger score.
-    if (__all_sync(~0u, shrink[0] == 1 && shrink[1] == 1)) return;
-    EACH(l, HEAD / 2) sums[l / 4][l % 4] *= shrink[l % 4 / 2];
+    if (shrinks) rescale(sums, shrink);
   }
   void take_weights() {
     EACH(l, KEYS / 16) pack_weights<T>(weights[l], scores[2 * l], scores[2 * l + 1]);

@@ -13,6 +13,7 @@
 #pragma once
 
 #include "epilogue.cuh"
+#include "multicast.cuh"
 #include "smem.h"
 
 constexpr kiln::smem::Tile kTileLayout{TILE_M, TILE_N, SWAP,           GROUPS * TEAMS, SPLIT,
@@ -248,12 +249,7 @@ struct Workspace {
   u32 partials_arrived() const { return turn(2); }
   u32 inputs_ready() const { return turn(3); }
 
-  // Tells each producer that fills the stage that this warp has read it.
-  void free(int stage, int lane) const {
-    if (lane >= MULTICAST) return;
-    MULTICAST > 1 ? barrier_arrive_in_cluster(in_block(lane, empty(stage)))
-                  : barrier_arrive(empty(stage));
-  }
+  void free(int stage, int lane) const { free_stage<MULTICAST>(empty(stage), lane); }
   void wait_as_producer(const Args& a) const {
     // The producer needs nothing of the other blocks. But under compute-sanitizer's racecheck, a
     // cluster's barrier completes only once all of its threads wait on it.

@@ -6,8 +6,11 @@
 namespace kiln::cuda {
 namespace {
 
+constexpr int64_t kLeastKeysForTotals = 256;  // With fewer, writing the ones costs what they gain.
+
 struct Variant {
   int groups, keys;  // Warpgroups of 64 rows each, and keys in a step.
+  bool mma_totals = false;
   Release release = kAfterWait;
 };
 
@@ -28,24 +31,25 @@ class WgmmaFlashTactic : public Tactic {
   WgmmaFlashTactic(const Task& task, Variant v, const Sizes& sizes)
       : v_(v),
         problem_(task.step),
-        layout_{problem_.head, 64 * v.groups, v.keys, 0},
+        layout_{problem_.head, 64 * v.groups, v.keys, 0, v.mma_totals},
         trims_(problem_.is_worth_trimming(sizes)) {
     const Attention& p = problem_;
     const int64_t keys = sizes(p.keys);
     const int stage_bytes = layout_.stage_bytes();
-    const int registers =
-        static_cast<int>(round_up(26 + (p.head + v.keys) * 3 / 4 + p.mask_registers(v.keys, 1), 8));
-    const int room = task.architecture.shared_bytes;
-    resident_ = std::min(std::min(512 / registers, 4) / v.groups, room / (2 * stage_bytes + 1024));
+    const int others = 26 + 4 * v.mma_totals + p.mask_registers(v.keys, 1);
+    const int registers = static_cast<int>(round_up(others + (p.head + v.keys) * 3 / 4, 8));
+    const int room = task.architecture.shared_bytes, fixed_bytes = 1024 + layout_.ones_bytes();
+    resident_ =
+        std::min(std::min(512 / registers, 4) / v.groups, room / (2 * stage_bytes + fixed_bytes));
     if (resident_ == 0 || registers > 250) return;
     const int64_t most = p.keys.constant() ? ceil_div(keys, v.keys) + 1 : 4;
     layout_.stages = static_cast<int>(
-        std::min<int64_t>({(room / resident_ - 1024) / stage_bytes, most, v.groups + 2}));
+        std::min<int64_t>({(room / resident_ - fixed_bytes) / stage_bytes, most, v.groups + 2}));
     blocks_ = p.problems() * ceil_div(p.rows(), Expr(64 * v.groups));
     family = "flash";
     rivals_libraries = true;
-    code =
-        fmt::format("flash wgmma {}x64 rows, {} keys{}", v.groups, v.keys, trims_ ? ", trims" : "");
+    code = fmt::format("flash wgmma {}x64 rows, {} keys{}{}", v.groups, v.keys,
+                       v.mma_totals ? ", mma totals" : "", trims_ ? ", trims" : "");
     name = fmt::format("{}; release {}", code, int{v.release});
     estimate = microseconds(task, sizes);
   }
@@ -54,13 +58,11 @@ class WgmmaFlashTactic : public Tactic {
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
     Source out(task, wide);
-    problem_.write(out, trims_);
+    problem_.write(out, trims_, v_.mma_totals);
     out.uses(blocks_);
     out.line("constexpr int GROUPS = {}, KEYS = {}, STAGES = {}, RESIDENT = {};", v_.groups,
              v_.keys, layout_.stages, resident_);
-    const DType dtype = task.step.operand(Role::query).dtype;
-    write_wgmma(out, "score", dtype, v_.keys, {.a_in_registers = true});
-    write_wgmma(out, "weigh", dtype, problem_.head, {.a_in_registers = true, .transposes_b = true});
+    problem_.write_wgmmas(out, v_.keys, true, v_.mma_totals);
     return {out.finish("hopper.cuh", "wgmma_flash.cuh", 128 * v_.groups, layout_.bytes(), 2)};
   }
 
@@ -89,10 +91,12 @@ class WgmmaFlashTactic : public Tactic {
     const auto waves =
         static_cast<double>(ceil_div(sizes(blocks_), task.architecture.multiprocessors));
 
-    // In cycles. The first three are for one key.
+    // In cycles. The first four are for one key.
     const double multiplying = p.head / 16.0;
     const double masking = p.reads_mask_by_row() ? r.wgmma_flash_mask : 0;
-    const double key = std::max(multiplying, r.wgmma_flash_softmax) + r.wgmma_flash_key + masking;
+    const double adding = v_.mma_totals ? 0 : r.wgmma_flash_addition;
+    const double key =
+        std::max(multiplying, r.wgmma_flash_softmax) + r.wgmma_flash_key + masking + adding;
     const double issue = v_.keys * key + r.wgmma_flash_step;
     const double busy = waves * v_.groups * (steps * issue + r.wgmma_flash_block);
     const double step_latency = r.wgmma_flash_stalls * issue + r.wgmma_flash_step_latency;
@@ -114,8 +118,11 @@ class WgmmaFlashTactic : public Tactic {
 
 Tactics wgmma_flash_tactics(const Task& task, const Sizes& sizes) {
   if (!task.architecture.has_wgmma || !fits(task.step, sizes)) return {};
+  const Attention problem(task.step);
+  if (problem.parts() > 1) return {};
   Tactics tactics;
   for (Variant v : kVariants) {
+    v.mma_totals = problem.wants_wgmma_totals() && sizes(problem.keys) >= kLeastKeysForTotals;
     for (Release release : {kAtEntry, kAfterWait}) {
       v.release = release;
       auto tactic = std::make_shared<WgmmaFlashTactic>(task, v, sizes);

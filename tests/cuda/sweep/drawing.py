@@ -45,6 +45,14 @@ class Problem(Case):
             call[symbol] = value
         return symbol
 
+    def unbounded(self, most):
+        """A symbol whose values are those of `varying`, but which a pass must take for large."""
+        symbol, values = f"s{len(self.head)}", [self.size(most) for _ in self.calls]
+        self.head.append(f"symbol {symbol} min=1 max=65536 hint={values[-1]}")
+        for call, value in zip(self.calls, values):
+            call[symbol] = value
+        return symbol
+
     def strided(self, dtype, shape, fill=whole):
         """An input, which may be a view: with two axes swapped, or a slice of longer rows."""
         axes = list(range(len(shape)))

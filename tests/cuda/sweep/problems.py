@@ -8,7 +8,8 @@ from ir_cases import GATES, among, ascending, below, distinct, two_of_four, whol
 
 from sweep.drawing import Problem
 
-HEAD_SIZES = range(8, 257, 8)  # All that attention kernels take. Others are padded to the next.
+# What attention kernels take, of the large heads only some. Others are padded to the next.
+HEAD_SIZES = [*range(8, 257, 8), 288, 352, 384, 512]
 MANY = 135  # More tiles than an H100 has multiprocessors, so that a block takes several.
 
 
@@ -40,15 +41,18 @@ def any_spans(shape):
 
 
 def attention(p, seed, number):
-    # Any 32 problems in a row have every head size.
+    # Any 36 problems in a row have every head size.
     heads_in_turn = random.Random(seed).sample(HEAD_SIZES, len(HEAD_SIZES))
     head = heads_in_turn[number % len(HEAD_SIZES)] - p.one_of(0, 0, 0, 0, 0, 1, 4)
     dtype = p.one_of("f16", "bf16", "f32" if head <= 128 else "f16")
     batch = MANY if head <= 32 and p.chance(0.2) else p.varying(p.one_of(1, 3))
     key_heads, group = p.one_of((1, 1), (2, 1), (3, 1), (1, 2), (2, 3), (1, 8))
     heads = key_heads * group
-    queries = p.varying(p.one_of(8, 200 // group), may_be_empty=True)
-    keys = p.varying(*p.one_of((40, 1), (40, 1), (200, 1), (200, 384)), may_be_empty=True)
+    if head > 256:  # Such heads get a kernel only for many scores.
+        queries, keys = p.varying(100, 64), p.unbounded(400)
+    else:
+        queries = p.varying(p.one_of(8, 200 // group), may_be_empty=True)
+        keys = p.varying(*p.one_of((40, 1), (40, 1), (200, 1), (200, 384)), may_be_empty=True)
 
     def operand(heads, length, head=head):
         if p.chance(0.5):
