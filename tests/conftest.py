@@ -20,6 +20,11 @@ if torch.cuda.is_available():
     DEVICES.append(pytest.param("cuda", id="cuda", marks=pytest.mark.cuda))
 
 
+def pytest_report_header():
+    if other := os.environ.get("KILN_STAND_IN"):
+        return f"the GPU stands in for {other}"
+
+
 @pytest.fixture(params=DEVICES)
 def device(request):
     """The name of a PyTorch device: cpu for the host target, and cuda where there is a GPU."""
@@ -38,8 +43,9 @@ def on_emulator(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     env = {"KILN_EMULATOR_CACHE": str(shared / "emulator"), **os.environ}
+    env.pop("KILN_STAND_IN", None)
     command = [sys.executable, Path(__file__).parent / "cuda" / "emulator"]
-    return lambda *arguments: subprocess.run([*command, *arguments], env=env, check=True)
+    return lambda *words, **more: subprocess.run([*command, *words], env=env | more, check=True)
 
 
 @pytest.fixture(autouse=True)

@@ -23,10 +23,13 @@ _NEAR_OWN_BEST, _NEAR_BEST = 2, 8
 _RUNS = 7
 
 
+def described_gpu(name: str, device: int) -> Gpu:
+    figures = _core.describe_gpu(device, _core.library_folders(sys.path))
+    return Gpu(name, figures["arch"], figures["multiprocessors"], figures["bandwidth"])
+
+
 def current_gpu() -> Gpu:
-    device = torch.cuda.get_device_properties()
-    arch = f"sm_{device.major}{device.minor}" + "a" * (device.major == 9)
-    return Gpu(device.name, arch, device.multi_processor_count)
+    return described_gpu(torch.cuda.get_device_name(), torch.cuda.current_device())
 
 
 def in_turns(lists):

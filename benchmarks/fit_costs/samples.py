@@ -13,9 +13,10 @@ class Gpu:
     name: str
     arch: str
     multiprocessors: int
+    bandwidth: int | None = None  # Bytes a microsecond, if not those of a typical GPU of `arch`.
 
     def estimator(self, graph: str) -> _core.Estimator:
-        return _core.Estimator(_core.parse(graph), self.arch, self.multiprocessors)
+        return _core.Estimator(_core.parse(graph), self.arch, self.multiprocessors, self.bandwidth)
 
 
 @dataclasses.dataclass(frozen=True)

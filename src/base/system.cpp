@@ -102,6 +102,11 @@ std::error_code create_replacement(const std::string& path, const std::string&) 
 
 bool errors_go_to_terminal() { return _isatty(2) != 0; }
 
+int64_t available_memory() {
+  MEMORYSTATUSEX status{sizeof status};
+  return GlobalMemoryStatusEx(&status) ? static_cast<int64_t>(status.ullAvailPhys) : 0;
+}
+
 int usable_cores() {
   double cores = std::max(std::thread::hardware_concurrency(), 1U);
   JOBOBJECT_CPU_RATE_CONTROL_INFORMATION job{};
@@ -251,6 +256,14 @@ std::error_code create_replacement(const std::string& path, const std::string& o
 
 bool errors_go_to_terminal() { return isatty(2) != 0; }
 
+int64_t available_memory() {
+  constexpr std::string_view kLabel = "MemAvailable:";
+  std::ifstream figures("/proc/meminfo");
+  for (std::string line; std::getline(figures, line);)
+    if (line.starts_with(kLabel)) return std::strtoll(&line[kLabel.size()], nullptr, 10) << 10;
+  return 0;
+}
+
 int usable_cores() {
   static const double quota = cpu_quota();
   cpu_set_t allowed;
@@ -304,6 +317,9 @@ Library::Library(std::string title, std::span<const char* const> files,
       if (!handle_) handle_ = loaded_library(name);
     for (const std::string& folder : folders) open_in(as_path(folder));
     open_in({});
+    // These come last, since a newer CUDA brings a driver to put on the path before theirs.
+    for (const char* jetson : {"nvidia", "tegra"})
+      open_in(fs::path("/usr/lib/aarch64-linux-gnu") / jetson);
   }
   if (!handle_)
     fail<PlatformError>("{} ({}) could not be loaded: {}. {}", title_,
@@ -344,6 +360,7 @@ std::vector<std::string> library_folders(std::vector<std::string> package_dirs) 
   for (const char* variable : {"CUDA_HOME", "CUDA_PATH"})
     if (const auto toolkit = path_in(variable)) add_package(*toolkit);
   add_package("/usr/local/cuda");
+  add_package("/usr/local/cuda/targets/aarch64-linux");  // A Jetson's may lack the link lib64.
   return folders;
 }
 

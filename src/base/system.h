@@ -11,7 +11,8 @@ namespace kiln {
 class Library {
  public:
   // Takes one of `files`, which are named as on Linux, from the first place that has any: the
-  // folder that KILN_LIBRARY_DIR names, what is loaded already, `folders`, or the system's path.
+  // folder that KILN_LIBRARY_DIR names, what is loaded already, `folders`, the system's path, or
+  // where a Jetson keeps its driver.
   // If none has, it seeks `last_resorts` likewise. If that fails too, the PlatformError names
   // `title` and gives `remedy`.
   Library(std::string title, std::span<const char* const> files,
@@ -64,6 +65,8 @@ std::error_code create_replacement(const std::string& path, const std::string& o
 
 // What the process's affinity and its container's CPU limit allow.
 int usable_cores();
+// The bytes that the system could give the process without swapping, or 0 if that is unknown.
+int64_t available_memory();
 bool errors_go_to_terminal();
 // Of the program or library that this code is in.
 std::string own_folder();

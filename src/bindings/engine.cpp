@@ -372,12 +372,12 @@ void bind_engine(nb::module_& m) {
         "Compiles the best `candidates` kernels of each step for a GPU that need not be there.");
   m.def(
       "tactics_for",
-      [](const Graph& graph, const std::string& arch, const Strings& library_dirs) {
-        const Plan plan = optimize_and_plan(graph, cuda::pass_options(arch), {});
-        return cuda::list_tactics(plan, {.arch = arch, .library_dirs = library_dirs});
+      [](const Graph& graph, const std::optional<std::string>& arch, const Strings& library_dirs) {
+        return list_tactics(graph, {.arch = arch, .library_dirs = library_dirs});
       },
-      "graph"_a, "arch"_a, "library_dirs"_a,
-      "The name and estimated microseconds of each step's tactics, best first.");
+      "graph"_a, "arch"_a.none(), "library_dirs"_a,
+      "The name and estimated microseconds of each step's tactics, best first. Without `arch` they "
+      "are those of the first GPU.");
 }
 
 }  // namespace kiln::bindings

@@ -29,11 +29,14 @@ struct UsageError : Error {
 
 // Takes a suffix such as "MiB" or "GB" if `is_bytes`.
 int64_t number_in(const std::string& text, const std::string& option, bool is_bytes = false);
+// "cpu", "cuda" or "cuda:N", as runtime::Options numbers it.
+int device_in(const std::string& text);
 std::string in_units(double bytes);
 // With control characters spelled out, so that a name cannot steer the terminal.
 std::string printable(std::string_view text);
 // "float16 (1..32, 128)"
 std::string shape_text(const runtime::Port& port);
+double seconds_now();
 void say(std::string_view text);
 void note(std::string_view text);
 

@@ -1,4 +1,5 @@
 #include <charconv>
+#include <chrono>
 #include <cstdio>
 
 #include "base/system.h"
@@ -17,7 +18,9 @@ constexpr const char* kUsage = R"(usage: kiln COMMAND ...
       Time loading and calls. Inputs that are not given are made up.
   inspect ENGINE [--json]             Show the signature, the steps and the memory.
   serve ENGINE                        Answer HTTP requests, on Ray. See `kiln serve --help`.
-  doctor                              Check the driver and the libraries.
+  doctor [--device cuda:N]            Check the driver and the libraries, and run a kernel.
+  doctor --self-test [--seconds N]    Also run each family of kernels against the CPU, for about
+      a minute, and print a report that can be pasted into a bug.
 
 Options of run and bench:
   --device cpu|cuda[:N]        The default is the first GPU, or else the CPU.
@@ -94,6 +97,15 @@ int64_t number_in(const std::string& text, const std::string& option, bool is_by
   return value;
 }
 
+int device_in(const std::string& text) {
+  if (text == "cpu") return runtime::kHost;
+  if (text == "cuda") return 0;
+  if (!text.starts_with("cuda:"))
+    fail<UsageError>("--device is cpu, cuda or cuda:N, not '{}'", text);
+  return static_cast<int>(
+      std::min<int64_t>(number_in(text.substr(5), "--device cuda:"), INT32_MAX));
+}
+
 std::string in_units(double bytes) {
   if (bytes < 1024) return fmt::format("{} B", bytes);
   const int power = std::min(static_cast<int>(std::log2(bytes) / 10), 3);
@@ -115,6 +127,10 @@ std::string shape_text(const runtime::Port& port) {
   });
   if (port.is_int) return "int " + sizes[0];
   return fmt::format("{} ({})", long_name(port.dtype), fmt::join(sizes, ", "));
+}
+
+double seconds_now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 void say(std::string_view text) {

@@ -1,9 +1,6 @@
-// `kiln inspect` and `kiln doctor`.
-#include "base/parallel.h"
+// `kiln inspect`.
 #include "cli/cli.h"
-#include "cuda/device.h"
-#include "cuda/jit.h"
-#include "cuda/vendor/versions.h"
+#include "cuda/architecture.h"
 #include "engine/samples.h"
 #include "runtime/state.h"
 
@@ -33,7 +30,9 @@ Report report_on(const EngineFile& file) {
   }
   PassOptions passes;
   try {
-    passes = cuda::pass_options(r.planned_for);
+    const auto gpu = cuda::Architecture::named(r.planned_for);
+    const auto card = manifest.code.empty() ? std::nullopt : manifest.code[0].card;
+    passes = cuda::pass_options(card ? gpu.on(*card) : gpu);
   } catch (const InputError&) {  // It was built on a GPU of which Kiln has no typical figures.
     passes = cuda::pass_options(r.planned_for = "sm_80");
   }
@@ -96,53 +95,6 @@ std::string as_text(const Manifest& manifest, const Report& r) {
   return out;
 }
 
-std::string describe_driver(std::span<const std::string> folders) {
-  int version = 0;
-  cuda::check(cuda::driver(folders).cuDriverGetVersion(&version), "cuDriverGetVersion");
-  return fmt::format("supports CUDA {}.{}", version / 1000, version % 1000 / 10);
-}
-
-std::string describe_gpus() {
-  int count = 0;
-  KILN_CU(cuInit, 0);
-  KILN_CU(cuDeviceGetCount, &count);
-  if (count == 0) throw PlatformError("there is none. Check nvidia-smi and CUDA_VISIBLE_DEVICES.");
-  return fmt::to_string(
-      fmt::join(mapped(sequence(0, count),
-                       [](int64_t k) {
-                         const cuda::Device& device = cuda::Device::get(static_cast<int>(k));
-                         return fmt::format("{} ({})", device.name(), device.architecture().name());
-                       }),
-                ", "));
-}
-
-std::string describe_nvrtc(std::span<const std::string> folders, bool has_driver, bool has_gpu) {
-  const cuda::Architecture architecture =
-      has_gpu ? cuda::Device::get(0).architecture() : cuda::Architecture::named("sm_80");
-  const cuda::Jit jit(architecture, DiskCache({}), folders);
-  jit.compile(R"(#include "common.cuh"
-    constexpr int THREADS = 32;
-    struct Args {};
-    KERNEL(1) {})");
-  int version = 0;
-  if (has_driver) KILN_CU(cuDriverGetVersion, &version);
-  if (has_driver && version / 1000 < jit.toolkit())
-    fail<PlatformError>(
-        "it is from CUDA {}, whose code this driver cannot run. Upgrade the driver.",
-        jit.toolkit());
-  return fmt::format("from CUDA {}, and compiles", jit.toolkit());
-}
-
-std::string describe_cache() {
-  const std::optional<std::string> folder = default_cache_dir();
-  if (!folder) throw PlatformError("there is none, as HOME is not set. Set KILN_CACHE_DIR.");
-  const DiskCache cache({folder});
-  cache.put("doctor", "probe", "written");
-  if (!cache.get("doctor", "probe"))
-    fail<PlatformError>("{} cannot be written. Set KILN_CACHE_DIR to another folder.", *folder);
-  return *folder;
-}
-
 }  // namespace
 
 int inspect(std::span<const std::string> words) {
@@ -151,32 +103,6 @@ int inspect(std::span<const std::string> words) {
   const auto file = EngineFile::open(arguments.positional[0]);
   say((arguments.has("--json") ? as_json : as_text)(file->manifest, report_on(*file)));
   return 0;
-}
-
-int doctor(std::span<const std::string> words) {
-  if (!Arguments(words, {}, {}).positional.empty()) throw UsageError("doctor takes no arguments");
-  const std::vector<std::string> folders = library_folders();
-  auto check = [](const char* part, const char* otherwise,
-                  const std::function<std::string()>& probe) {
-    try {
-      say(fmt::format("ok    {:9} {}\n", part, probe()));
-      return true;
-    } catch (const Error& error) {
-      say(fmt::format("FIX   {:9} {}\n{:16}Until then, {}.\n", part, error.what(), "", otherwise));
-      return false;
-    }
-  };
-  check("Kiln", "", [] { return fmt::format("{}, on {} cores", kVersion, hardware_threads()); });
-  const char* on_host = "engines run on the CPU";
-  const bool has_driver = check("driver", on_host, [&] { return describe_driver(folders); });
-  const bool has_gpu = has_driver && check("GPU", on_host, describe_gpus);
-  const bool compiles = check("NVRTC", "a GPU runs only engines that hold code for it",
-                              [&] { return describe_nvrtc(folders, has_driver, has_gpu); });
-  const char* own_kernels = "Kiln's own kernels do its work";
-  check("cuBLASLt", own_kernels, [&] { return cuda::cublaslt_version(folders); });
-  check("cuDNN", own_kernels, [&] { return cuda::cudnn_version(folders); });
-  check("cache", "kernels are compiled anew each time", describe_cache);
-  return has_gpu && compiles ? 0 : 1;
 }
 
 }  // namespace kiln::cli

@@ -1,5 +1,4 @@
 // `kiln run` and `kiln bench`.
-#include <chrono>
 #include <random>
 
 #include "cli/cli.h"
@@ -21,13 +20,7 @@ std::vector<std::string> with_loading_options(const std::vector<std::string>& ow
 runtime::Options options_of(const Arguments& arguments) {
   if (arguments.positional.empty()) throw UsageError("an engine file is needed");
   runtime::Options options{.cache_dir = arguments.last("--cache-dir")};
-  if (const auto device = arguments.last("--device")) {
-    if (*device != "cpu" && *device != "cuda" && !device->starts_with("cuda:"))
-      fail<UsageError>("--device is cpu, cuda or cuda:N, not '{}'", *device);
-    const int64_t number = device->size() > 4 ? number_in(device->substr(5), "--device cuda:") : 0;
-    options.device =
-        *device == "cpu" ? runtime::kHost : static_cast<int>(std::min<int64_t>(number, INT32_MAX));
-  }
+  if (const auto device = arguments.last("--device")) options.device = device_in(*device);
   if (const auto budget = arguments.last("--weight-budget"))
     options.weight_budget =
         *budget == "auto" ? runtime::kAutomaticBudget : number_in(*budget, "--weight-budget", true);
@@ -164,10 +157,6 @@ std::string summary(const std::string& name, const Tensor& y) {
   return fmt::format("{}: {} ({}) {}{}\n", printable(name), long_name(y.dtype),
                      fmt::join(y.shape, ", "), fmt::join(values, " "),
                      count > kShown ? " ..." : "");
-}
-
-double seconds_now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 }  // namespace

@@ -7,40 +7,38 @@
 namespace kiln::cuda {
 namespace {
 
-PassOptions pass_options_for(const Architecture& architecture) {
-  return {.fuses_attention =
-              [=](DType dtype, int64_t head, int64_t value_head) {
-                return architecture.multiplies(dtype) &&
-                       has_attention_kernel(dtype, head, value_head);
-              },
-          .fuses_recurrence = [=](const Node& x) { return is_worth_fusing(x, architecture); },
-          .multiplies_fp8 = architecture.multiplies(DType::e4m3),
-          .multiplies_sparse = architecture.has_wgmma,
-          .parallelism = architecture.multiprocessors};
-}
-
 // A driver runs no code from a later major version of CUDA.
 const Code* saved_code(const Options& options, const Architecture& architecture) {
   if (!options.code) return nullptr;
-  int version = 0;
-  KILN_CU(cuDriverGetVersion, &version);
+  const int version = driver().version();
   for (const Code& code : *options.code)
     if (code.arch == architecture.name() && code.toolkit <= version / 1000) return &code;
   return nullptr;
 }
 
+// Plans and kernels follow the card's figures, so a file's code fits only a plan for its own card.
+// That serves any card of the architecture. But it may leave multiprocessors idle where their
+// number differs, so there the engine is rebuilt if NVRTC is at hand.
+Architecture as_saved(const Architecture& own, const Options& options) {
+  const Code* saved = saved_code(options, own);
+  if (!saved || !saved->card) return own;
+  if (saved->card->multiprocessors != own.multiprocessors &&
+      Jit(own, DiskCache({}), options.library_dirs).is_available())
+    return own;
+  Architecture planned = own.on(*saved->card);
+  planned.multiprocessors_at_hand = own.multiprocessors;
+  return planned;
+}
+
+Architecture architecture_for(const Options& options, const Device* device) {
+  if (!device) return Architecture::named(*options.arch);
+  return as_saved(
+      options.arch ? device->hardware().standing_in_for(*options.arch) : device->architecture(),
+      options);
+}
+
 Toolkit make_toolkit(const Options& options, Device* device) {
-  Architecture architecture =
-      options.arch ? Architecture::named(*options.arch) : device->architecture();
-  if (device && options.arch) {
-    const Architecture& own = device->architecture();
-    if (architecture.capability > own.capability || (architecture.has_wgmma && !own.has_wgmma))
-      fail<InputError>("{} is an {} GPU, which cannot run code for {}", device->name(), own.name(),
-                       *options.arch);
-    architecture.as_ptx = architecture.capability != own.capability;
-    architecture.multiprocessors = own.multiprocessors;
-    architecture.shared_bytes = std::min(architecture.shared_bytes, own.shared_bytes);
-  }
+  const Architecture architecture = architecture_for(options, device);
   return {architecture,
           Jit(architecture, DiskCache(options.cache), options.library_dirs,
               saved_code(options, architecture)),
@@ -59,7 +57,7 @@ class CudaBackend : public Backend {
       : options_(options), device_(device), toolkit_(make_toolkit(options, &device)) {}
   ~CudaBackend() override { last_scope_.enter(device_); }
 
-  PassOptions pass_options() const override { return pass_options_for(toolkit_.architecture); }
+  PassOptions pass_options() const override { return cuda::pass_options(toolkit_.architecture); }
 
   void compile(const Plan& plan, std::vector<Sizes> samples) override {
     const Device::Scope scope(device_);
@@ -91,7 +89,7 @@ class CudaBackend : public Backend {
     const LaunchKit kit{toolkit_,
                         steps,
                         runs ? *run_ : *prepare_,
-                        runs && toolkit_.architecture.has_dependent_launch(),
+                        runs && toolkit_.overlaps_kernels(),
                         assertion_ ? &*assertion_ : nullptr,
                         spare_};
     return make_launcher(kit, stage, sizes, faults);
@@ -117,6 +115,12 @@ class CudaBackend : public Backend {
   }
 
   std::string rebuild_note() const {
+    const Architecture& gpu = toolkit_.architecture;
+    if (gpu.multiprocessors != gpu.multiprocessors_at_hand)
+      return fmt::format(
+          "The engine's code is for a GPU with {} multiprocessors, and {} has {}. With NVRTC it "
+          "would be rebuilt, and might run faster.",
+          gpu.multiprocessors, device_.name(), gpu.multiprocessors_at_hand);
     if (!options_.code || toolkit_.jit.misses() == 0) return "";
     const auto held = mapped(*options_.code, [](const Code& code) {
       return fmt::format("{} from CUDA {}", code.arch, code.toolkit);
@@ -174,8 +178,20 @@ Code code_for(const Plan& plan, const std::vector<Sizes>& samples, const Options
   return code;
 }
 
+PassOptions pass_options(const Architecture& architecture) {
+  return {.fuses_attention =
+              [=](DType dtype, int64_t head, int64_t value_head) {
+                return architecture.multiplies(dtype) &&
+                       has_attention_kernel(dtype, head, value_head);
+              },
+          .fuses_recurrence = [=](const Node& x) { return is_worth_fusing(x, architecture); },
+          .multiplies_fp8 = architecture.multiplies(DType::e4m3),
+          .multiplies_sparse = architecture.has_wgmma,
+          .parallelism = architecture.multiprocessors};
+}
+
 PassOptions pass_options(const std::string& arch) {
-  return pass_options_for(Architecture::named(arch));
+  return pass_options(Architecture::named(arch));
 }
 
 std::vector<KernelReport> compile_offline(const Plan& plan, const Options& options,
@@ -200,7 +216,9 @@ std::vector<KernelReport> compile_offline(const Plan& plan, const Options& optio
 }
 
 std::vector<TacticList> list_tactics(const Plan& plan, const Options& options) {
-  const Toolkit toolkit = make_toolkit(options, nullptr);
+  if (!options.arch) driver(options.library_dirs);
+  const Toolkit toolkit =
+      make_toolkit(options, options.arch ? nullptr : &Device::get(options.device));
   const Catalog catalog(toolkit, plan.run, plan.buffers, true);
   const Sizes sizes = hinted_sizes(plan.run);
   std::vector<TacticList> lists(plan.run.size());

@@ -7,11 +7,13 @@
 
 namespace kiln::cuda {
 
+struct Architecture;
+
 struct Options {
   int device = 0;
   int optimization_level = 3;  // 0 times nothing.
   CacheOptions cache;
-  // Builds as for this architecture, such as "sm_80", rather than for the device's own.
+  // Builds for this architecture, such as "sm_80". A device of another stands in for it.
   std::optional<std::string> arch;
   // Tactics whose names begin with one of these are preferred to all others: "tiled".
   std::optional<std::vector<std::string>> tactics;
@@ -31,9 +33,11 @@ struct KernelReport {
 };
 // These need no GPU.
 PassOptions pass_options(const std::string& arch);
+PassOptions pass_options(const Architecture& architecture);
 Code code_for(const Plan& plan, const std::vector<Sizes>& samples, const Options& options);
 std::vector<KernelReport> compile_offline(const Plan& plan, const Options& options, int candidates);
-// The name and estimated microseconds of every tactic of each step of `run`, best first.
+// The name and estimated microseconds of every tactic of each step of `run`, best first. Without
+// `options.arch` they are those of the device.
 using TacticList = std::vector<std::pair<std::string, double>>;
 std::vector<TacticList> list_tactics(const Plan& plan, const Options& options);
 

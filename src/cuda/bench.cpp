@@ -4,21 +4,27 @@
 #include <thread>
 
 #include "base/parallel.h"
+#include "cuda/clock.h"
 
 namespace kiln::cuda {
 namespace {
 
-// An H100 that averages much more, in FLOP for each microsecond and multiprocessor, meets its power
-// limit. Its clock then swings by more than tactics differ.
-constexpr double kCoolRate = 2e6;
+// A GPU that averages much more than this share of its tensor cores' rate meets its power limit.
+// Its clock then swings by more than tactics differ.
+constexpr double kCoolShare = 0.247;
+// A reading of a coarse clock errs by up to a tick. The mean of three turns of this many errs by
+// less than a tenth of one.
+constexpr int kCoarseReadings = 16;
 
-Times medians(const std::vector<Times>& runs) {
+// In FLOP a microsecond.
+double cool_rate(const Card& gpu) {
+  return kCoolShare * 2 * gpu.tensor_rate * gpu.clock * gpu.multiprocessors;
+}
+
+Times typical_times(const std::vector<Times>& runs, double tick) {
   Times result;
-  for (size_t k = 0; k < runs[0].size(); k++) {
-    Times samples = mapped(runs, [&](const Times& run) { return run[k]; });
-    std::ranges::sort(samples);
-    result.push_back(samples[(samples.size() - 1) / 2]);
-  }
+  for (size_t k = 0; k < runs[0].size(); k++)
+    result.push_back(typical_time(mapped(runs, [&](const Times& run) { return run[k]; }), tick));
   return result;
 }
 
@@ -47,7 +53,7 @@ Bench::Bench(const Toolkit& toolkit, const Plan& plan, const Catalog& catalog, c
     const Step& step = plan.run[i];
     if (step.op == Op::read || sizes(step.work()) <= 0) continue;
     steps_.push_back(i);
-    cool_length_ += step.flops(sizes) / kCoolRate / toolkit.architecture.multiprocessors;
+    cool_length_ += step.flops(sizes) / cool_rate(toolkit.device->hardware());
     for (const Access& slot : step.slots) {
       const Buffer& buffer = plan.buffers[slot.buffer];
       if (buffer.storage == Storage::input || buffer.storage == Storage::output)
@@ -57,15 +63,14 @@ Bench::Bench(const Toolkit& toolkit, const Plan& plan, const Catalog& catalog, c
 }
 
 bool Bench::fits_in_memory() const {
-  size_t free = 0, total = 0;
-  KILN_CU(cuMemGetInfo, &free, &total);
   auto bytes = static_cast<double>(arena_.bytes());
   for (auto [buffer, size] : outside_) bytes += static_cast<double>(size);
-  return bytes < static_cast<double>(free) / 3;
+  return bytes < static_cast<double>(toolkit_.device->free_bytes()) / 3;
 }
 
 void Bench::allocate(const Addresses& constants) {
   marker_ = make_marker(toolkit_);
+  tick_ = clock_tick(toolkit_, stream_);
   static std::mutex mutex;
   static std::map<Device*, FaultWord> ignored;
   const std::scoped_lock lock(mutex);
@@ -89,8 +94,7 @@ Bench::Sequences Bench::line_up(const std::vector<Lineup>& lineups, bool times_s
   int64_t scratch_bytes = 0;
   std::map<const Built*, Pattern> patterns;
   for (const Lineup& lineup : lineups) {
-    Sequence& sequence =
-        made.all.emplace_back(*toolkit_.device, toolkit_.architecture.has_dependent_launch());
+    Sequence& sequence = made.all.emplace_back(*toolkit_.device, toolkit_.overlaps_kernels());
     std::vector<size_t>& launched = made.launched.emplace_back();
     for (size_t k = 0; k < steps_.size(); k++) {
       const int i = steps_[k];
@@ -121,6 +125,13 @@ Times Bench::measure(Sequence& sequence) {
   return times;
 }
 
+// A long run needs fewer, since a tick is little beside it.
+int Bench::readings_in_turn() const {
+  if (!is_coarse(tick_)) return 1;
+  const double fitting = 2 * kLongRun / std::max({length_, cool_length_, 1.0});
+  return std::clamp(static_cast<int>(fitting), 1, kCoarseReadings);
+}
+
 std::vector<Times> Bench::time_steps(const std::vector<Lineup>& lineups, int turns) {
   Sequences sequences = line_up(lineups, true);
   if (length_ > 4 * kLongRun) turns = (turns + 2) / 3;
@@ -130,12 +141,14 @@ std::vector<Times> Bench::time_steps(const std::vector<Lineup>& lineups, int tur
     for (size_t k = 0; k < lineups.size(); k++, phase.advance()) {
       allow_interrupt();
       if (length_ < kLongRun) measure(sequences.all[k]);  // Its code may stay in the caches.
-      Times& times = runs[k].emplace_back(steps_.size());
-      for (size_t n = 0; double time : measure(sequences.all[k]))
-        times[sequences.launched[k][n++]] = time;
+      for (int left = readings_in_turn(); left > 0; left--) {
+        Times& times = runs[k].emplace_back(steps_.size());
+        for (size_t n = 0; double time : measure(sequences.all[k]))
+          times[sequences.launched[k][n++]] = time;
+      }
     }
   }
-  return mapped(runs, medians);
+  return mapped(runs, [&](const auto& own) { return typical_times(own, tick_); });
 }
 
 Times Bench::time_runs(const std::vector<Lineup>& lineups, int turns) {
@@ -151,7 +164,7 @@ Times Bench::time_runs(const std::vector<Lineup>& lineups, int turns) {
       phase.advance();
     }
   }
-  return medians(runs);
+  return typical_times(runs, 0);  // The host's clock is fine enough.
 }
 
 }  // namespace kiln::cuda

@@ -21,7 +21,7 @@ class Bench {
   bool fits_in_memory() const;
   void allocate(const Addresses& constants);
 
-  // For each lineup, the median time of each of `steps()`. They take turns, since the GPU's clock
+  // For each lineup, the typical time of each of `steps()`. They take turns, since the GPU's clock
   // drifts under load. The time of a kernel for several steps goes to the first.
   std::vector<Times> time_steps(const std::vector<Lineup>& lineups, int turns);
   // For each lineup, the median time of a whole run, among others back to back.
@@ -35,6 +35,8 @@ class Bench {
   };
   Sequences line_up(const std::vector<Lineup>& lineups, bool times_steps) const;
   Times measure(Sequence& sequence);
+  // How often to time a lineup's steps in one turn.
+  int readings_in_turn() const;
 
   const Toolkit& toolkit_;
   const Plan& plan_;
@@ -51,6 +53,7 @@ class Bench {
   FaultWord fault_ = nullptr;
   double cool_length_ = 0;  // How often a run may start, if the GPU is to keep its clock.
   double length_ = 0;       // Of the last run whose steps were timed.
+  double tick_ = 0;         // Of the clock that times steps.
 };
 
 }  // namespace kiln::cuda

@@ -50,9 +50,15 @@ bool Toolkit::prefers(const Tactic& tactic) const {
       preferred, [&](const std::string& name) { return tactic.name.starts_with(name); });
 }
 
+bool Toolkit::overlaps_kernels() const {
+  return architecture.has_dependent_launch() && driver().has_dependent_launch();
+}
+
 void Toolkit::load(Kernel& kernel, const std::string& image) const {
   if (device) {
-    kernel.function = device->function(image, kernel.shared_limit, kernel.prefers_l1);
+    // A stand-in holds no more blocks on a multiprocessor than the described GPU would.
+    const int room = 100 * architecture.shared_bytes / device->hardware().shared_bytes;
+    kernel.function = device->function(image, kernel.shared_limit, kernel.prefers_l1, room);
   } else {
     kernel.image = image;
   }
@@ -106,6 +112,8 @@ Catalog::Catalog(const Toolkit& toolkit, std::span<const Step> steps,
 Tactics Catalog::shortlist(const Kind& kind, const Sizes& sizes, int kernels) const {
   Tactics all = propose_tactics(kind.task, sizes);
   auto is_preferred = [&](const auto& tactic) { return toolkit_.prefers(*tactic); };
+  if (toolkit_.architecture.stand_in)
+    std::erase_if(all, [&](const auto& each) { return each->is_vendor && !is_preferred(each); });
   // A whole name means that tactic alone, though others' names may begin with it.
   auto is_named = [&](const auto& tactic) { return contains(toolkit_.preferred, tactic->name); };
   if (std::ranges::any_of(all, is_named)) std::erase_if(all, std::not_fn(is_named));
@@ -115,7 +123,7 @@ Tactics Catalog::shortlist(const Kind& kind, const Sizes& sizes, int kernels) co
   if (!kind.task.step.parts.empty() && !toolkit_.preferred.empty() && !is_preferred(all[0]))
     all.resize(1);
   ensure(!all.empty(), "there is no tactic for\n{}", kind.task.step.text());
-  return best_tactics(std::move(all), kernels);
+  return best_tactics(std::move(all), kernels, toolkit_.architecture);
 }
 
 std::vector<const Built*> Catalog::build(std::span<const Order> orders) {

@@ -41,6 +41,8 @@ struct Toolkit {
   mutable Progress progress;
 
   bool prefers(const Tactic& tactic) const;
+  // Whether a kernel may start while the one before it still runs.
+  bool overlaps_kernels() const;
   // Gives the kernel its function, or keeps the image in it if there is no device.
   void load(Kernel& kernel, const std::string& image) const;
 };
@@ -58,7 +60,8 @@ class Catalog {
   // Of the run that begins with this step, or null.
   Kind* kind_of_run(int step) const { return kind_of_run_[step]; }
 
-  // The `best_tactics` of those that the user prefers, or of all if there are none.
+  // The `best_tactics` of those that the user prefers, or of all if there are none. A stand-in
+  // gets no library's unless it is preferred, since that would use the real GPU's instructions.
   Tactics shortlist(const Kind& kind, const Sizes& sizes, int kernels) const;
 
   struct Order {

@@ -34,6 +34,7 @@ void record(Catalog& catalog, const Toolkit& toolkit, Code& code) {
     }
   }
   code.arch = toolkit.architecture.name();
+  code.card = toolkit.architecture;
   code.toolkit = toolkit.jit.toolkit();
 }
 

@@ -1,6 +1,7 @@
 // What building an engine for one architecture found out, in the form that a file keeps.
 #pragma once
 
+#include "cuda/card.h"
 #include "ir/expr.h"
 
 namespace kiln::cuda {
@@ -9,7 +10,8 @@ namespace kiln::cuda {
 // never asked for.
 struct Code {
   std::string arch;
-  int toolkit = 0;  // The major version of the NVRTC that compiled the kernels.
+  std::optional<Card> card;  // What it was planned for. Kiln 0.1.0 did not keep that.
+  int toolkit = 0;           // The major version of the NVRTC that compiled the kernels.
   std::map<std::string, std::string> kernels;  // Cubins.
   std::map<std::string, std::string> tactics;  // The names of those that were chosen.
   // For people, by file name: the kernels' sources and the tuner's times. No file keeps these.

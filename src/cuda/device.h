@@ -12,7 +12,11 @@ class Device {
   static Device& get(int ordinal);
 
   const std::string& name() const { return name_; }
+  // What engines are built for: the hardware, or what KILN_STAND_IN has it stand in for.
   const Architecture& architecture() const { return architecture_; }
+  const Architecture& hardware() const { return hardware_; }
+  // Whether its memory is the host's, as on a Jetson.
+  bool is_integrated() const { return is_integrated_; }
 
   // Makes the device current in this thread while it lives. Everything below needs one.
   class Scope {
@@ -35,9 +39,11 @@ class Device {
     std::optional<Scope> scope_;
   };
 
+  int64_t free_bytes() const;
   // The function "kernel" of a cubin or of PTX. Modules are never unloaded, because a caller's own
   // CUDA graph may launch them after the engine is gone. Equal images are loaded once.
-  CUfunction function(const std::string& image, int shared_bytes, bool prefers_l1);
+  // `room` is the percentage of a multiprocessor's shared memory that its blocks may fill.
+  CUfunction function(const std::string& image, int shared_bytes, bool prefers_l1, int room = 100);
   std::string image_of(CUfunction function);
   // For the same reason, these words are never reused.
   FaultWord new_fault_word();
@@ -55,7 +61,8 @@ class Device {
   explicit Device(int ordinal);
 
   std::string name_;
-  Architecture architecture_;
+  Architecture hardware_, architecture_;
+  bool is_integrated_ = false;
   CUcontext context_ = nullptr;
   std::mutex mutex_, capturing_;
   std::unordered_map<std::string, Function> functions_;

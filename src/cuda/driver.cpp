@@ -9,7 +9,7 @@ constexpr int kOldestCuda = 12;
 Library open_driver(std::span<const std::string> folders) {
   constexpr const char* kFiles[] = {"libcuda.so.1"};
   return {"the NVIDIA driver", kFiles, folders,
-          "Install version 545 or later from https://www.nvidia.com/drivers, or run on the "
+          "Install version 525 or later from https://www.nvidia.com/drivers, or run on the "
           "CPU with device=\"cpu\" or --device cpu."};
 }
 
@@ -24,6 +24,47 @@ int newest_usable_cuda(std::span<const std::string> folders) try {
 }
 
 }  // namespace
+
+int Driver::version() const {
+  int number = 0;
+  check(cuDriverGetVersion(&number), "cuDriverGetVersion");
+  return number;
+}
+
+void Driver::add_dependency(CUgraph graph, CUgraphNode before, CUgraphNode node,
+                            bool overlaps) const {
+  if (!has_dependent_launch()) {
+    using Old = CUresult(CUgraph, const CUgraphNode*, const CUgraphNode*, size_t);
+    static auto* const add = library.function<Old>("cuGraphAddDependencies");
+    return check(add(graph, &before, &node, 1), "cuGraphAddDependencies");
+  }
+  CUgraphEdgeData edge{};
+  if (overlaps) {
+    edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
+    edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+  }
+  static KILN_IMPORT(cuGraphAddDependencies);
+  check(cuGraphAddDependencies(graph, &before, &node, &edge, 1), "cuGraphAddDependencies");
+}
+
+std::span<const CUgraphNode> Driver::last_captured(CUstream stream) const {
+  CUstreamCaptureStatus status{};
+  const CUgraphNode* nodes = nullptr;
+  size_t count = 0;
+  CUresult result{};
+  if (has_dependent_launch()) {
+    static KILN_IMPORT(cuStreamGetCaptureInfo);
+    const CUgraphEdgeData* edges = nullptr;
+    result = cuStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, &edges, &count);
+  } else {
+    using Old = CUresult(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                         const CUgraphNode**, size_t*);
+    static auto* const get = library.function<Old>("cuStreamGetCaptureInfo_v2");
+    result = get(stream, &status, nullptr, nullptr, &nodes, &count);
+  }
+  check(result, "cuStreamGetCaptureInfo");
+  return {nodes, count};
+}
 
 const Driver& driver(std::span<const std::string> folders) {
   static const Driver loaded{open_driver(folders)};

@@ -34,13 +34,11 @@ struct Driver {
   KILN_IMPORT(cuStreamSynchronize);
   KILN_IMPORT(cuStreamIsCapturing);
   KILN_IMPORT(cuStreamBeginCapture);
-  KILN_IMPORT(cuStreamGetCaptureInfo);
   KILN_IMPORT(cuStreamEndCapture);
   KILN_IMPORT(cuThreadExchangeStreamCaptureMode);
   KILN_IMPORT(cuGraphCreate);
   KILN_IMPORT(cuGraphAddKernelNode);
   KILN_IMPORT(cuGraphKernelNodeSetAttribute);
-  KILN_IMPORT(cuGraphAddDependencies);
   KILN_IMPORT(cuGraphInstantiate);
   KILN_IMPORT(cuGraphExecKernelNodeSetParams);
   KILN_IMPORT(cuGraphLaunch);
@@ -49,6 +47,15 @@ struct Driver {
   KILN_IMPORT(cuTensorMapEncodeTiled);
   KILN_IMPORT(cuTensorMapEncodeIm2col);
   KILN_IMPORT(cuTensorMapReplaceAddress);
+
+  // Of the newest CUDA that it supports: 12030 for 12.3.
+  int version() const;
+  // Whether a kernel of a graph can start before the one before it has ended.
+  bool has_dependent_launch() const { return version() >= 12030; }
+  // These two take the older entry points where the driver lacks that.
+  void add_dependency(CUgraph graph, CUgraphNode before, CUgraphNode node, bool overlaps) const;
+  // The nodes that the next one of a capture will follow.
+  std::span<const CUgraphNode> last_captured(CUstream stream) const;
 };
 
 // `folders` is searched by the first call that succeeds.

@@ -12,7 +12,7 @@ std::map<std::string, double> Estimator::estimates(int step, const Rates& rates)
     fail<InputError>("there is no step {}: the plan has {}", step, plan_.run.size());
   if (plan_.run[step].op == Op::read) return {};
   Architecture architecture = toolkit_.architecture;
-  architecture.rates = rates;
+  architecture.rates = architecture.scaled(rates);
   const Task& usual = catalog_.kind_of(step).task;
   const Task task{usual.step, usual.roles, architecture, usual.library_dirs};
   std::map<std::string, double> result;

@@ -12,6 +12,7 @@ class Estimator {
 
   int steps() const { return static_cast<int>(plan_.run.size()); }
   // The estimated microseconds of each tactic of a step of `run`, by name, at the hinted sizes.
+  // `rates` stand for those of rate_table.h, and are scaled likewise.
   std::map<std::string, double> estimates(int step, const Rates& rates) const;
 
  private:

@@ -13,6 +13,16 @@ namespace {
 
 bool is_ptx(const std::string& target) { return target.starts_with("-arch=compute"); }
 
+// An older GPU that stands in for a newer one needs code of its own.
+int capability_of(const Architecture& gpu) {
+  return gpu.stand_in ? std::min(gpu.capability, gpu.stand_in) : gpu.capability;
+}
+
+std::string target_of(const Architecture& gpu) {
+  return fmt::format("-arch={}_{}{}", gpu.as_ptx ? "compute" : "sm", capability_of(gpu),
+                     gpu.has_wgmma ? "a" : "");
+}
+
 }  // namespace
 
 struct Jit::Nvrtc {
@@ -42,9 +52,10 @@ Jit::Jit(const Architecture& architecture, DiskCache cache,
     : cache_(std::move(cache)),
       library_dirs_(library_dirs.begin(), library_dirs.end()),
       saved_(saved),
-      capability_(architecture.capability),
-      target_(architecture.as_ptx ? fmt::format("-arch=compute_{}", architecture.capability)
-                                  : "-arch=" + architecture.name()) {
+      capability_(capability_of(architecture)),
+      // As these two a stand-in gets a coarse clock, so that the tests meet both kinds.
+      rounds_clock_(architecture.stand_in && (capability_ == 75 || capability_ == 89)),
+      target_(target_of(architecture)) {
   for (const auto& [name, text] : kDeviceHeaders) headers_ = hex_digest(headers_ + text);
   for (const std::string& folder : library_dirs) includes_.push_back("-I" + folder + "/../include");
 }
@@ -61,6 +72,13 @@ const Jit::Nvrtc& Jit::nvrtc() const {
     return api;
   }();
   return loaded;
+}
+
+bool Jit::is_available() const try {
+  nvrtc();
+  return true;
+} catch (const PlatformError&) {
+  return false;
 }
 
 std::pair<int, int> Jit::version() const {
@@ -83,7 +101,8 @@ std::string Jit::known_target() const {
 }
 
 std::string Jit::identity() const {
-  return fmt::format("NVRTC {} {} headers {}\n", version(), target_, headers_);
+  return fmt::format("NVRTC {} {} headers {}{}\n", version(), target_, headers_,
+                     rounds_clock_ ? " coarse" : "");
 }
 
 std::string Jit::key_of(const std::string& source) const {
@@ -122,6 +141,7 @@ std::string Jit::compile(const std::string& source) const {
   std::vector<const char*> options = {target.c_str(), "-std=c++17", "-default-device", "-w"};
   for (const std::string& option : includes_)
     if (is_users) options.push_back(option.c_str());
+  if (rounds_clock_) options.push_back("-DCOARSE_CLOCK");
   if (!is_users && version().first >= 13) options.insert(options.end(), {"-no-cache", "-minimal"});
   const nvrtcResult result =
       nvrtc().nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());

@@ -17,6 +17,8 @@ class Jit {
 
   // A cubin, or PTX. The source may include the files of src/cuda/kernels. Thread-safe.
   std::string compile(const std::string& source) const;
+  // Whether NVRTC can be opened.
+  bool is_available() const;
   // Differs wherever equal source could give different code.
   std::string identity() const;
 
@@ -37,6 +39,7 @@ class Jit {
   std::vector<std::string> library_dirs_;
   const Code* saved_;
   int capability_;
+  bool rounds_clock_;
   std::string target_, headers_;
   std::vector<std::string> includes_;  // For users' kernels: the headers beside the libraries.
   mutable std::atomic<int> misses_ = 0;

@@ -120,12 +120,7 @@ CUgraphNode Launch::append_to(CUgraph graph, CUgraphNode before, bool overlaps) 
     value.cooperative = 1;
     KILN_CU(cuGraphKernelNodeSetAttribute, node, CU_LAUNCH_ATTRIBUTE_COOPERATIVE, &value);
   }
-  CUgraphEdgeData edge{};
-  if (overlaps) {
-    edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
-    edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
-  }
-  if (before) KILN_CU(cuGraphAddDependencies, graph, &before, &node, &edge, 1);
+  if (before) driver().add_dependency(graph, before, node, overlaps);
   return node;
 }
 

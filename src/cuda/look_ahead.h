@@ -2,6 +2,7 @@
 // kernel pulls some weights of later ones into L2, once it has what it needs itself.
 #pragma once
 
+#include "cuda/card.h"
 #include "cuda/launch.h"
 
 namespace kiln::cuda {
@@ -13,6 +14,6 @@ struct Link {
 };
 
 // Sets each launch's `control.ahead`.
-void plan_look_ahead(std::span<const Link> chain);
+void plan_look_ahead(std::span<const Link> chain, const Card& gpu);
 
 }  // namespace kiln::cuda

@@ -1,6 +1,8 @@
 // Every rate of the cost models, as KILN_RATE(name, value, unit). rates.h includes this list.
 //
-// The values are from an H100. `python -m benchmarks.fit_costs` measures tactics on a GPU and fits
+// The values are for an H100, and rates.cpp scales them to the figures of each GPU: "bytes/us" by
+// the bandwidth of its memory, any other "/us" by its clock, and the rates that it lists by the
+// tensor cores, L2 or the like. `python -m benchmarks.fit_costs` measures tactics on a GPU and fits
 // the rates again. A cycle is one of a multiprocessor's, and "factor" and "share" have no unit.
 
 // Shared by several models.
@@ -205,7 +207,7 @@ KILN_RATE(nms_walk, 32, "boxes/us")
 KILN_RATE(vendor_launch, 4, "us")
 KILN_RATE(vendor_unoverlapped_launch, 7, "us")  // Among kernels that use dependent launch.
 KILN_RATE(vendor_wgmma, 5000, "bytes/cycle")    // Products, times the size of an operand.
-KILN_RATE(vendor_tensor_cores, 1900, "bytes/cycle")
+KILN_RATE(vendor_tensor_cores, 3800, "bytes/cycle")
 KILN_RATE(vendor_scalar, 110, "products/cycle")
 KILN_RATE(vendor_attention, 0.5, "share")  // Of those rates.
 KILN_RATE(vendor_bandwidth, 2.5e6, "bytes/us")

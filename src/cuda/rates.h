@@ -20,4 +20,8 @@ std::span<const NamedRate> named_rates();
 // The usual rates, except for those that are given. Throws InputError if a name is unknown.
 Rates rates_with(const std::map<std::string, double>& changes);
 
+struct Architecture;
+// Rates that hold on one GPU, as they would be on another.
+Rates rescaled(Rates rates, const Architecture& from, const Architecture& to);
+
 }  // namespace kiln::cuda

@@ -14,7 +14,7 @@ Kernel make_marker(const Toolkit& toolkit) {
   Source out(task, false);
   out.line("KERNEL(1) {{ a.control.wait(); a.control.finish(); }}");
   Kernel kernel = out.finish("common.cuh", "", 32);
-  kernel.function = toolkit.device->function(toolkit.jit.compile(kernel.source), 0, false);
+  toolkit.load(kernel, toolkit.jit.compile(kernel.source));
   return kernel;
 }
 
@@ -115,7 +115,7 @@ bool Sequence::place(const Addresses& buffers, Address scratch) {
       const std::vector<int>& own = steps_[entry.step].buffers;
       chain.push_back({entry.launch, bytes ? buffers[own[slot]] + offset : nullptr});
     }
-    plan_look_ahead(chain);
+    plan_look_ahead(chain, device_.hardware());
   }
   bool any_moved = false;
   for (Placement& step : steps_) {
@@ -177,13 +177,9 @@ void Sequence::capture() {
       entry.is_stale = false;
       CUgraphNode& node = made->nodes.emplace_back();
       if (entry.launch.vendor) continue;
-      CUstreamCaptureStatus status{};
-      const CUgraphNode* last = nullptr;
-      const CUgraphEdgeData* edges = nullptr;
-      size_t count = 0;
-      KILN_CU(cuStreamGetCaptureInfo, stream, &status, nullptr, nullptr, &last, &edges, &count);
-      ensure(count == 1, "a captured kernel left {} nodes to depend on", count);
-      node = *last;
+      const std::span<const CUgraphNode> last = driver().last_captured(stream);
+      ensure(last.size() == 1, "a captured kernel left {} nodes to depend on", last.size());
+      node = last[0];
     }
   };
   // A capture, and any thread that synchronizes the device meanwhile, make each other fail. But a

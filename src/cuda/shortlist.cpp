@@ -13,6 +13,9 @@ constexpr double kAlike = 1.08;
 // Opening a library takes a second and hundreds of megabytes, so only a search of this many kernels
 // tries one against a tactic that `rivals_libraries`.
 constexpr int kKernelsWithLibraries = 10;
+// On a GPU that has not been measured, nothing is known to rival them. There a search of this many
+// kernels, which is the default, times the libraries whatever their estimates.
+constexpr int kKernelsIfUnmeasured = 5;
 
 // `all` is sorted by estimate.
 void drop_needless_libraries(Tactics& all) {
@@ -45,22 +48,9 @@ std::set<std::string> kernels_to_time_anyway(const Tactics& ranked) {
   return kernels;
 }
 
-}  // namespace
-
-Tactics propose_tactics(const Task& task, const Sizes& sizes) {
-  if (!task.step.parts.empty()) return tactics_of_run(task, sizes);
-  Tactics all;
-  for (const NamedFamily& family : kFamilies) all = joined(all, family.propose(task, sizes));
-  add_prologues(task, sizes, all);
-  return all;
-}
-
-Tactics best_tactics(Tactics all, int kernels) {
-  std::ranges::stable_sort(all, {}, &Tactic::estimate);
-  if (kernels < kKernelsWithLibraries) {
-    drop_needless_libraries(all);
-    if (all[0]->is_easy_to_rank) kernels = std::min(kernels, 2);
-  }
+// `all` is sorted by estimate.
+Tactics best_by_estimate(Tactics all, int kernels) {
+  if (kernels < kKernelsWithLibraries && all[0]->is_easy_to_rank) kernels = std::min(kernels, 2);
   // A library's estimate is a guess, so it never makes the best of its rivals hopeless.
   const auto rival = std::ranges::find(all, true, &Tactic::rivals_libraries);
   const bool is_guess = all[0]->is_vendor && rival != all.end();
@@ -76,6 +66,28 @@ Tactics best_tactics(Tactics all, int kernels) {
     if (taken.contains(tactic->code_name())) best.push_back(tactic);
   }
   return best;
+}
+
+}  // namespace
+
+Tactics propose_tactics(const Task& task, const Sizes& sizes) {
+  if (!task.step.parts.empty()) return tactics_of_run(task, sizes);
+  Tactics all;
+  for (const NamedFamily& family : kFamilies) all = joined(all, family.propose(task, sizes));
+  add_prologues(task, sizes, all);
+  return all;
+}
+
+Tactics best_tactics(Tactics all, int kernels, const Architecture& gpu) {
+  std::ranges::stable_sort(all, {}, &Tactic::estimate);
+  if (gpu.is_measured() || kernels < kKernelsIfUnmeasured || kernels == kAllKernels) {
+    if (kernels < kKernelsWithLibraries && !gpu.has_faster_libraries())
+      drop_needless_libraries(all);
+    return best_by_estimate(std::move(all), kernels);
+  }
+  Tactics own, libraries;
+  for (const auto& tactic : all) (tactic->is_vendor ? libraries : own).push_back(tactic);
+  return own.empty() ? libraries : joined(best_by_estimate(std::move(own), kernels), libraries);
 }
 
 }  // namespace kiln::cuda

@@ -12,7 +12,8 @@ inline constexpr int kAllKernels = 10'000;
 Tactics propose_tactics(const Task& task, const Sizes& sizes);
 
 // The tactics that run the best `kernels` distinct kernels by their estimates, best first. `all`
-// is not empty.
-Tactics best_tactics(Tactics all, int kernels);
+// is not empty. On a GPU that has not been measured, a search of the default length or more also
+// gets every library's.
+Tactics best_tactics(Tactics all, int kernels, const Architecture& gpu);
 
 }  // namespace kiln::cuda

@@ -21,7 +21,9 @@ constexpr size_t kFinalists = 4;
 // A kernel for a run of steps is large, and comes on top of theirs.
 constexpr int kKernelsOfRunsByLevel[] = {1, 1, 2, 3, 5, 12};
 constexpr double kHopelessForRuns = 1.4;  // Times the best estimate.
-constexpr double kLongestRun = 2e5;       // Microseconds.
+// A run of more microseconds is not timed. Estimates are trusted less on a GPU that has not been
+// measured.
+constexpr double kLongestRun = 2e5, kLongestUnmeasuredRun = 1e6;
 // A step that is alone and this short costs a call less than launching it does.
 constexpr double kNegligible = 1.8;
 
@@ -36,9 +38,10 @@ struct Contest {
 };
 
 std::string key_of(const Tuner& t, const Kind& kind, const Sizes& sizes) {
-  return fmt::format("{}{} level {} prefers {} sizes {}\n{}", t.toolkit.jit.identity(),
-                     t.toolkit.device->name(), t.level, t.toolkit.preferred, sizes(kind.symbols),
-                     kind.task.key());
+  const Architecture& gpu = t.toolkit.architecture;
+  return fmt::format("{}{} as {} of {} level {} prefers {} sizes {}\n{}", t.toolkit.jit.identity(),
+                     t.toolkit.device->name(), gpu.name(), gpu.multiprocessors, t.level,
+                     t.toolkit.preferred, sizes(kind.symbols), kind.task.key());
 }
 
 // The tactics that a search at the tuner's level times.
@@ -334,7 +337,8 @@ void Tuner::tune(const Sizes& sizes, bool is_typical, const Addresses& constants
   for (size_t k = 0; k < open.size(); k++)
     total += lists[k][0]->estimate * static_cast<double>(open[k]->steps.size());
 
-  const bool can_time = total < kLongestRun && bench.fits_in_memory();
+  const double longest = toolkit.architecture.is_measured() ? kLongestRun : kLongestUnmeasuredRun;
+  const bool can_time = total < longest && bench.fits_in_memory();
   std::vector<Contest> contests;
   if (can_time && total > kNegligible) contests = open_contests(*this, open, lists, sizes);
   if (has_rivals(contests)) {

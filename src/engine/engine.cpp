@@ -42,6 +42,12 @@ cuda::Code build_code(const Graph& graph, const BuildOptions& options) {
                         *options.cuda);
 }
 
+std::vector<cuda::TacticList> list_tactics(const Graph& graph, const cuda::Options& options) {
+  const PassOptions passes = options.arch ? cuda::pass_options(*options.arch)
+                                          : cuda::make_backend(options)->pass_options();
+  return cuda::list_tactics(optimize_and_plan(graph, passes, {}), options);
+}
+
 Engine::Engine(const Graph& graph, Allocator allocator, const BuildOptions& options)
     : signature_(graph),
       is_on_host_(!options.cuda),

@@ -26,6 +26,8 @@ struct BuildOptions {
 Plan optimize_and_plan(const Graph& graph, PassOptions passes, const BuildOptions& options);
 // For `options.cuda->arch`, with no GPU.
 cuda::Code build_code(const Graph& graph, const BuildOptions& options);
+// As cuda::list_tactics, for the plan that an engine with these options would have.
+std::vector<cuda::TacticList> list_tactics(const Graph& graph, const cuda::Options& options);
 
 struct StepTime {
   std::string name, tactic;

@@ -73,6 +73,28 @@ std::string codings_in(const std::string& python) {
   return kept.is_object() ? text_of(kept) : "{}";
 }
 
+Json json_of(const cuda::Card& card) {
+  return {{"multiprocessors", card.multiprocessors},
+          {"l2_bytes", card.l2_bytes},
+          {"bandwidth", card.bandwidth},
+          {"clock", card.clock},
+          {"tensor_rate", card.tensor_rate}};
+}
+
+cuda::Card card_in(const Json& json) {
+  auto figure = [&](const char* name, int64_t most) {
+    const int64_t value = count_in(json.at(name), most);
+    if (value == 0) fail<InputError>("its code is for a GPU whose '{}' is 0", name);
+    return value;
+  };
+  constexpr int64_t kSmall = 1 << 16, kLarge = int64_t{1} << 40;
+  return {.multiprocessors = static_cast<int>(figure("multiprocessors", kSmall)),
+          .l2_bytes = figure("l2_bytes", kLarge),
+          .bandwidth = figure("bandwidth", kLarge),
+          .clock = static_cast<int>(figure("clock", kSmall)),
+          .tensor_rate = static_cast<int>(figure("tensor_rate", kSmall))};
+}
+
 // Collects a file's bytes into blocks, and appends the checksum.
 class Writer {
  public:
@@ -236,6 +258,7 @@ void EngineFile::read(std::string_view bytes) {
     for (const Json& entry : json.at("code").get_ref<const Json::array_t&>()) {
       cuda::Code& code = m.code.emplace_back();
       entry.at("arch").get_to(code.arch);
+      if (entry.contains("card")) code.card = card_in(entry.at("card"));
       entry.at("tactics").get_to(code.tactics);
       code.toolkit = static_cast<int>(count_in(entry.at("toolkit"), 1000));
       for (const auto& [key, place] : entry.at("kernels").get_ref<const Json::object_t&>())
@@ -271,6 +294,7 @@ void write_engine_file(const Manifest& m, std::span<const Stored> tensors,
   for (const cuda::Code& code : m.code) {
     Json& entry = json["code"].emplace_back();
     entry["arch"] = code.arch;
+    if (code.card) entry["card"] = json_of(*code.card);
     entry["toolkit"] = code.toolkit;
     entry["tactics"] = code.tactics;
     entry["kernels"] = Json::object();

@@ -50,10 +50,9 @@ class Gpu final : public Machine {
   }
 
   int64_t free_bytes() override {
+    if (device_.is_integrated()) return kInfinite;
     const Entered entered(device_);
-    size_t free = 0, total = 0;
-    KILN_CU(cuMemGetInfo, &free, &total);
-    return static_cast<int64_t>(free);
+    return device_.free_bytes();
   }
 
   void copy(void* to, const void* from, int64_t bytes, Stream stream) override {

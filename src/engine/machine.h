@@ -25,6 +25,7 @@ class Machine {
   virtual Memory allocate_pinned(int64_t bytes) = 0;
   // A word of 0 that kernels can write and the host can read. See plan/faults.h.
   virtual std::shared_ptr<uint32_t> allocate_fault_word() = 0;
+  // kInfinite if the memory is the host's, so that moving something there would free none.
   virtual int64_t free_bytes() = 0;
 
   // Between any two kinds of memory. Ordinary host memory may be reused as soon as this returns.

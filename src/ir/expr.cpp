@@ -130,7 +130,8 @@ int64_t sample_of(const Atom& atom, size_t point) {
 Expr intern(Atom atom) {
   static auto& table = *new Interned<InternedAtom>;
   atom.hash = mix(mix(mix(atom.kind, atom.a.hash()), atom.b.hash()), atom.id);
-  for (char c : atom.name) atom.hash = mix(atom.hash, c);
+  // The hash orders the terms of what files store, and on Arm a char is unsigned.
+  for (char c : atom.name) atom.hash = mix(atom.hash, static_cast<signed char>(c));
   bool is_symbol = atom.kind == Atom::kSymbol;
   if (is_symbol) atom.hash = mix(mix(mix(atom.hash, atom.range.min), atom.range.max), atom.hint);
   auto equal = [&](const Atom& other) {

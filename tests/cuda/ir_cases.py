@@ -19,9 +19,9 @@ EMULATES_HOPPER = "KILN_EMULATOR_HOPPER" in os.environ
 DEVICE = "cpu" if EMULATED else "cuda"
 # A module that sets `__test__` to this has its tests only where they can run.
 HAS_GPU = EMULATED or torch.cuda.is_available()
-IS_HOPPER = EMULATES_HOPPER or (
-    torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-)
+# What the GPU has, or what KILN_STAND_IN leaves of that.
+FEATURES = _core.describe_gpu(0, library_dirs())["features"] if HAS_GPU else ""
+IS_HOPPER = "wgmma" in FEATURES
 on_gpu = pytest.mark.cuda
 # `variants` gives only the tactics with this in their names.
 ONLY = os.environ.get("KILN_TEST_TACTICS", "")
@@ -210,6 +210,10 @@ class Case:
             self.answers[key] = arguments, [*oracle(*written), *written]
         return self.answers[key]
 
+    def suits_tensor_cores(self):
+        """If not, the families that need them offer nothing. Turing's take no bfloat16 or TF32."""
+        return "bf16" in FEATURES or not any(x[0] in ("bf16", "f32") for x in self.inputs)
+
     def check(self, *calls, exact=True, family=None, **options):
         """Each call gives the symbols' values, and is made twice, with tensors at new addresses."""
         engine = self.engine(**options, tactics=family and [family])
@@ -229,7 +233,7 @@ class Case:
                 torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
             else:
                 assert_same(actual, expected)
-        if family:
+        if family and self.suits_tensor_cores():
             tactics = [step["tactic"] for step in engine.profile(*inputs)]
             assert any(name.startswith(family) for name in tactics), tactics
         return engine
@@ -237,10 +241,7 @@ class Case:
 
 def proposed_tactics(case):
     """The name of each tactic of each step, for this GPU."""
-    emulated = (9, 0) if EMULATES_HOPPER else (8, 0)
-    major, minor = emulated if EMULATED else torch.cuda.get_device_capability()
-    arch = f"sm_{major}{minor}" + "a" * (major == 9)
-    steps = _core.tactics_for(case.graph(), arch, library_dirs())
+    steps = _core.tactics_for(case.graph(), None, library_dirs())
     names = [name for step in steps for name, _ in step]
     if EMULATED and any("attention(" in line for line in case.lines):  # Its cuDNN has none.
         return [name for name in names if "cudnn" not in name]

@@ -1,11 +1,10 @@
 """The tool that fits the cost models' rates."""
 
 import math
-import os
 import random
 
 import pytest
-from ir_cases import DEVICE, EMULATED, EMULATES_HOPPER, HAS_GPU, on_gpu
+from ir_cases import DEVICE, EMULATED, HAS_GPU, on_gpu
 
 from benchmarks.fit_costs import fitting, measuring, problems
 from benchmarks.fit_costs.__main__ import main
@@ -110,8 +109,7 @@ if HAS_GPU:
     @on_gpu
     def test_times_are_measured_and_fitted(tmp_path, capsys):
         if EMULATED:
-            processors = int(os.environ["KILN_EMULATOR_PROCESSORS"])
-            gpu = Gpu("the emulator", "sm_90a" if EMULATES_HOPPER else "sm_80", processors)
+            gpu = measuring.described_gpu("the emulator", 0)
         else:
             gpu = measuring.current_gpu()
         small = [problems.mlp(2, 64, 128, "int4"), problems.attention(1, 1, 1, 3, 20, 16)]

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,10 @@ __test__ = not EMULATED  # They need the real NVRTC.
 
 # The most that a block may have, from the CUDA Programming Guide's table of compute capabilities.
 SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_89": 99, "sm_90a": 227, "sm_120": 99}
+# Each of these has the instructions of one of those, so it compiles only a problem of each family.
+RELATIVES = {"sm_86": 99, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227, "sm_110": 227}
+RELATIVES |= {"sm_121": 99}
+SAMPLE = "loops", "conv", "attention", "int4", "lstm"
 
 
 def loops():
@@ -120,16 +125,42 @@ def shared_bytes(kernel):
     return kernel["shared_bytes"] + max(static - 1024, 0)
 
 
+def registers_and_stack(cubin):
+    """A thread's registers, and the bytes of its frame, which holds those that it spills."""
+    # In .nv.info, the attributes EIATTR_REGCOUNT and EIATTR_FRAME_SIZE each have 8 bytes: a
+    # symbol's number, and the value.
+    found = re.search(rb"\x04\x2f\x08\x00.{4}(.{4})\x04\x11\x08\x00.{4}(.{4})", cubin, re.DOTALL)
+    return [int.from_bytes(each, "little") for each in found.groups()]
+
+
+def stack_bytes(cubin):
+    return registers_and_stack(cubin)[1]
+
+
+def registers_of_block(kernel):
+    threads = int(re.search(r"THREADS = (\d+)", kernel["source"])[1])
+    return registers_and_stack(kernel["cubin"])[0] * threads
+
+
 def compiled(case, arch, **options):
     kernels = _core.compile_for(case.graph(), arch, library_dirs(), **options)
     for kernel in kernels:
         assert kernel["cubin"].startswith(b"\x7fELF")
-        assert shared_bytes(kernel) <= SHARED_KIB[arch] << 10, kernel["name"]
+        assert shared_bytes(kernel) <= (SHARED_KIB | RELATIVES)[arch] << 10, kernel["name"]
+        assert registers_of_block(kernel) <= 64 << 10, kernel["name"]
+        assert stack_bytes(kernel["cubin"]) == 0, f"{kernel['name']} spills"
+        # As sm_120 has for multicast. Such a call is slow, and the driver sets gigabytes aside.
+        assert b"__cuda_syscall" not in kernel["cubin"], kernel["name"]
     return [kernel["name"] for kernel in kernels]
 
 
-@pytest.mark.parametrize("arch", SHARED_KIB)
-@pytest.mark.parametrize("problem", PROBLEMS)
+def test_no_target_is_left_out():
+    assert {each["arch"] for each in _core.targets()} == {*SHARED_KIB, *RELATIVES}
+
+
+@pytest.mark.parametrize(
+    ("problem", "arch"), [*product(PROBLEMS, SHARED_KIB), *product(SAMPLE, RELATIVES)]
+)
 def test_every_family_compiles(problem, arch):
     build, on_hopper, elsewhere = PROBLEMS[problem]
     family = on_hopper if arch == "sm_90a" else elsewhere
@@ -143,13 +174,6 @@ def test_the_largest_tiles_fit(arch):
     family = "wgmma" if arch == "sm_90a" else "tiled"
     assert compiled(matmul("f16", 1, 8192, 8192, 4096, 1), arch, tactics=[family])
     assert any("flash" in name for name in compiled(flash("f16", 2048, 256, None, False), arch))
-
-
-def stack_bytes(cubin):
-    """The kernel's frame, which holds the registers that it spills."""
-    # In .nv.info, the attribute EIATTR_FRAME_SIZE has 8 bytes: a symbol's number, and the size.
-    (size,) = re.findall(rb"\x04\x2f\x08\x00.{8}\x04\x11\x08\x00.{4}(.{4})", cubin, re.DOTALL)
-    return int.from_bytes(size, "little")
 
 
 @pytest.mark.parametrize(
@@ -266,9 +290,3 @@ def test_declarations_agree_with_nvidias_headers(ours, theirs, tmp_path):
             )
     command = ["c++", "-std=c++20", "-fsyntax-only", f"-I{tmp_path}", "-xc++", "-"]
     subprocess.run(command, input="\n".join(lines), text=True, check=True)
-
-
-@pytest.mark.parametrize("arch", ["sm_86", "sm_87", "sm_100", "sm_103", "sm_110", "sm_121"])
-def test_the_other_targets_compile(arch):
-    kernels = _core.compile_for(matmul("f16", 1, 97, 76, 200, 1).graph(), arch, library_dirs())
-    assert kernels and all(kernel["cubin"].startswith(b"\x7fELF") for kernel in kernels)

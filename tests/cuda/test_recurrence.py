@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from ir_cases import EMULATED, HAS_GPU, IS_HOPPER, Case, on_gpu, proposed_tactics
+from ir_cases import EMULATED, FEATURES, HAS_GPU, Case, on_gpu, proposed_tactics
 from problems import recurrence
 
 from comparing import assert_same
@@ -13,7 +13,8 @@ from comparing import assert_same
 __test__ = HAS_GPU
 pytestmark = on_gpu
 
-EXCHANGES = ["block", "grid", *["cluster"] * IS_HOPPER]
+HAS_CLUSTERS = "clusters" in FEATURES
+EXCHANGES = ["block", "grid", *["cluster"] * HAS_CLUSTERS]
 PROBLEMS = [
     ("lstm", "f16", 7, 11, 2, 43),
     ("gru", "bf16", 6, 19, 1, 24),
@@ -26,8 +27,6 @@ PROBLEMS = [
 
 def extremes(case, exchange):
     """The tactics of this exchange with the fewest and with the most blocks and rows."""
-    if exchange == "grid" and not IS_HOPPER:  # Its names are listed for another number of SMs.
-        return ["recurrence grid"]
     names = [name for name in proposed_tactics(case) if name.startswith(f"recurrence {exchange}")]
     names.sort(key=lambda name: [int(n) for n in re.findall(r"\d+", name)])
     return names[0], names[-1]
@@ -85,7 +84,7 @@ def test_a_recurrence_is_tuned():
 
 
 @pytest.mark.skipif(EMULATED, reason="emulated streams take turns")
-@pytest.mark.parametrize("exchange", ["grid of 64", *["cluster of 8"] * IS_HOPPER])
+@pytest.mark.parametrize("exchange", ["grid of 64", *["cluster of 8"] * HAS_CLUSTERS])
 def test_captured_calls_on_several_streams_give_the_same_bits(exchange):
     """Each launch wants most of the GPU, and its blocks wait for each other."""
     case = recurrence("lstm", "f16", 50, 6, 2, 512)

@@ -26,6 +26,8 @@ pytestmark = on_gpu
 )
 def test_depthwise_after_pointwise(problem):
     case = inverted(*problem)
+    if not case.suits_tensor_cores():
+        pytest.skip("this GPU's tensor cores take no bfloat16")
     then = problem[5] if len(problem) > 5 and problem[5] else "expands"
     names = [name for name in variants(case) if name.split(";")[0].endswith(then)]
     assert names

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from ir_cases import DEVICE, EMULATED, HAS_GPU, Case, among, on_gpu
+from ir_cases import DEVICE, EMULATED, HAS_GPU, IS_HOPPER, Case, among, on_gpu
 from problems import CONVOLUTIONS, attention
 
 import torch_kiln
@@ -173,7 +173,8 @@ def without_library(family, message):
     """Runs in a process of its own, since a library that was opened stays open."""
     g = contraction(family, among([1, -1]))
     assert family in str(torch_kiln._core.tactics_for(g.graph(), "sm_80", library_dirs()))
-    options = {"arch": "sm_80", "optimization_level": 0}
+    # Without wgmma the estimates favour the library. A stand-in would not even consider it.
+    options = {"arch": "sm_90" if IS_HOPPER else None, "optimization_level": 0}
     assert family not in g.check(**options).describe()
     with pytest.raises(torch_kiln.PlatformError, match=f"{UNUSABLE[family][3]}.*{message}.*pip"):
         g.check(family=family, **options)

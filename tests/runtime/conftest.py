@@ -30,13 +30,19 @@ def environment():
 def kiln(environment, tmp_path):
     """Runs the command in `tmp_path`, and checks its status."""
 
-    def run(*arguments, status=0, env=(), **options):
+    def run(*arguments, status=0, env=(), timeout=120, **options):
         command = [Path(torch_kiln.cmake_prefix_path, "bin/kiln"), *map(str, arguments)]
         env = {k: v for k, v in (environment | dict(env)).items() if v is not None}
         result = subprocess.run(
-            command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120, **options
+            command,
+            cwd=tmp_path,
+            env=env,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+            **options,
         )
-        assert result.returncode == status, result.stderr
+        assert result.returncode == status, result.stderr or result.stdout
         return result
 
     return run

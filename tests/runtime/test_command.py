@@ -322,6 +322,16 @@ def test_doctor_names_what_to_fix(kiln, tmp_path):
         assert advice in report
 
 
+def test_a_self_test_that_cannot_run_fails_and_names_no_folder(kiln, tmp_path):
+    (folder := tmp_path / "Jane Doe" / "libraries").mkdir(parents=True)
+    for name in ("libcuda.so.1", "libnvrtc.so.13"):
+        (folder / name).touch()
+    report = kiln("doctor", "--self-test", status=1, env={"KILN_LIBRARY_DIR": str(folder)}).stdout
+    assert "loaded: libcuda.so.1" in report and "https://www.nvidia.com/drivers" in report
+    assert "needs a GPU" in report and not re.search(f"Jane|Doe|{tmp_path.name}", report)
+    assert "needs --self-test" in kiln("doctor", "--seconds=1", status=2).stderr
+
+
 def test_nvrtc_compiles_with_no_toolkit_on_the_system():
     folder = next(each for each in library_dirs() if any(Path(each).glob("libnvrtc.so.*")))
     command = Path(torch_kiln.cmake_prefix_path, "bin/kiln")

@@ -150,8 +150,10 @@ def test_limits_hold_under_a_memory_cap(host_engine, tmp_path, kiln):
     product = "*".join(f"(s{k} + 1)" for k in range(40))
     whole = [0, len(data)]
     kernels = {"arch": "", "toolkit": 0, "tactics": {}, "kernels": {k: whole for k in range(9)}}
+    no_card = kernels | {"card": {"multiprocessors": 0}}
     cap = lambda: resource.setrlimit(resource.RLIMIT_AS, (768 << 20,) * 2)
     for cause, content in [
+        ("'multiprocessors' is 0", join(manifest | {"code": [no_card]}, data)),
         ("nested more than 8", join(b"[" * (8 << 20), b"")),
         ("at most 16777216", join(b" " * (17 << 20), b"")),
         ("manifest is invalid", join(b"[" + b"{}," * (1 << 20) + b"0]", b"")),

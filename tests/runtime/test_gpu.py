@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import re
 import threading
 from pathlib import Path
 
@@ -21,13 +22,14 @@ EMULATED = "KILN_EMULATOR_COMPILE" in os.environ
 __test__ = EMULATED or torch.cuda.is_available()
 pytestmark = pytest.mark.cuda
 real = pytest.mark.skipif(EMULATED, reason="PyTorch sees no emulated GPU")
+emulated = pytest.mark.skipif(not EMULATED, reason="it needs other cards")
 
 
 @pytest.mark.parametrize("is_offline", [False, True], ids=["tuned", "offline"])
-def test_code_in_a_file_needs_no_compiler(is_offline, kiln, tmp_path, monkeypatch):
+def test_code_in_a_file_needs_no_compiler(is_offline, kiln, tmp_path):
     arch = "sm_{}{}".format(*(8, 0) if EMULATED else torch.cuda.get_device_capability())
-    if EMULATED and is_offline:
-        monkeypatch.setenv("KILN_EMULATOR_PROCESSORS", "108")
+    if is_offline and "KILN_STAND_IN" in os.environ:
+        pytest.skip("a stand-in runs no other GPU's cubins")
     model, x = classifier().half(), torch.randn(9, 8).half()
     spec = Input(min_shape=(1, 8), opt_shape=(4, 8), max_shape=(16, 8), dtype=torch.half)
     compiled = torch_kiln.compile(
@@ -48,6 +50,68 @@ def test_code_in_a_file_needs_no_compiler(is_offline, kiln, tmp_path, monkeypatc
         result = kiln("run", "m.kiln", "x.npy", "-o", "y.npy", "--device=cuda", *budget, env=env)
         assert not result.stderr
         assert_same(torch.from_numpy(np.load(tmp_path / "y.npy")), model(x))
+
+
+@pytest.fixture
+def on_card(kiln, tmp_path):
+    """Runs m.kiln on an emulated GPU with this many multiprocessors, and gives what it said."""
+    (folder := tmp_path / "driver").mkdir()
+    (folder / "libcuda.so.1").symlink_to(Path(os.environ["KILN_LIBRARY_DIR"], "libcuda.so.1"))
+    (folder / "libnvrtc.so.13").touch()
+
+    def run(processors, has_nvrtc=False, status=0):
+        env = {"KILN_EMULATOR_PROCESSORS": str(processors)}
+        env |= {} if has_nvrtc else {"KILN_LIBRARY_DIR": str(folder)}
+        (tmp_path / "y.npy").unlink(missing_ok=True)
+        words = "run", "m.kiln", "x.npy", "-o", "y.npy", "--device=cuda:1"
+        return kiln(*words, env=env, status=status).stderr
+
+    return run
+
+
+def save_for_sm_86(model, x, folder):
+    compiled = torch_kiln.compile(model, inputs=[x], device="cpu", optimization_level=0)
+    torch_kiln.save(compiled, folder / "m.kiln", targets=["sm_86"])
+    np.save(folder / "x.npy", x)
+
+
+@emulated
+def test_code_serves_any_card_of_its_architecture(on_card, tmp_path):
+    model = Function(lambda x: nn.functional.layer_norm(x, [1024]).softmax(-1).sum(0))
+    save_for_sm_86(model, x := torch.randn(300, 1024), tmp_path)
+    for processors, has_nvrtc, note in [
+        (84, False, "^$"),
+        (20, False, "for a GPU with 84 multiprocessors, and Emulated GPU has 20"),
+        (20, True, "was rebuilt"),
+    ]:
+        assert re.search(note, on_card(processors, has_nvrtc))
+        assert_same(torch.from_numpy(np.load(tmp_path / "y.npy")), model(x))
+
+
+@emulated
+def test_blocks_that_wait_for_each_other_must_fit_the_card(on_card, tmp_path):
+    model = Function(lambda x, layer: layer(x)[0], layer=nn.GRU(8, 384).half())
+    save_for_sm_86(model, x := torch.randn(30, 4, 8).half(), tmp_path)
+    blocks = int(re.search(r"needs (\d+) multiprocessors.*NVRTC", on_card(1, status=1))[1])
+    on_card(blocks)
+    assert_same(torch.from_numpy(np.load(tmp_path / "y.npy")), model(x))
+
+
+def test_the_self_test_passes_and_names_no_path(kiln):
+    report = kiln("doctor", "--self-test", "--seconds=0", timeout=900).stdout
+    families = "loops", "flash", "thin", "stem", "depthwise", "recurrence", "scan", "sort", "nms"
+    for part in ("kernel", *families, "tiled", "cufft", "tuner"):
+        assert f"ok    {part}" in report
+    assert "The self-test passed" in report and not re.search(r"[\s'(]/", report)
+
+
+@emulated
+def test_the_self_test_names_a_kernel_that_is_wrong(kiln):
+    spoil = "sed -i s/quick_exp2/quick_tanh/ softmax.cuh && " + os.environ["KILN_EMULATOR_COMPILE"]
+    env = {"KILN_EMULATOR_COMPILE": spoil}
+    report = kiln("doctor", "--self-test", "--seconds=0", env=env, status=1, timeout=900).stdout
+    assert "FAIL  causal attention: flash" in report and "ok    scan" in report
+    assert "The self-test FAILED" in report
 
 
 def test_without_code_the_missing_compiler_is_named(kiln, tmp_path):

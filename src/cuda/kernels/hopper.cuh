@@ -1,5 +1,5 @@
-// The instructions of sm_90a: barriers, clusters, TMA and wgmma. Shared-memory addresses are
-// 32-bit.
+// The instructions that came with Hopper: barriers, clusters, TMA and wgmma. Only sm_90a may use
+// wgmma, multicast, and the moving of registers. Shared-memory addresses are 32-bit.
 #pragma once
 
 #include "stages.cuh"
@@ -77,6 +77,14 @@ void send(u32 to, u32 barrier, const T* v) {
 // Orders the thread's use of shared memory so far before what TMA and wgmma do with it.
 inline void fence_for_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Where TMA puts a box. On sm_120 a load into the cluster's memory is a call into the driver, even
+// if it stays within the block. The other form came with CUDA 12.8.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1208
+#define KILN_OWN_SHARED "shared::cluster"
+#else
+#define KILN_OWN_SHARED "shared::cta"
+#endif
+
 inline void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
@@ -86,17 +94,18 @@ inline void prefetch_box(const TensorMap& map, int4 at) {
                "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
 }
 inline void load_box(u32 to, u32 barrier, const TensorMap& map, int4 at) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%2, {%3,%4,%5,%6}], [%1];" ::"r"(to),
-      "r"(barrier), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.4d." KILN_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes"
+               " [%0], [%2, {%3,%4,%5,%6}], [%1];" ::"r"(to),
+               "r"(barrier), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+               : "memory");
 }
 // The same for a box that nothing reads again, and that L2 may thus drop first.
 inline void load_box_once(u32 to, u32 barrier, const TensorMap& map, int4 at) {
   asm volatile(
       "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "cp.async.bulk.tensor.4d." KILN_OWN_SHARED
+      ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%2, {%3,%4,%5,%6}], [%1], policy;}" ::"r"(to),
       "r"(barrier), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
       : "memory");
@@ -112,11 +121,11 @@ inline void multicast_box(u32 to, u32 barrier, const TensorMap& map, int4 at) {
 // TMA's im2col: loads what one filter tap reads for consecutive pixels of the result. `at` is where
 // the first pixel's window starts.
 inline void load_pixels(u32 to, u32 barrier, const TensorMap& map, int4 at, u16 dx, u16 dy) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-      " [%0], [%2, {%3,%4,%5,%6}], [%1], {%7,%8};" ::"r"(to),
-      "r"(barrier), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(dx), "h"(dy)
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.4d." KILN_OWN_SHARED
+               ".global.im2col.mbarrier::complete_tx::bytes"
+               " [%0], [%2, {%3,%4,%5,%6}], [%1], {%7,%8};" ::"r"(to),
+               "r"(barrier), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(dx), "h"(dy)
+               : "memory");
 }
 
 inline void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -76,6 +76,9 @@ inline void fail_assertion(const char* text) { __assertfail(text, "kiln", 0, "en
 inline u64 nanoseconds() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");
+#ifdef COARSE_CLOCK
+  now -= now % 1024;
+#endif
   return now;
 }
 

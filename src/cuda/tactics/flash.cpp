@@ -143,7 +143,7 @@ Tactics flash_tactics(const Task& task, const Sizes& sizes) {
   Tactics tactics = joined(wgmma_flash_tactics(task, sizes), persistent_flash_tactics(task, sizes));
   for (Variant v : kVariants) {
     if (v.slabs > 1 && is_float32(task)) continue;
-    if (v.split > 1 && (!task.architecture.has_wgmma || sizes(problem.keys) <= 128)) continue;
+    if (v.split > 1 && (!task.architecture.has_clusters() || sizes(problem.keys) <= 128)) continue;
     for (Release release : {kAtEntry, kAfterWait}) {
       v.release = release;
       auto tactic = std::make_shared<FlashTactic>(task, v, sizes);

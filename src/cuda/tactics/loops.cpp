@@ -103,7 +103,8 @@ Schedule schedule(const Task& task, std::span<const Loop> loops, const Sizes& si
   const int64_t processors = task.architecture.multiprocessors;
   const bool alone = loops.size() == 1;
   Schedule result{.loops = {loops.begin(), loops.end()}};
-  result.prefers_l1 = (bytes_moved(task, loops, sizes) > 32e6) != style.other_cache;
+  result.prefers_l1 =
+      (bytes_moved(task, loops, sizes) > 2 * task.architecture.l2_room()) != style.other_cache;
   if (alone && style.run > 1) {
     const auto run = run_of_windows(loops[0], style.run);
     constexpr int kRegisters = 128;  // For each thread, which holds the inputs of its whole run.
@@ -262,11 +263,10 @@ std::vector<Style> styles_for(bool has_windows) {
 
 // Adds the styles that only a pointwise loop has. They leave fewer threads, so they come first only
 // in a large loop.
-std::vector<Style> pointwise_styles(std::vector<Style> styles, int64_t points, int processors) {
-  constexpr int64_t kFull = 8 * 2048;  // The points of a multiprocessor's threads.
-  styles.insert(points >= 2 * kFull * processors ? styles.begin() : styles.end(), {.repeats = 2});
-  styles.insert(points >= kFull * processors / 8 ? styles.begin() : styles.end(),
-                {.transposes = true});
+std::vector<Style> pointwise_styles(std::vector<Style> styles, int64_t points, int64_t threads) {
+  const int64_t full = 8 * threads;  // The points of all the GPU's threads.
+  styles.insert(points >= 2 * full ? styles.begin() : styles.end(), {.repeats = 2});
+  styles.insert(points >= full / 8 ? styles.begin() : styles.end(), {.transposes = true});
   return styles;
 }
 
@@ -287,11 +287,12 @@ void add_tactics(const Task& task, const std::vector<Loop>& loops, const Sizes& 
   std::vector<Style> styles = styles_for(has_windows);
   if (task.step.op == Op::map && loops.size() == 1 && loops[0].inner.empty())
     styles = pointwise_styles(std::move(styles), sizes(loops[0].outer[0].extent),
-                              task.architecture.multiprocessors);
+                              task.architecture.all_threads());
   if (task.step.op == Op::map && loops.size() == 1 && has_many_short_rows(task, loops[0], sizes))
     styles.insert(styles.begin() + 2, Style{.repeats = 2});
   // Where L2 cannot hold all of a loop's operands, it matters which end the loop starts at.
-  const bool is_large = task.step.op == Op::map && bytes_moved(task, loops, sizes) > 16e6;
+  const bool is_large =
+      task.step.op == Op::map && bytes_moved(task, loops, sizes) > task.architecture.l2_room();
   if (is_large && !has_windows && loops.size() == 1 && is_better_narrow(task, loops[0], sizes)) {
     for (Style& style : styles) style.width = std::min(style.width, 4);
     styles.emplace(styles.begin() + 2);

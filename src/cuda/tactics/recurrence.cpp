@@ -47,7 +47,7 @@ class RecurrenceTactic : public Tactic {
   std::vector<Launch> launches(const Task& task, std::span<const Kernel> kernels,
                                const Sizes& sizes) const override {
     int64_t teams = sizes(jobs_);
-    if (is_grid()) teams = std::min(teams, problem_of(task).resident_teams(layout_));
+    if (is_grid()) teams = std::min(teams, teams_at_once(task));
     Launch launch(kernels.back(), sizes, teams * layout_.blocks, layout_.bytes());
     if (layout_.exchange == Exchange::cluster) launch.cluster = layout_.blocks;
     if (!is_grid()) return {launch};
@@ -61,6 +61,16 @@ class RecurrenceTactic : public Tactic {
 
  private:
   bool is_grid() const { return layout_.exchange == Exchange::grid; }
+
+  int64_t teams_at_once(const Task& task) const {
+    const int at_hand = task.architecture.multiprocessors_at_hand;
+    if (layout_.blocks > at_hand)
+      fail<PlatformError>(
+          "the engine's code for a recurrent layer needs {} multiprocessors, but this GPU has {}. "
+          "To rebuild it, Kiln needs NVRTC: pip install nvidia-cuda-nvrtc",
+          layout_.blocks, at_hand);
+    return std::min<int64_t>(problem_of(task).resident_teams(layout_), at_hand / layout_.blocks);
+  }
 
   double microseconds(const Task& task, const Sizes& sizes) const {
     return problem_of(task).microseconds(layout_, sizes(steps_), sizes(batch_));

@@ -37,7 +37,7 @@ std::vector<Layout> RecurrenceProblem::teams() const {
         {exchange, gates, element_bytes, static_cast<int>(blocks), static_cast<int>(share)});
   };
   add(Exchange::block, 1, share_of(1));
-  for (int blocks = 2; gpu.has_wgmma && blocks <= kLargestCluster; blocks *= 2)
+  for (int blocks = 2; gpu.has_clusters() && blocks <= kLargestCluster; blocks *= 2)
     if (share_of(blocks) < share_of(blocks / 2) && blocks <= gpu.multiprocessors)
       add(Exchange::cluster, blocks, share_of(blocks));
   // A grid has room for 1, 2, 4, ... teams.

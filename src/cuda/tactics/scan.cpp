@@ -14,7 +14,7 @@ class ScanTactic : public Tactic {
     name = fmt::format("scan by {}", team);
     lines_ = shape[0] * shape[2];
     const int64_t rounds = ceil_div(sizes(shape[1]), 4L * team);
-    const int64_t waves = ceil_div(sizes(lines_) * team, 2048L * task.architecture.multiprocessors);
+    const int64_t waves = ceil_div(sizes(lines_) * team, task.architecture.all_threads());
     const bool coalesced = (team == 1) == (sizes(shape[2]) >= 8);
     const Rates& r = task.architecture.rates;
     const double round = coalesced ? r.scan_round : r.scan_strided_round;

@@ -34,7 +34,7 @@ TensorView view_of(const Operand& w, const Sizes& sizes) {
 
 bool can_fetch(const Task& task, const Sizes& sizes) {
   const TensorView view = view_of(task.step.operand(Role::w), sizes);
-  return !task.architecture.has_wgmma || (view.is_valid() && !view.repeats());
+  return !task.architecture.has_tma() || (view.is_valid() && !view.repeats());
 }
 
 class ThinTactic : public Tactic {
@@ -64,7 +64,7 @@ class ThinTactic : public Tactic {
     write_decoding(out);
     out.line("constexpr int ROWS = {}, DEPTH = {}, SPLIT = {}, STAGES = {};", v_.rows, depth_,
              v_.split, v_.stages);
-    const bool by_tma = task.architecture.has_wgmma;
+    const bool by_tma = task.architecture.has_tma();
     by_tma ? out.line("#define BY_TMA") : write_accessor(out, "w_at", step.operand(Role::w), 2);
     const int at_once = std::min(v_.rows, v_.warps);
     out.line("constexpr int PULLS = {}, PARTS = {}, COPIES = {};", int{v_.pulls}, v_.rows / at_once,
@@ -97,7 +97,7 @@ class ThinTactic : public Tactic {
     if (task.is_constant(w.slot) && w.strides[1] == w.shape[2])
       launch.streamed = {w.slot, sizes(w.offset) * byte_size(w.dtype),
                          sizes(c_.columns) * row_bytes(task.step)};
-    if (task.architecture.has_wgmma)
+    if (task.architecture.has_tma())
       launch.maps.push_back(view_of(task.step.operand(Role::w), sizes).tiled(sizes, {16, 1, 1}));
     return {launch};
   }
@@ -240,7 +240,7 @@ std::vector<Variant> variants_for(const Task& task, int rows) {
 
 // Adds a tactic for each way to launch the variant's kernel.
 void add_settings(const Task& task, Variant v, const Sizes& sizes, Tactics& to) {
-  const bool can_pace = task.architecture.has_wgmma && v.stages > 1;
+  const bool can_pace = task.architecture.has_tma() && v.stages > 1;
   for (Release release : {kAtEntry, kAfterWait}) {
     for (bool is_paced : {true, false}) {
       if (is_paced && !can_pace) continue;

@@ -6,6 +6,7 @@
 The emulated GPUs are an sm_80 and an sm_86. `--hopper` makes the first an sm_90, with wgmma, TMA
 and clusters. Kernels never overlap, and fences do nothing, so neither is checked. A fault or a
 deadlock in a kernel ends the process. `--sanitize` also checks bounds, with ASan.
+KILN_STAND_IN applies as on a real GPU.
 KILN_EMULATOR_CACHE names a folder in which compiled code is kept between runs.
 """
 
@@ -88,7 +89,7 @@ def main(arguments):
             env["KILN_EMULATOR_HOPPER"] = "1"
         rest = [a for a in arguments if a not in OWN_OPTIONS]
         if rest[:1] == ["sweep"]:
-            # Tactics are listed for a real GPU.
+            # A real GPU gets more tactics than a small one.
             env["KILN_EMULATOR_PROCESSORS"] = "132" if "--hopper" in arguments else "108"
             return subprocess.call([sys.executable, HERE.with_name("sweep"), *rest[1:]], env=env)
         # What a fault prints must not be lost with the process.

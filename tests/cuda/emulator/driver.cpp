@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "clock.h"
 #include "stream.h"
 #include "threads.h"
 
@@ -49,6 +50,16 @@ constexpr CUresult kInvalid = CUDA_ERROR_INVALID_VALUE;
 constexpr unsigned kCooperative = 0;  // In place of the size of a cluster.
 
 unsigned processors() { return std::atoi(std::getenv("KILN_EMULATOR_PROCESSORS")); }
+
+// KILN_EMULATOR_DRIVER makes it an older driver, such as 12020.
+int driver_version() {
+  const char* version = std::getenv("KILN_EMULATOR_DRIVER");
+  return version ? std::atoi(version) : CUDA_VERSION;
+}
+
+void require_edge_data() {
+  if (driver_version() < 12030) emulator::trap("this driver lacks the entry points of CUDA 12.3");
+}
 
 CUctx_st primaries[std::size(kCapability)];
 thread_local std::vector<CUcontext> contexts;
@@ -108,6 +119,7 @@ std::function<void(unsigned cluster)> kernel_work(CUfunction f, const Shape& s, 
     // Arguments may be aligned to this much.
     alignas(64) char arguments[4096];
     std::memcpy(arguments, bytes.data(), bytes.size());
+    emulator::pass_time_of_kernel(s.gridDimX);
     emulator::run_grid(f->entry, arguments, {s.gridDimX, s.blockDimX, cluster, s.sharedMemBytes});
   };
 }
@@ -135,7 +147,7 @@ void emulator::enqueue(CUstream stream, std::function<void()> work) {
 }
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int* version) { return give(version, CUDA_VERSION); }
+CUresult cuDriverGetVersion(int* version) { return give(version, driver_version()); }
 CUresult cuGetErrorName(CUresult error, const char** name) {
   thread_local std::string text;
   return give(name, (text = std::to_string(error)).c_str());
@@ -159,6 +171,15 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice dev
       return give(value, processors());
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
       return give(value, kSharedBytes[device]);
+    // The first GPU tells no more, and the second has the memory and the clock of an RTX 3060.
+    case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:
+      return device == 1 ? give(value, 3 << 20) : kInvalid;
+    case CU_DEVICE_ATTRIBUTE_CLOCK_RATE:
+      return device == 1 ? give(value, 1'777'000) : kInvalid;
+    case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE:
+      return device == 1 ? give(value, 7'501'000) : kInvalid;
+    case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH:
+      return device == 1 ? give(value, 192) : kInvalid;
     default:
       return kInvalid;
   }
@@ -283,15 +304,21 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
   return is_default(stream) || stream->capture ? kInvalid : give(&stream->capture, new CUgraph_st);
 }
-CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t*,
-                                CUgraph* graph, const CUgraphNode** last, const CUgraphEdgeData**,
-                                size_t* count) {
+extern "C" CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status,
+                                              cuuint64_t*, CUgraph* graph, const CUgraphNode** last,
+                                              size_t* count) {
   if (is_capturing(stream)) {
     give(graph, stream->capture);
     give(last, &stream->capture->last);
     give(count, stream->capture->last ? 1 : 0);
   }
   return cuStreamIsCapturing(stream, status);
+}
+CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                CUgraph* graph, const CUgraphNode** last, const CUgraphEdgeData**,
+                                size_t* count) {
+  require_edge_data();
+  return cuStreamGetCaptureInfo_v2(stream, status, id, graph, last, count);
 }
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   if (!is_capturing(stream)) return kInvalid;
@@ -315,8 +342,14 @@ CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUkernelNodeAttrID whic
 // Nodes run in the order in which they were added.
 CUresult cuGraphAddDependencies(CUgraph, const CUgraphNode* from, const CUgraphNode* to,
                                 const CUgraphEdgeData* edge, size_t) {
+  require_edge_data();
   return (*from)->number + 1 == (*to)->number && (kHopper || edge->type == 0) ? CUDA_SUCCESS
                                                                               : kInvalid;
+}
+#undef cuGraphAddDependencies  // The name itself is that of the form without edge data.
+extern "C" CUresult cuGraphAddDependencies(CUgraph, const CUgraphNode* from, const CUgraphNode* to,
+                                           size_t) {
+  return (*from)->number + 1 == (*to)->number ? CUDA_SUCCESS : kInvalid;
 }
 CUresult cuGraphInstantiate(CUgraphExec* exec, CUgraph graph, unsigned long long) {
   return give(exec, new CUgraphExec_st{{}, graph, graph->nodes});
@@ -332,6 +365,7 @@ CUresult cuGraphLaunch(CUgraphExec exec, CUstream stream) {
   exec->check("a graph");
   check_stream(stream);
   if (is_capturing(stream)) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  emulator::pass_idle_time();
   for (const CUgraphNode_st& node : exec->nodes) node.work(node.cluster);
   return CUDA_SUCCESS;
 }

@@ -15,11 +15,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # Small tensors fill four multiprocessors as large ones do a real GPU. Tactics, though, are
-    # listed for a real GPU.
-    lists = config.getoption("tactic_seed") is not None
-    processors = "132" if HOPPER else "108" if lists else "4"
-    os.environ.setdefault("KILN_EMULATOR_PROCESSORS", processors)
+    # Small tensors fill four multiprocessors as large ones do a real GPU. Hopper's tests, though,
+    # name tactics that only a real GPU gets.
+    os.environ.setdefault("KILN_EMULATOR_PROCESSORS", "132" if HOPPER else "4")
 
 
 def emulated_engine(seed, graph, *, target="host", oracle=False, optimization_level=0, **options):
@@ -27,7 +25,7 @@ def emulated_engine(seed, graph, *, target="host", oracle=False, optimization_le
         return real_engine(graph, oracle=True)
     if seed is not None and not options.get("tactics") and not options.get("arch"):
         rng = random.Random(f"{seed} {graph.text(origins=False)}")
-        steps = _core.tactics_for(graph, "sm_90a" if HOPPER else "sm_80", [])
+        steps = _core.tactics_for(graph, None, [])
         options["tactics"] = [rng.choice(tactics)[0] for tactics in steps if tactics]
     # Tuning would run each step many times, so it is left to tests that name the cuda target.
     level = optimization_level if target == "cuda" else 0

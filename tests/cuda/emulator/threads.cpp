@@ -2,7 +2,6 @@
 #include <ucontext.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -235,10 +234,6 @@ char* shared_at(Word address, Size bytes) {
 
 void check_shared(const void* address, Size bytes) {
   if (shared_at(shared_address(address), bytes) != address) trap("outside of shared memory");
-}
-
-unsigned long long nanoseconds() {
-  return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
 }
 
 }  // namespace emulator

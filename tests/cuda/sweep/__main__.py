@@ -1,5 +1,5 @@
 """Runs every tactic that is proposed for each of a series of small, odd problems on the GPU, and
-compares its answer with the oracle's."""
+compares its answer with the oracle's. With KILN_STAND_IN=sm_86, they are that GPU's tactics."""
 
 import argparse
 import collections
@@ -17,7 +17,7 @@ CUDA_TESTS = Path(__file__).resolve().parent.parent
 sys.path[:1] = str(CUDA_TESTS), str(CUDA_TESTS.parent)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-from ir_cases import HAS_GPU  # noqa: E402
+from ir_cases import FEATURES, HAS_GPU  # noqa: E402
 
 from sweep import pairs, problems, workers  # noqa: E402
 
@@ -90,6 +90,7 @@ def main():
         parser.error("--seed must be at least 0, and --jobs at least 1")
     if not HAS_GPU:
         parser.error("there is no GPU. Use: python tests/cuda/emulator [--hopper] sweep")
+    print(f"The GPU has {FEATURES}.", flush=True)
     with tempfile.TemporaryDirectory() as temporary:
         return sweep(given, given.cache or temporary)
 
