@@ -17,6 +17,7 @@ from small_models import ROWS
 from torch_kiln import Input, _core, kernels
 from torch_kiln._runtime.engine import library_dirs
 from torch_kiln.dynamo.conversion import plugins
+from torch_kiln.kernels import _triton
 
 IS_EMULATED = "KILN_EMULATOR_COMPILE" in os.environ
 SOURCE = """
@@ -175,9 +176,19 @@ def compiled_offline(function, monkeypatch, *inputs):
 def test_triton_gives_ptx_that_assembles(monkeypatch, tmp_path):
     (report,) = compiled_offline(with_triton, monkeypatch, Input(**ROWS))
     assert b".entry kernel(" in report["cubin"] and __file__.encode() not in report["cubin"]
+    # Without a GPU it is for the oldest driver.
+    assert torch.cuda.is_available() or b".version 8.0\n" in report["cubin"]
     (tmp_path / "kernel.ptx").write_bytes(report["cubin"])
     ptxas = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin/ptxas"
     subprocess.run([ptxas, "-arch=sm_90a", "kernel.ptx"], check=True, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(("cuda", "ptx"), [(12020, b"8.2"), (12060, b"8.5")])
+def test_tritons_ptx_is_no_newer_than_the_driver(cuda, ptx, monkeypatch):
+    monkeypatch.setattr(_triton, "_OLDEST_CUDA", cuda)
+    monkeypatch.setattr(_triton, "driver_version", lambda _: cuda)
+    (report,) = compiled_offline(with_triton, monkeypatch, Input(**ROWS))
+    assert b".version " + ptx in report["cubin"]
 
 
 @pytest.mark.parametrize("value", ["__float2half(2)", "undefined"])

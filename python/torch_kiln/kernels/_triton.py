@@ -13,13 +13,14 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from .._core import Unsupported
+from .._core import Unsupported, driver_version
 from .._pytorch.internals import FakeTensor
+from .._runtime.engine import library_dirs
 from .._runtime.user_kernel import Kernel
 
 _ALIGNED = [["tt.divisibility", 16]]
 # What to compile for where there is no GPU to ask.
-_PORTABLE_CAPABILITY = 80
+_PORTABLE_CAPABILITY, _OLDEST_CUDA = 80, 12000
 
 
 @contextlib.contextmanager
@@ -82,11 +83,12 @@ def _launch(
         gpu = next((x.device for x in tensors if x.is_cuda), None)
         major, minor = torch.cuda.get_device_capability(gpu)
         capability = 10 * major + minor
-    compiled = triton.compile(
-        triton.compiler.ASTSource(kernel, signature, constants, facts),
-        target=triton.backends.compiler.GPUTarget("cuda", capability, 32),
-        options=options,
-    )
+    source = triton.compiler.ASTSource(kernel, signature, constants, facts)
+    target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
+    compiled = triton.compile(source, target=target, options=options)
+    # Eager loads a cubin. Here the driver compiles the PTX, and refuses a version after its own.
+    if _version_of(compiled.asm["ptx"]) > (newest := _newest_ptx()):
+        compiled = triton.compile(source, target=target, options=options | {"ptx_version": newest})
     needs = compiled.metadata
     if needs.num_ctas > 1 or needs.global_scratch_size or needs.launch_cooperative_grid:
         raise Unsupported("its Triton kernel needs clusters, scratch or a cooperative launch")
@@ -100,6 +102,19 @@ def _launch(
         writes=list(filter(may_write, tensors)),
         shared_bytes=needs.shared,
     )
+
+
+def _version_of(ptx: str) -> int:
+    major, minor = re.findall(r"^\.version (\d+)\.(\d+)", ptx, flags=re.MULTILINE)[0]
+    return 10 * int(major) + int(minor)
+
+
+def _newest_ptx() -> int:
+    """The version that the driver takes, such as 82 for 8.2. Without a GPU, that which all take."""
+    cuda = driver_version(library_dirs()) if torch.cuda.is_available() else _OLDEST_CUDA
+    major, minor = cuda // 1000, cuda % 1000 // 10
+    # CUDA 12.0 has PTX 8.0, and each release since has had the next, except 12.6.
+    return 10 * (major - 4) + minor - (major == 12 and minor >= 6)
 
 
 def _type_of(value: Any, triton: Any) -> str:
