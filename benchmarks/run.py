@@ -18,6 +18,9 @@ from typing import Any
 from benchmarks import table
 from benchmarks.large_workloads import LARGE
 from benchmarks.workloads import WORKLOADS
+from torch_kiln import _core
+
+_PORTABLE = ["sm_80", "sm_120"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -26,7 +29,16 @@ def parse_arguments() -> argparse.Namespace:
     add("names", nargs="*", metavar="WORKLOAD", help="names or their beginnings (default: all)")
     add("--large", action="store_true", help="run the full-size models against eager and Inductor")
     add("--rounds", type=int, help="times to time each runner, in turns (default: 1, or 3)")
-    add("--kiln-only", action="store_true", help="time no peers, portable path or replays")
+    add("--kiln-only", action="store_true", help="time no peers or replays")
+    add("--no-backend", action="store_true", help="do not time Kiln under torch.compile")
+    add(
+        "--portable",
+        nargs="*",
+        metavar="ARCH",
+        choices=[each["arch"] for each in _core.targets()],
+        help="also time Kiln's own kernels for these GPUs, with this one standing in "
+        f"(default: {' and '.join(_PORTABLE)}, or none with --kiln-only or --large)",
+    )
     add("--level", type=int, choices=range(6), default=3, help="Kiln's optimization level")
     add("--tactics", nargs="+", metavar="FAMILY", help="the only tactic families that Kiln may use")
     add("--profile", action="store_true", help="list the time of each engine's steps")
@@ -41,6 +53,11 @@ def parse_arguments() -> argparse.Namespace:
         if not any(each.startswith(name) for each in known):
             parser.error(f"no workload is named '{name}'. There are: {', '.join(known)}")
     options.names = [each for each in known if each.startswith(tuple(options.names) or "")]
+    if options.portable and options.device != "cuda":
+        parser.error("--portable needs a GPU")
+    if options.portable is None:
+        is_full = options.device == "cuda" and not (options.kiln_only or options.large)
+        options.portable = _PORTABLE if is_full else []
     options.rounds = options.rounds or (3 if options.large else 1)
     options.jobs = min(options.jobs, len(options.names))
     return options

@@ -33,9 +33,14 @@ def _best_peer(result: Result, key: str) -> float:
     return min((each for each in figures if not math.isnan(each)), default=math.nan)
 
 
+def _portable(result: Result) -> list[str]:
+    """The architectures for which the GPU stood in."""
+    return [each for each in result["runners"] if each.startswith("sm_")]
+
+
 def is_accurate(result: Result) -> bool:
     limit = _ERROR_LIMIT * _figure(result, "eager", "error")
-    ours = {"kiln", "backend", "portable"} & {"kiln", *result["runners"]}
+    ours = {"kiln", *({"backend"} & {*result["runners"]}), *_portable(result)}
     return all(_figure(result, each, "error") <= limit for each in ours)
 
 
@@ -82,6 +87,18 @@ def _speedups(result: Result) -> dict[str, float]:
     }
 
 
+def _slowdowns(result: Result) -> dict[str, float]:
+    own = _figure(result, "kiln", "gpu")
+    return {f"{arch} / Kiln": _figure(result, arch, "gpu") / own for arch in _portable(result)}
+
+
+def _portable_cells(result: Result) -> dict[str, str]:
+    cells = {}
+    for arch, (heading, ratio) in zip(_portable(result), _slowdowns(result).items(), strict=True):
+        cells |= {f"{arch} GPU": _time(_figure(result, arch, "gpu")), heading: _ratio(ratio)}
+    return cells
+
+
 def _row(result: Result) -> dict[str, str]:
     speedups = _speedups(result)
     return {
@@ -99,7 +116,7 @@ def _row(result: Result) -> dict[str, str]:
         "Backend call": _time(_figure(result, "backend", "call")),
         "Backend speedup": _ratio(speedups["Backend speedup"]),
         "Error, Kiln / eager": _accuracy(result),
-        "Portable call": _time(_figure(result, "portable", "call")),
+        **_portable_cells(result),
     }
 
 
@@ -112,13 +129,15 @@ def render(results: Result, without: tuple[str, ...] = ()) -> str:
     """The table in Markdown, without the columns that were not measured."""
     workloads = results["workloads"]
     rows = {name: _row(result) for name, result in workloads.items()}
-    headings = [h for h in next(iter(rows.values())) if any(row[h] for row in rows.values())]
+    headings = [h for h in max(rows.values(), key=len) if any(row.get(h) for row in rows.values())]
     headings = [each for each in headings if each not in without]
-    speedups = [_speedups(result) for result in workloads.values()]
+    ratios = [_speedups(result) | _slowdowns(result) for result in workloads.values()]
     # A mean over only the workloads that worked would flatter, so one NaN blanks it.
     means = {
-        heading: _ratio(math.exp(statistics.fmean(math.log(each[heading]) for each in speedups)))
-        for heading in speedups[0]
+        heading: _ratio(
+            math.exp(statistics.fmean(math.log(each.get(heading, math.nan)) for each in ratios))
+        )
+        for heading in max(ratios, key=len)
     }
     if any(means.values()):
         rows["geometric mean"] = means
@@ -140,10 +159,12 @@ def details(results: Result, profiles: bool, every_step: bool = False) -> str:
     for name, result in results["workloads"].items():
         if "log" in result:
             lines += [f"== {name} failed", result["log"][-1200:]]
-        if profiles and (steps := result["runners"].get("kiln", {}).get("profile")):
-            total = sum(step["microseconds"] for step in steps)
-            lines.append(f"== {name}: {len(steps)} steps, {total:.1f} us")
-            lines += map(_step, steps) if every_step else _costliest(steps)
+        for runner, record in result["runners"].items():
+            if profiles and (steps := record.get("profile")):
+                title = name if runner == "kiln" else f"{name} as {runner}"
+                total = sum(step["microseconds"] for step in steps)
+                lines.append(f"== {title}: {len(steps)} steps, {total:.1f} us")
+                lines += map(_step, steps) if every_step else _costliest(steps)
     return "\n".join(lines)
 
 

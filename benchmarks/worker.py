@@ -13,6 +13,7 @@ import faulthandler
 import fcntl
 import functools
 import json
+import math
 import shutil
 import statistics
 import sys
@@ -30,8 +31,7 @@ from benchmarks.large_workloads import LARGE
 
 # Inductor's settings for each peer. The second is what mode="reduce-overhead" sets.
 _INDUCTORS = {"inductor": {}, "reduce_overhead": {"triton.cudagraphs": True}}
-# The portable path is the code for an A100, which the driver finishes for the GPU at hand.
-_TARGETS: dict[str, dict[str, Any]] = {"kiln": {}, "portable": {"arch": "sm_80"}}
+_LIBRARIES = "cublaslt", "cudnn"
 _REPLAYS, _LARGE_REPLAYS = 1000, 50
 _QUERIES_AT_ONCE = 1024
 
@@ -65,8 +65,8 @@ class Worker:
 
     def run(self) -> None:
         options = self.options
-        is_cuda = options.device == "cuda"
-        targets = _TARGETS if is_cuda and not (options.kiln_only or options.large) else {"kiln": {}}
+        targets = {"kiln": {}} | {arch: {"arch": arch} for arch in options.portable}
+        has_backend = not (options.large or options.no_backend)
         inductors = [] if options.kiln_only else ["inductor"] if options.large else list(_INDUCTORS)
         with self.locked(fcntl.LOCK_SH):
             self.make_model()
@@ -76,7 +76,7 @@ class Worker:
             for name, target in targets.items() if program else ():
                 with self.attempt(name):
                     self.build(program, target)
-            if not options.large:
+            if has_backend:
                 with self.attempt("backend"):
                     self.backend()(*self.args)
             # The kernels stay. What was timed beside other work does not.
@@ -103,7 +103,7 @@ class Worker:
             for name, contender in list(self.contenders.items()) * (options.rounds - 1):
                 with self.attempt(name):
                     self.time(name, *contender)
-            if not options.large:
+            if has_backend:
                 with self.attempt("backend") as record:
                     self.kiln_as_backend(record)
 
@@ -185,18 +185,18 @@ class Worker:
         record["error"] = max(self.error_of(compiled), record["error"], key=_nan_last)
 
     def kiln(self, name: str, record: dict[str, Any], compiled: torch.fx.GraphModule) -> None:
-        in_full = name == "kiln"
         engine = compiled._run_on_acc_0.engine
         record["error"] = self.error_of(compiled)
         engine.check()
-        self.time(name, compiled, can_capture=in_full)
+        self.time(name, compiled)
         # A fault that takes many calls to appear must count too.
         record["error"] = max(self.error_of(compiled), record["error"], key=_nan_last)
-        if not in_full:
-            return
         state = map(compiled.get_buffer, _attributes(compiled))
         record["profile"] = engine.profile(*self.args, *state)
-        if self.options.device == "cuda" and not self.options.kiln_only:
+        if name != "kiln":
+            if any(step["tactic"].startswith(_LIBRARIES) for step in record["profile"]):
+                raise AssertionError("a library ran, with the instructions of the real GPU")
+        elif self.options.device == "cuda" and not self.options.kiln_only:
             self.check_replays(compiled)
 
     def check_replays(self, compiled: Callable[..., torch.Tensor]) -> None:
@@ -225,7 +225,9 @@ class Worker:
             record.setdefault(f"{key} rounds", []).append(microseconds)
             record[key] = statistics.median(record[f"{key} rounds"])
 
-        note("call", call_time := timing.call_time(call, self.options.device))
+        call_time = math.inf
+        if runner not in self.options.portable:  # Only their time on the GPU is shown.
+            note("call", call_time := timing.call_time(call, self.options.device))
         self.save()
         if can_capture and self.options.device == "cuda":
             large = self.options.large
