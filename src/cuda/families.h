@@ -40,13 +40,13 @@ inline constexpr NamedFamily kFamilies[] = {
     {"cudnn", cudnn_tactics},         {"sort", sort_tactics},   {"nms", nms_tactics},
     {"cufft", cufft_tactics},         {"user", user_tactics},   {"stem", stem_tactics},
     {"thin", thin_tactics},           {"nccl", nccl_tactics},   {"recurrence", recurrence_tactics},
-{"depthwise", depthwise_tactics}, {"line", line_tactics}, {"norm", norm_tactics},
+    {"depthwise", depthwise_tactics}, {"line", line_tactics},   {"norm", norm_tactics},
 };
 
 // Those of them that are also asked about runs of steps.
 inline constexpr NamedFamily kFamiliesOfRuns[] = {{"depthwise", depthwise_tactics},
-{"wgmma", gathering_tactics},
-{"line", line_tactics},
-{"norm", norm_tactics}};
+                                                  {"wgmma", gathering_tactics},
+                                                  {"line", line_tactics},
+                                                  {"norm", norm_tactics}};
 
 }  // namespace kiln::cuda

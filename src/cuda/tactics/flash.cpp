@@ -67,7 +67,7 @@ class FlashTactic : public Tactic {
         runs_(problem_.problems() * ceil_div(problem_.rows(), Expr(v.rows()))),
         blocks_(runs_ * v.split * problem_.parts()),
         trims_(problem_.is_worth_trimming(sizes) && sizes(problem_.keys) > v.round_keys()) {
-    if (task.architecture.has_wgmma && v.split <= kLargestCluster) layout_.cluster = v.split;
+    if (task.architecture.has_clusters() && v.split <= kLargestCluster) layout_.cluster = v.split;
     // A second stage saves a barrier in each step, which is not worth a resident block. Without
     // cp.async, only a single stage's rows can travel while the warps multiply.
     const bool overlaps = task.architecture.has_async_copy() || v.key_parts() > 1;

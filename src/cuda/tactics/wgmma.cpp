@@ -71,7 +71,7 @@ class WgmmaTactic : public Tactic, public TakesSideJobs {
     // A block that keeps its weights must keep its columns, and so has them all in one band.
     const bool has_one_band = v_.kept_steps || keeps_columns(task);
     out.size_function("band", has_one_band ? ceil_div(p.columns, Expr(v_.columns))
-                                            : band_of(p, v_, v_.rows_first, task.architecture));
+                                           : band_of(p, v_, v_.rows_first, task.architecture));
     write_last_wave(out, v_);
     const Kernel kernel = v_.finish(out, file, v_.operands().bytes(kMaxStages), v_.sparse ? 3 : 2);
     if (v_.most_cuts == 1) return {kernel};
