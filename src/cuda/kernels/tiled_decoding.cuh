@@ -1,11 +1,21 @@
-// Brings the quantized weights of a grouped matmul into a stage of tiled.cuh, as plain operands.
+// A fetcher of tiled.cuh for quantized weights. They wait in registers while the slice before them
+// is multiplied, and reach the stage as plain operands. So a block decodes each weight once.
 //
-// The generator defines Weight, GROUP, TERMS and groups_at, as for decoding.cuh. The depth that
-// w_at takes counts elements of Weight.
+// The generator defines Weight, GROUP, TERMS and groups_at, as for decoding.cuh, and:
+//   DECODED_RUN    how many weights a thread loads at a time. They lie in one group.
+//   DECODES_PAIRS  if decoding.cuh serves this type of operand on this GPU
+// The depth that w_depth takes counts elements of Weight.
 #pragma once
 
+#include "tiled_fetch.cuh"
+#ifdef DECODES_PAIRS
+#include "decoding.cuh"
+#else
+constexpr float kUnitOfSums = 1;
+#endif
+
 constexpr int kWeightsInByte = kSame<Weight, u8> ? 2 : 1;
-constexpr int kWeightsInRun = 16 / sizeof(Operand);  // Once they are decoded.
+constexpr int kWeightsInChunk = 16 / sizeof(Operand);  // Once they are decoded.
 
 inline float value_in(u8 pair, int which) { return ((pair >> 4 * which & 15) ^ 8) - 8; }
 template <class T>
@@ -15,41 +25,66 @@ float value_in(T byte, int) {
 
 // The quantized values of a run, with the scale and the offset of their group.
 struct CodedRun {
-  static constexpr int kBytes = kWeightsInRun / kWeightsInByte;
-  struct alignas(smaller(W_VECTOR, kBytes)) {
-    Weight at[kBytes];
-  } values{};
-  Operand terms[2] = {};
+  static constexpr int kBytes = DECODED_RUN / kWeightsInByte, kAtOnce = smaller(W_VECTOR, kBytes);
+  Run<kAtOnce> values[kBytes / kAtOnce];
+  Operand terms[2];
 
-  void load(const Args& a, Index matrix, Index column, Index k) {
-    if (column >= columns(a) || k >= depth(a)) return;
-    const Weight* from = w_at(a, matrix, column, k / kWeightsInByte);
-    values = *reinterpret_cast<const decltype(values)*>(from);
-    EACH(l, TERMS) terms[l] = *groups_at(a, matrix * columns(a) + column, k / GROUP, l);
+  void load(const Args& a, const Weight* from, Index column, Index k, bool is_valid) {
+    EACH(l, kBytes / kAtOnce) values[l].load(from + l * kAtOnce, is_valid);
+    terms[0] = terms[1] = {};
+    if constexpr (GROUP > 0) {
+      if (is_valid) EACH(l, TERMS) terms[l] = *groups_at(a, column, k / larger(GROUP, 1), l);
+    }
   }
 
-  void decode(char* to) const {
-    float weights[kWeightsInRun];
-    EACH(l, kWeightsInRun) {
-      weights[l] =
-          fmaf(value_in(values.at[l / kWeightsInByte], l % 2), widen(terms[0]), widen(terms[1]));
-    }
+  // Writes 16 bytes of operands.
+  void decode_chunk(int chunk, char* to) const {
+    constexpr int kCoded = kWeightsInChunk / kWeightsInByte;
+    const char* bytes = reinterpret_cast<const char*>(values) + chunk * kCoded;
+#ifdef DECODES_PAIRS
+    u32 words[kCoded / 4];
+    memcpy(words, bytes, kCoded);
+    Pack<Operand, 8> weights;
+    EACH(l, kCoded / 4) decode<true>(words[l], weights.words + l * kPairsInWord);
+    if constexpr (GROUP > 0) apply_terms<true, 4>(terms, weights.words);
+    weights.store<16>(to);
+#else
+    Weight coded[kCoded];
+    memcpy(coded, bytes, kCoded);
+    float weights[kWeightsInChunk];
+    EACH(l, kWeightsInChunk)
+      weights[l] = fmaf(value_in(coded[l / kWeightsInByte], l % 2), widen(terms[0]), widen(terms[1]));
     store<16>(reinterpret_cast<Operand*>(to), weights);
+#endif
   }
 };
 
-// All of a thread's loads come first, so that their latencies overlap.
-template <int Pitch>
-void fetch_decoded(const Args& a, char* to, Index matrix, Index first_column, Index first_k) {
-  constexpr int kRuns = SLICE / 16, kApart = THREADS / kRuns, kRounds = ceil_div(TILE_N, kApart);
-  const int run = threadIdx.x % kRuns, first = threadIdx.x / kRuns;
-  auto exists = [&](int round) { return TILE_N % kApart == 0 || first + round * kApart < TILE_N; };
-  CodedRun coded[kRounds];
-  EACH(l, kRounds) {
-    if (exists(l))
-      coded[l].load(a, matrix, first_column + first + l * kApart, first_k + run * kWeightsInRun);
+class DecodingFetcher {
+  using Own = Runs<WSide, DECODED_RUN>;
+  Place place_;
+  CodedRun held_[Own::kCount];
+
+ public:
+  void aim(const Args&, const Place& place) { place_ = place; }
+  void begin(const Args& a) {
+    const Index k = place_.first_k + Own::depth_in_slice();
+    // The terms of a grouped matmul's matrices follow each other.
+    const Index first = place_.matrix * columns(a) + place_.column;
+    EACH(l, Own::kCount) {
+      const Spot row = Own::row(a, place_, l);
+      held_[l].load(a, w_start(a) + row.offset + w_depth(a, quotient<Index>(k, kWeightsInByte)),
+                    first + Own::first_row() + l * Own::kApart, k,
+                    Own::has(l) && row.exists && k < place_.end_k);
+    }
   }
-  EACH(l, kRounds) {
-    if (exists(l)) coded[l].decode(to + (first + l * kApart) * Pitch + run * 16);
+  void start(const Args&, u32, int, int) {}
+  void land(const Args& a, u32 stage) {
+    EACH(l, Own::kCount) {
+      EACH(chunk, DECODED_RUN / kWeightsInChunk) {
+        if (Own::has(l)) held_[l].decode_chunk(chunk, Own::in_stage(stage, l, chunk * 16));
+      }
+    }
+    place_.first_k += kSliceDepth;
+    begin(a);
   }
-}
+};

@@ -1,146 +1,210 @@
 // The tactics of kernels/tiled.cuh.
 #include "cuda/codegen/locators.h"
-#include "cuda/codegen/row_groups.h"
+#include "cuda/codegen/spots.h"
 #include "cuda/families.h"
+#include "cuda/tactics/tiled_variant.h"
 
 namespace kiln::cuda {
 namespace {
 
-// The constants of kernels/tiled.cuh.
-struct Tile {
-  int rows, columns, threads;
-  int warps_m = 0;  // Warps along the rows, or 0 without tensor cores.
-  int slice, stages;
-};
+// The sums of blocks that split the depth, in scratch memory: [part, row, column].
+Operand partial_sums(const Task& task, int split) {
+  const Contraction c(task.step);
+  const Shape shape{split, c.rows, ceil_div(c.columns, Expr(16)) * 16};
+  const DType dtype = c.operand == DType::i8 ? DType::i32 : DType::f32;
+  return {task.scratch_slot(), dtype, shape, dense_strides(shape)};
+}
 
-constexpr Tile kTensorCoreTiles[] = {
-    {.rows = 128, .columns = 128, .threads = 256, .warps_m = 2, .slice = 64, .stages = 4},
-    {.rows = 128, .columns = 128, .threads = 128, .warps_m = 2, .slice = 128, .stages = 2},
-    {.rows = 128, .columns = 64, .threads = 128, .warps_m = 2, .slice = 64, .stages = 4},
-    {.rows = 64, .columns = 64, .threads = 128, .warps_m = 2, .slice = 128, .stages = 3},
-    {.rows = 128, .columns = 16, .threads = 128, .warps_m = 4, .slice = 64, .stages = 3},
-    {.rows = 32, .columns = 64, .threads = 128, .warps_m = 2, .slice = 128, .stages = 4},
-    {.rows = 32, .columns = 32, .threads = 128, .warps_m = 2, .slice = 128, .stages = 6},
-    {.rows = 32, .columns = 32, .threads = 128, .warps_m = 2, .slice = 64, .stages = 2},
-    {.rows = 16, .columns = 32, .threads = 64, .warps_m = 1, .slice = 128, .stages = 8},
-};
-// A group often has few rows. A wide tile then fetches mostly weights, and few rows again.
-constexpr Tile kTilesForGroups[] = {
-    {.rows = 64, .columns = 128, .threads = 128, .warps_m = 2, .slice = 128, .stages = 3},
-    {.rows = 32, .columns = 128, .threads = 128, .warps_m = 1, .slice = 128, .stages = 4},
-    {.rows = 16, .columns = 64, .threads = 128, .warps_m = 1, .slice = 128, .stages = 6},
-};
-constexpr Tile kScalarTiles[] = {
-    {.rows = 128, .columns = 128, .threads = 256, .slice = 64, .stages = 3},
-    {.rows = 128, .columns = 64, .threads = 256, .slice = 64, .stages = 3},
-    {.rows = 64, .columns = 64, .threads = 256, .slice = 64, .stages = 3},
-    {.rows = 128, .columns = 16, .threads = 128, .slice = 64, .stages = 3},
-    {.rows = 32, .columns = 32, .threads = 128, .slice = 128, .stages = 4},
-    {.rows = 8, .columns = 16, .threads = 128, .slice = 128, .stages = 8},
-};
+// Adds the partial sums from the first to the last, and has the step's epilogue.
+Loop joining_loop(const Task& task, int split) {
+  const Operand sums = partial_sums(task, split);
+  return flat_epilogue(task.step, true, [&](LoopDraft& loop, Expr row, Expr column) {
+    int total = kNone;
+    for (int part = 0; part < split; part++) {
+      const int sum = loop.load(sums, dot({part, row, column}, sums.strides));
+      total = part ? loop.add({Instruction::map, sums.dtype, Fn::add, {total, sum}}) : sum;
+    }
+    return loop.converted(total, compute_type(task.step.dtype));
+  });
+}
+
+std::string code_of(const TiledProblem& p, const TiledVariant& v) {
+  std::string code = "tiled ";
+  if (v.form == TiledForm::split_floats) code += "float32 ";
+  if (p.decodes) code += "decoding ";
+  if (is_grouped(p.step)) code += "grouped ";
+  code += fmt::format("{}x{}", v.rows, v.columns);
+  if (v.form != TiledForm::scalar)
+    code += fmt::format(" mma {}x{}x{}{}", v.warps_m, v.warps_n, v.warps_k, v.swap ? " swap" : "");
+  if (v.taps > 1) code += " taps";
+  if (v.split > 1) code += fmt::format(" split {}", v.split);
+  return code + fmt::format(" {}x{}B{}", v.stages, v.slice, v.persists ? " persistent" : "");
+}
 
 class TiledTactic : public Tactic {
  public:
-  TiledTactic(const Task& task, Tile tile, const Sizes& sizes) : tile_(tile) {
-    const Contraction c(task.step);
+  TiledTactic(std::shared_ptr<const TiledProblem> problem, const TiledVariant& v,
+              std::shared_ptr<const LoopKernel> joining)
+      : p_(std::move(problem)), v_(v), joining_(std::move(joining)) {
     family = "tiled";
-    name = fmt::format("tiled {}{}x{}{} {}x{}B", is_grouped(task.step) ? "grouped " : "", tile.rows,
-                       tile.columns, tile.warps_m ? " mma" : "", tile.stages, tile.slice);
-    const Expr down = is_grouped(task.step) ? most_row_tiles(task.step, tile.rows)
-                                            : ceil_div(c.rows, Expr(tile.rows));
-    blocks_ = c.batches * down * ceil_div(c.columns, Expr(tile.columns));
-    const int sum_bytes = byte_size(compute_type(task.step.dtype));
-    shared_bytes = smem::Tiled{tile.rows, tile.columns, tile.slice, tile.stages, sum_bytes}.bytes();
-    estimate = microseconds(task, sizes);
+    code = code_of(*p_, v);
+    name = fmt::format("{}; release {}", code, static_cast<int>(v.release));
+    likeness = fmt::format("tiled {}x{}", v.rows, v.columns);
+    estimate = tiled_microseconds(*p_, v) + (v.release == kAfterWait ? 0 : kTieBreak);
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
     Source out(task, wide);
-    write_contraction(out);
-    out.line("constexpr int TILE_M = {}, TILE_N = {}, SLICE = {}, STAGES = {}, WARPS_M = {};",
-             tile_.rows, tile_.columns, tile_.slice, tile_.stages, tile_.warps_m);
-    out.line("constexpr int X_VECTOR = {}, W_VECTOR = {};", run_length(task.step, Role::x),
-             run_length(task.step, Role::w));
-    out.line("constexpr bool PROMOTES = {};", promotes(task.step));
-    write_locators(out);
-    if (is_grouped(task.step)) write_row_groups(out, tile_.rows);
-    if (is_depth_major(task.step)) out.line("#define DEPTH_MAJOR");
-    if (task.step.dequantizes()) {
-      out.line("#define DECODES");
-      write_decoding(out);
+    write_contraction(out, v_.sums_of_thread() > 96 ? 1 : 2);
+    write_tile(out);
+    write_fetchers(out);
+    if (is_grouped(task.step)) write_row_groups(out, v_.rows);
+    if (joining_) {
+      write_accessor(out, "partial_sums_at", partial_sums(task, v_.split), 3);
+    } else {
+      out.line("float* partial_sums_at(const Args&, Index, Index, Index);");
     }
-    return {out.finish("functions.cuh", "tiled.cuh", tile_.threads, shared_bytes)};
+    const Kernel kernel =
+        out.finish("functions.cuh", "tiled.cuh", v_.threads(), v_.layout(*p_).bytes());
+    if (!joining_) return {kernel};
+    return {kernel, wide ? wide_joining(task) : joining_->kernel};
   }
 
-  std::vector<Launch> launches(const Task&, std::span<const Kernel> kernels,
+  std::optional<double> estimate_at(const Task& task, const Sizes& sizes) const override {
+    return tiled_microseconds(TiledProblem(task, sizes), v_);
+  }
+
+  int64_t scratch_bytes(const Task& task, const Sizes& sizes) const override {
+    return joining_ ? sizes(numel(partial_sums(task, v_.split).shape)) * p_->sum_bytes : 0;
+  }
+
+  std::vector<Launch> launches(const Task& task, std::span<const Kernel> kernels,
                                const Sizes& sizes) const override {
-    return {Launch(kernels[0], sizes, sizes(blocks_), shared_bytes)};
+    const Contraction c(task.step);
+    const int64_t down = is_grouped(task.step) ? sizes(most_row_tiles(task.step, v_.rows))
+                                               : ceil_div(sizes(c.rows), v_.rows);
+    int64_t blocks = sizes(c.batches) * down * ceil_div(sizes(c.columns), v_.columns) * v_.split;
+    if (v_.persists)
+      blocks = std::min(blocks, int64_t{v_.resident} * task.architecture.multiprocessors);
+    Launch launch(kernels[0], sizes, blocks, v_.layout(*p_).bytes());
+    launch.control.release = v_.release;
+    launch.can_reverse = !is_grouped(task.step);
+    if (!joining_) return {launch};
+    return {launch, Launch(kernels[1], sizes, sizes(joining_->blocks), kernels[1].shared_limit)};
   }
-
-  int shared_bytes;
 
  private:
-  int64_t busy_blocks(const Step& step, const Sizes& sizes) const {
-    if (!is_grouped(step)) return sizes(blocks_);
-    return likely_row_tiles(step, tile_.rows, sizes) *
-           ceil_div(sizes(step.shape[2]), tile_.columns);
+  Kernel wide_joining(const Task& task) const {
+    return generate_loops(task, std::array{joining_loop(task, v_.split)}, p_->sizes, true).kernel;
   }
 
-  // A stage is bound by arithmetic, by fetching its operands, or by their latency.
-  double microseconds(const Task& task, const Sizes& sizes) const {
-    const Rates& r = task.architecture.rates;
-    const Step& step = task.step;
-    const Contraction c(step);
-    const int size = byte_size(c.operand);
-    const auto steps = static_cast<double>(ceil_div(sizes(c.depth) * size, tile_.slice));
-    const auto waves =
-        static_cast<double>(ceil_div(busy_blocks(step, sizes), task.architecture.multiprocessors));
-    const double area = tile_.rows * tile_.columns, edges = tile_.rows + tile_.columns;
-    const double products = area * tile_.slice / size;
-    const auto run_bytes = static_cast<double>(run_length(step, Role::x) * size);
-
-    // In cycles.
-    const double arithmetic =
-        tile_.warps_m ? products * size / r.tiled_tensor_cores : products / r.tiled_scalar;
-    const double fetching =
-        edges * tile_.slice / std::min(r.tiled_fetch, r.tiled_fetch_runs * run_bytes);
-    const double epilogue = area / (size == 1 ? r.tiled_8_bit_epilogue : r.tiled_epilogue);
-    const double busy = waves * (steps * (arithmetic + fetching / 2) + epilogue);
-    const double latency = steps * r.tiled_latency / tile_.stages;
-
-    const Expr elements =
-        numel(step.operand(Role::x).shape) + weights_read(step) + numel(step.shape);
-    const auto bytes = static_cast<double>(sizes(elements) * size);
-    return r.tiled_launch +
-           std::hypot(std::max(busy, latency) / r.clock, bytes / r.tiled_bandwidth);
+  void write_tile(Source& out) const {
+    const Contraction c(p_->step);
+    out.line("constexpr int TILE_M = {}, TILE_N = {}, SLICE = {}, STAGES = {};", v_.rows,
+             v_.columns, v_.slice, v_.stages);
+    out.line("constexpr int WARPS_M = {}, WARPS_N = {}, WARPS_K = {}, SPLIT = {}, RESIDENT = {};",
+             v_.warps_m, v_.warps_n, v_.warps_k, v_.split, v_.resident);
+    out.line("constexpr bool SWAP = {}, PROMOTES = {}, DIRECT = {}, PERSISTS = {};", v_.swap,
+             promotes(p_->step), v_.is_direct(*p_), v_.persists);
+    out.uses(c.batches * c.rows * c.columns * v_.split);
+    if (v_.form != TiledForm::scalar) out.line("#define TENSOR_CORES");
+    if (v_.form == TiledForm::split_floats) {
+      out.line("#define SPLITS_FLOATS");
+      write_locators(out);
+    }
   }
 
-  Tile tile_;
-  Expr blocks_;
+  void write_fetchers(Source& out) const {
+    const TiledProblem& p = *p_;
+    // cp.async copies 4 bytes or more.
+    auto plain = [&](const char* side, int run, int runs) {
+      const bool is_async = p.gpu.has_async_copy() && run * p.element_bytes >= 4;
+      const char* kind = runs > TiledVariant::kMostKeptRuns ? "Looping"
+                         : is_async                         ? "Async"
+                                                            : "Register";
+      return fmt::format("{}Fetcher<{}Side>", kind, side);
+    };
+    write_spots(out, v_.taps > 1);
+    out.line("constexpr int X_VECTOR = {}, W_VECTOR = {};", p.x_run, run_length(p.step, Role::w));
+    out.line("constexpr bool ASYNC_COPIES = {}, EARLY_WEIGHTS = {};", p.gpu.has_async_copy(),
+             p.has_early_weights);
+    out.line("#define X_FETCHER {}", plain("X", p.x_run, v_.x_runs(p)));
+    if (p.decodes) {
+      const DType dtype = p.step.operand(Role::x).dtype;
+      out.line("#define W_FETCHER DecodingFetcher");
+      out.line("#define DECODES");
+      if (is_half(dtype) && p.gpu.multiplies(dtype)) out.line("#define DECODES_PAIRS");
+      out.line("constexpr int DECODED_RUN = {};", p.w_run);
+      write_decoding(out);
+    } else if (is_depth_major(p.step)) {
+      out.line("#define W_FETCHER DepthMajorFetcher");
+      out.line("#define DEPTH_MAJOR");
+    } else {
+      out.line("#define W_FETCHER {}", plain("W", p.w_run, v_.w_runs(p)));
+    }
+  }
+
+  std::shared_ptr<const TiledProblem> p_;
+  TiledVariant v_;
+  std::shared_ptr<const LoopKernel> joining_;  // If blocks split the depth.
 };
+
+// Splitting pays, and is as accurate as a plain sum, only for sums of some length. For few rows or
+// columns, eager sums in a tree, which is more accurate than either.
+bool can_split_floats(const TiledProblem& p) {
+  return p.gpu.multiplies(DType::bf16) && !p.decodes && p.depth >= 64 && p.rows > 8 && p.columns > 8;
+}
+
+std::vector<TiledForm> forms_for(const TiledProblem& p) {
+  const DType dtype = p.step.operand(Role::x).dtype;
+  if (p.gpu.multiplies(dtype) && (dtype != DType::f32 || p.step.tf32))
+    return {TiledForm::tensor_cores};
+  if (dtype == DType::f32 && can_split_floats(p))
+    return {TiledForm::scalar, TiledForm::split_floats};
+  return {TiledForm::scalar};
+}
+
+Tactics propose(const Task& task, const Sizes& sizes, bool may_split) {
+  const auto problem = std::make_shared<const TiledProblem>(task, sizes);
+  std::map<int, std::shared_ptr<const LoopKernel>> joining{{1, nullptr}};  // By the split.
+  Tactics tactics;
+  for (TiledForm form : forms_for(*problem)) {
+    for (TiledVariant v : tiled_variants(*problem, form)) {
+      if (v.split > 1 && !may_split) continue;
+      if (!joining.contains(v.split)) {
+        joining[v.split] = std::make_shared<const LoopKernel>(
+            generate_loops(task, std::array{joining_loop(task, v.split)}, sizes, false));
+      }
+      for (Release release : {kAfterWait, kAtEntry}) {
+        v.release = release;
+        tactics.push_back(std::make_shared<TiledTactic>(problem, v, joining[v.split]));
+        if (!task.architecture.has_dependent_launch()) break;
+      }
+    }
+  }
+  return tactics;
+}
+
+// The unpacked weights have the scratch memory, so there is none for partial sums.
+Tactics propose_for_unpacked(const Task& task, const Sizes& sizes) {
+  return propose(task, sizes, false);
+}
+
+bool can_decode(const Task& task) {
+  const Step& step = task.step;
+  const Operand& x = step.operand(Role::x);
+  return step.shape[0] == 1 && suits_decoding(step) && task.architecture.multiplies(x.dtype) &&
+         x.shape[2] % 8 == 0;
+}
 
 }  // namespace
 
 Tactics tiled_tactics(const Task& task, const Sizes& sizes) {
   const Step& step = task.step;
   if (step.op != Op::matmul && step.op != Op::conv && !is_grouped(step)) return {};
-  if (step.dequantizes() && !is_grouped(step)) return after_unpacking(task, sizes, tiled_tactics);
-  const DType dtype = step.operand(Role::x).dtype;
-  const bool has_cores = task.architecture.multiplies(dtype) && (dtype != DType::f32 || step.tf32);
-  Tactics tactics;
-  using Tiles = std::span<const Tile>;
-  const Tiles common = has_cores ? Tiles(kTensorCoreTiles) : Tiles(kScalarTiles);
-  std::vector<Tile> tiles(common.begin(), common.end());
-  if (has_cores && is_grouped(step)) std::ranges::copy(kTilesForGroups, std::back_inserter(tiles));
-  for (const Tile& tile : tiles) {
-    auto tactic = std::make_shared<TiledTactic>(task, tile, sizes);
-    const bool spills =
-        !has_cores && byte_size(dtype) != 4 && tile.rows * tile.columns > 32 * tile.threads;
-    if (!spills && tile.slice / byte_size(dtype) <= tile.threads &&
-        tactic->shared_bytes <= task.architecture.shared_bytes)
-      tactics.push_back(std::move(tactic));
-  }
-  return tactics;
+  if (!step.dequantizes() || is_grouped(step)) return propose(task, sizes, true);
+  return joined(can_decode(task) ? propose(task, sizes, true) : Tactics(),
+                after_unpacking(task, sizes, propose_for_unpacked));
 }
 
 }  // namespace kiln::cuda

@@ -92,6 +92,11 @@ template <int Bytes>
 void copy_async(void* to, const void* from, bool valid) {
   emulator::copy_async(to, from, Bytes, valid);
 }
+template <int Bytes>
+void copy_async_if(bool wanted, u32 to, const void* from, bool valid) {
+  char* const start = shared_memory();
+  if (wanted) emulator::copy_async(start + (to - shared_address(start)), from, Bytes, valid);
+}
 template <int Pending>
 void wait_for_copies() {
   emulator::wait_for_copies(Pending);

@@ -1,0 +1,218 @@
+// Brings slices of an operand from global memory into the stages of tiled.cuh.
+//
+// An element's offset is the sum of one for its row and one for its depth, and so are its
+// coordinates in a convolution's image. The generator defines:
+//   X_VECTOR, W_VECTOR  how many elements of depth each operand has in one aligned run
+//   x_start, w_start    the addresses that offsets count from
+//   x_row, x_depth      give the two offsets, and write the coordinates
+//   w_row, w_depth      the same without coordinates. For a grouped matmul the batch is the group.
+//   AXES, x_extents     the axes along which a window may leave the image, and their sizes
+// If taps share a slice of x, the depth runs over the window's other axes and the channels.
+//
+// A fetcher fills a stage by calls of `start`, among which the copies are spread, and one of
+// `land`, which also moves it on to the next slice. `begin` comes before all others.
+#pragma once
+
+#include "tiled_tile.cuh"
+
+// What a row, or a position in the depth, adds to the place of an element.
+struct Spot {
+  Index offset, at[larger(AXES, 1)];
+  bool exists;
+};
+
+struct XSide {
+  static constexpr int kRows = kLayout.x_rows(), kVector = X_VECTOR, kStart = 0;
+  static constexpr u32 row_in_stage(u32 i) { return i; }
+  static const Operand* start(const Args& a) { return x_start(a); }
+
+  static Spot row(const Args& a, const Place& place, int i) {
+    const Index row = place.row + i - PADDING;
+    Spot spot{};
+    spot.offset = x_row(a, place.batch, row, spot.at);
+    spot.exists = TAPS > 1 ? i < kZerosStart && Bits<Index>(row) < Bits<Index>(rows(a))
+                           : Place::has_whole_tiles(a) || row < place.end_of_rows;
+    // A coordinate that is far outside says the same, and saves a register.
+    if (AXES > 0 && !spot.exists) spot.at[0] = Index(1) << (8 * sizeof(Index) - 2);
+    spot.exists |= AXES > 0;
+    return spot;
+  }
+  static Spot depth(const Args& a, Index k) {
+    Spot spot{};
+    spot.offset = x_depth(a, k, spot.at);
+    return spot;
+  }
+  static bool is_inside(const Args& a, const Spot& row, const Spot& depth) {
+    Index extents[larger(AXES, 1)];
+    x_extents(a, extents);
+    bool inside = true;
+    EACH(l, AXES) inside &= Bits<Index>(row.at[l] + depth.at[l]) < Bits<Index>(extents[l]);
+    return inside;
+  }
+};
+
+// The weights of each tap follow those of the one before.
+struct WSide {
+  static constexpr int kRows = kLayout.w_rows(), kVector = W_VECTOR, kStart = kXBytes;
+  static constexpr u32 row_in_stage(u32 i) { return row_of_column(i); }
+  static auto start(const Args& a) { return w_start(a); }
+
+  static Spot row(const Args& a, const Place& place, u32 i) {
+    const Index tap = TAPS > 1 ? i / TILE_N : 0, column = place.column + Index(i) - tap * TILE_N;
+    return {w_row(a, place.matrix, column, tap),
+            {},
+            columns(a) % TILE_N == 0 || column < columns(a)};
+  }
+  static Spot depth(const Args& a, Index k) { return {w_depth(a, k)}; }
+  static bool is_inside(const Args&, const Spot&, const Spot&) { return true; }
+};
+
+// A thread's runs of a slice. They are at the same depth, in every kApart-th row.
+template <class Side, int Length = Side::kVector>
+struct Runs {
+  static constexpr int kBytes = Length * sizeof(Operand), kInRow = SLICE / kBytes;
+  static constexpr int kApart = THREADS / kInRow, kCount = ceil_div(Side::kRows, kApart);
+  static_assert(THREADS % kInRow == 0);
+
+  static u32 first_row() { return threadIdx.x / kInRow; }
+  static int depth_in_slice() { return threadIdx.x % kInRow * Length; }
+  static bool has(int i) {
+    return (i + 1) * kApart <= Side::kRows || i * kApart + first_row() < Side::kRows;
+  }
+  static Spot row(const Args& a, const Place& place, int i) {
+    return Side::row(a, place, first_row() + i * kApart);
+  }
+  // `byte` counts from the start of the run.
+  static u32 offset(u32 stage, int i, u32 byte = 0) {
+    const u32 first = swizzled(Side::row_in_stage(first_row()), threadIdx.x % kInRow * kBytes);
+    const u32 by = swizzled(Side::row_in_stage(i * kApart), byte);
+    return moved(stage + first, by) + Side::kStart;
+  }
+  static char* in_stage(u32 stage, int i, u32 byte = 0) {
+    return shared_memory() + offset(stage, i, byte);
+  }
+  static u32 address(u32 stage, int i) { return shared_address(shared_memory()) + offset(stage, i); }
+};
+
+// Where a thread is in the depth.
+template <class Side>
+struct DepthCursor {
+  Index k, end;  // Of the slice, and of the block's part.
+  Spot spot;
+
+  void go_to(const Args& a, Index slice) {
+    k = slice;
+    spot = Side::depth(a, k + Runs<Side>::depth_in_slice());
+    spot.exists = k + Runs<Side>::depth_in_slice() < end;
+  }
+  void begin(const Args& a, const Place& place) { end = place.end_k, go_to(a, place.first_k); }
+  void advance(const Args& a) { go_to(a, k + kSliceDepth); }
+  bool has_slice() const { return k < end; }
+
+  const Operand* address(const Args& a, const Spot& row) const {
+    // A sum that may wrap keeps the compiler from holding each row's offset in 64 bits.
+    return Side::start(a) + fn::add(spot.offset, row.offset);
+  }
+  // Otherwise the run is zeros.
+  bool is_valid(const Args& a, const Spot& row) const {
+    return spot.exists & row.exists & Side::is_inside(a, row, spot);
+  }
+};
+
+template <int Bytes>
+struct alignas(Bytes) Run {
+  typename Choose<Bytes == 1, u8, typename Choose<Bytes == 2, u16, u32>::Type>::Type
+      words[larger(Bytes / 4, 1)];
+
+  void load(const void* from, bool is_valid) {
+    *this = {};
+    if (is_valid) *this = *static_cast<const Run*>(from);
+  }
+  void store(void* to) const { *static_cast<Run*>(to) = *this; }
+};
+
+// With cp.async. What depends on the rows is worked out once for a tile.
+template <class Side>
+class AsyncFetcher {
+  using Own = Runs<Side>;
+  Spot rows_[Own::kCount];
+  DepthCursor<Side> depth_;
+
+ public:
+  void aim(const Args& a, const Place& place) {
+    EACH(l, Own::kCount) rows_[l] = Own::row(a, place, l);
+    depth_.begin(a, place);
+  }
+  void begin(const Args&) {}
+  void start(const Args& a, u32 stage, int call, int calls) {
+    EACH(l, Own::kCount) {
+      if (l * calls / Own::kCount != call) continue;
+      copy_async_if<Own::kBytes>(depth_.has_slice() && Own::has(l), Own::address(stage, l),
+                                 depth_.address(a, rows_[l]), depth_.is_valid(a, rows_[l]));
+    }
+  }
+  void land(const Args& a, u32) { depth_.advance(a); }
+};
+
+// Without cp.async, a slice waits in registers while the one before it is multiplied.
+template <class Side>
+class RegisterFetcher {
+  using Own = Runs<Side>;
+  Spot rows_[Own::kCount];
+  DepthCursor<Side> depth_;
+  Run<Own::kBytes> held_[Own::kCount];
+
+ public:
+  void aim(const Args& a, const Place& place) {
+    EACH(l, Own::kCount) rows_[l] = Own::row(a, place, l);
+    depth_.begin(a, place);
+  }
+  void begin(const Args& a) {
+    EACH(l, Own::kCount)
+      held_[l].load(depth_.address(a, rows_[l]), Own::has(l) && depth_.is_valid(a, rows_[l]));
+  }
+  void start(const Args&, u32, int, int) {}
+  void land(const Args& a, u32 stage) {
+    EACH(l, Own::kCount) {
+      if (Own::has(l)) held_[l].store(Own::in_stage(stage, l));
+    }
+    depth_.advance(a);
+    begin(a);
+  }
+};
+
+// For runs so short that a thread has too many to remember their rows.
+template <class Side>
+class LoopingFetcher {
+  using Own = Runs<Side>;
+  static constexpr int kAtOnce = smaller(Own::kCount, 8);
+  Place place_;
+  DepthCursor<Side> depth_;
+
+ public:
+  void aim(const Args& a, const Place& place) { place_ = place, depth_.begin(a, place); }
+  void begin(const Args&) {}
+  void start(const Args& a, u32 stage, int call, int) {
+    if (call > 0 || !depth_.has_slice()) return;
+#pragma unroll 1
+    for (int first = 0; first < Own::kCount; first += kAtOnce) {
+      constexpr bool kIsAsync = ASYNC_COPIES && Own::kBytes >= 4;
+      Run<Own::kBytes> held[kAtOnce];
+      EACH(l, kAtOnce) {
+        const int i = first + l;
+        const Spot row = Own::row(a, place_, i);
+        const bool is_valid = Own::has(i) && depth_.is_valid(a, row);
+        if constexpr (kIsAsync) {
+          copy_async_if<Own::kBytes>(Own::has(i), Own::address(stage, i), depth_.address(a, row),
+                                     is_valid);
+        } else {
+          held[l].load(depth_.address(a, row), is_valid);
+        }
+      }
+      EACH(l, kAtOnce) {
+        if (!kIsAsync && Own::has(first + l)) held[l].store(Own::in_stage(stage, first + l));
+      }
+    }
+  }
+  void land(const Args& a, u32) { depth_.advance(a); }
+};

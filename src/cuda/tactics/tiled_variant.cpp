@@ -1,0 +1,231 @@
+#include "cuda/tactics/tiled_variant.h"
+
+#include "cuda/codegen/locators.h"
+#include "cuda/codegen/spots.h"
+#include "ir/packed_weights.h"
+
+namespace kiln::cuda {
+namespace {
+
+// {rows, columns, warps along the rows, the columns and the depth}
+constexpr TiledShape kMmaShapes[] = {
+    // For large results. A warp's 64 x 64 sums are the most that its registers hold, and make it
+    // read the least shared memory for each product.
+    {128, 256, 2, 4}, {256, 128, 4, 2}, {128, 128, 2, 2}, {256, 64, 4, 1}, {512, 64, 8, 1},
+    {64, 256, 1, 4}, {128, 160, 4, 1}, {128, 192, 4, 2}, {128, 96, 4, 1}, {256, 96, 8, 1},
+    {128, 128, 4, 2}, {128, 64, 4, 1}, {64, 128, 2, 2}, {64, 64, 2, 2}, {128, 64, 4, 2},
+    // For few columns.
+    {256, 32, 4, 1}, {128, 32, 4, 1}, {256, 16, 4, 1}, {128, 16, 4, 1}, {128, 48, 4, 1},
+    // For results that give a multiprocessor one tile. Its warps also divide the depth.
+    {128, 128, 2, 2, 2}, {128, 96, 2, 2, 2}, {128, 160, 2, 2, 2}, {128, 80, 2, 1, 4}, {128, 80, 4, 1, 2},
+    {128, 64, 2, 1, 4}, {128, 64, 2, 2, 2}, {64, 96, 2, 2, 2}, {64, 64, 2, 2, 2}, {64, 64, 2, 1, 4},
+    {64, 48, 2, 1, 4}, {64, 32, 2, 1, 4}, {64, 32, 2, 1, 2}, {32, 64, 1, 2, 4}, {32, 64, 1, 2, 2},
+    {32, 48, 1, 1, 8}, {32, 32, 1, 1, 8}, {32, 32, 2, 1, 4}, {32, 32, 2, 2, 1}, {32, 24, 2, 1, 4},
+    {32, 16, 2, 1, 4}, {32, 8, 2, 1, 4}, {16, 32, 1, 2, 4}, {16, 16, 1, 1, 8}, {16, 64, 1, 4, 2},
+    // For few rows.
+    {32, 128, 1, 4}, {16, 128, 1, 4}, {16, 64, 1, 4},
+};
+constexpr TiledShape kSwappedShapes[] = {
+    {8, 128, 1, 4}, {8, 64, 1, 4}, {8, 32, 1, 2, 2}, {8, 16, 1, 1, 4}, {24, 64, 1, 2, 4},
+    {40, 32, 1, 2, 4}, {40, 64, 1, 2, 4}, {56, 16, 1, 1, 8}, {56, 32, 1, 2, 4}, {40, 128, 1, 4, 2},
+    {104, 48, 1, 1, 4},
+};
+// The parts of floats take three times the registers of plain operands.
+constexpr TiledShape kSplitFloatShapes[] = {
+    {128, 128, 2, 4}, {128, 64, 2, 2}, {64, 64, 2, 2}, {32, 32, 1, 1, 4}, {128, 16, 4, 1}};
+
+struct ScalarTile {
+  TiledShape shape;
+  int slice, stages;
+};
+constexpr ScalarTile kScalarTiles[] = {
+    {{128, 128, 8}, 64, 3}, {{128, 64, 8}, 64, 3},  {{64, 64, 8}, 64, 3},
+    {{128, 16, 4}, 64, 3},  {{32, 32, 4}, 128, 4}, {{8, 16, 4}, 128, 8},
+};
+
+constexpr int kRegisterFile = 65536, kMostRegisters = 255, kMostThreads = 1024;
+constexpr int kReservedBytes = 1024;  // Of shared memory, for each block.
+constexpr int kMostStages = 8, kMostTaps = 7, kLongestHalo = 64;
+
+// How many quantized weights a thread loads at a time. They must lie in one group.
+int decoded_run(const Step& step) {
+  const Operand &x = step.operand(Role::x), &w = step.operand(Role::w);
+  const bool is_aligned = suits_decoding(step) && x.shape[2] % 32 == 0 &&
+                          run_length(step, Role::w) == kAlignment;
+  return is_aligned ? kAlignment * weights_per_element(x.dtype, w.dtype)
+                    : kAlignment / byte_size(x.dtype);
+}
+
+// Roughly, for a thread of the main loop.
+int registers(const TiledProblem& p, const TiledVariant& v) {
+  constexpr int kOthers = 28;
+  const int index = 1;
+  auto for_runs = [&](int runs, int each, int held) {
+    return runs > TiledVariant::kMostKeptRuns ? 24 : runs * (each * index + held);
+  };
+  const int held = p.gpu.has_async_copy() ? 0 : 4;
+  const int fetching = for_runs(v.x_runs(p), 1 + p.padded_axes[v.taps > 1], held) +
+                       (p.decodes ? 7 * v.w_runs(p) + 12 : for_runs(v.w_runs(p), 1, held));
+  const int left = v.swap ? v.warp_columns() : v.warp_rows();
+  const int right = v.swap ? v.warp_rows() : v.warp_columns();
+  const int fragments = v.form == TiledForm::split_floats ? (5 * left + 2 * right) / 4 + 24
+                                                          : (2 * left + right) / 4;
+  const int offsets = v.taps > 1 ? v.taps * ceil_div(v.warp_rows(), 16) : 0;
+  return v.sums_of_thread() + fragments + fetching + offsets + kOthers;
+}
+
+bool can_fetch(const TiledProblem& p, const TiledVariant& v) {
+  const int shortest = std::min(p.x_run, p.w_run) * p.element_bytes;
+  return v.slice / shortest <= v.threads() && v.columns % p.piece == 0;
+}
+
+class Enumerator {
+ public:
+  explicit Enumerator(const TiledProblem& p) : p_(p) {}
+
+  void add_scalar(const ScalarTile& tile) {
+    TiledVariant v{tile.shape, TiledForm::scalar, tile.slice, tile.stages};
+    if (!p_.gpu.has_async_copy()) v.stages = 2;
+    const int bytes = v.layout(p_).bytes();
+    const bool spills = p_.element_bytes != 4 && v.sums_of_thread() > 32;
+    if (!spills && can_fetch(p_, v) && bytes <= p_.gpu.shared_bytes) all_.push_back(v);
+  }
+
+  void add_mma(const TiledShape& shape, TiledForm form) {
+    TiledVariant v{shape, form};
+    const bool can_share = p_.taps > 1 && p_.taps <= kMostTaps && form == TiledForm::tensor_cores &&
+                           (p_.taps - 1) * p_.step.window.dilation.back() <= kLongestHalo;
+    for (int taps : can_share ? std::vector{1, p_.taps} : std::vector{1}) {
+      v.taps = taps;
+      for (int slice : {64, 128, 256, 512}) {
+        v.slice = slice;
+        const int turns = slice / v.turn_bytes();
+        const bool is_too_deep = slice > 64 && turns > 1 && slice / 2 * taps >= p_.depth * p_.element_bytes;
+        if (turns == 0 || turns > (p_.decodes ? 8 : 4) || is_too_deep || !can_fetch(p_, v) ||
+            registers(p_, v) > kMostRegisters)
+          continue;
+        add_splits(v);
+      }
+    }
+  }
+
+  std::vector<TiledVariant> all() && { return std::move(all_); }
+
+ private:
+  // The second kernel's epilogue knows nothing of gaps.
+  void add_splits(TiledVariant v) {
+    add_stages(v);
+    if (Contraction(p_.step).batches != 1 || is_grouped(p_.step) || p_.step.gaps) return;
+    for (int split : {2, 3, 4, 6, 8, 16}) {
+      v.split = split;
+      const int64_t room = p_.gpu.multiprocessors * (v.sums_of_thread() > 32 ? 1 : 2);
+      if (v.tiles(p_) * split <= room && v.steps(p_) >= 2) add_stages(v);
+    }
+  }
+
+  // As many stages as fit, for each number of blocks on a multiprocessor.
+  void add_stages(TiledVariant v) {
+    const int64_t blocks = v.tiles(p_) * v.split, processors = p_.gpu.multiprocessors;
+    const bool has_fixed_depth = Contraction(p_.step).depth.constant().has_value();
+    // What comes through registers is one stage ahead, however many there are.
+    const int64_t useful = !p_.gpu.has_async_copy() ? 2
+                           : p_.decodes             ? 3
+                           : has_fixed_depth        ? std::max<int64_t>(v.steps(p_) + 1, 2)
+                                                    : kMostStages;
+    const int by_registers = kRegisterFile / v.threads() / round_up(registers(p_, v), 8);
+    const int most = std::min({by_registers, kMostThreads / v.threads(), 4});
+    for (int resident = most; resident > 0; resident--) {
+      const int room = (p_.gpu.shared_bytes + kReservedBytes) / resident - kReservedBytes;
+      TiledVariant u = v;
+      u.stages = static_cast<int>(
+          std::min<int64_t>({room / v.layout(p_).stage_bytes(), useful, kMostStages}));
+      if (u.stages <= std::max(v.stages, 1) || u.layout(p_).bytes() > room) continue;
+      v.stages = u.stages;
+      u.resident = resident;
+      all_.push_back(u);
+      u.persists = u.is_direct(p_) && !is_grouped(p_.step) && blocks > processors * resident;
+      if (u.persists) all_.push_back(u);
+    }
+  }
+
+  const TiledProblem& p_;
+  std::vector<TiledVariant> all_;
+};
+
+}  // namespace
+
+TiledProblem::TiledProblem(const Task& task, const Sizes& sizes)
+    : step(task.step), gpu(task.architecture), sizes(sizes) {
+  const Contraction c(step);
+  const Operand &x = step.operand(Role::x), &w = step.operand(Role::w);
+  batches = sizes(c.batches);
+  rows = sizes(c.rows);
+  columns = sizes(c.columns);
+  depth = sizes(c.depth);
+  element_bytes = byte_size(c.operand);
+  sum_bytes = byte_size(c.operand == DType::i8 ? DType::i32 : compute_type(step.dtype));
+  decodes = step.dequantizes();
+  x_run = static_cast<int>(run_length(step, Role::x));
+  w_run = decodes                ? decoded_run(step)
+          : is_depth_major(step) ? kAlignment / element_bytes
+                                 : static_cast<int>(run_length(step, Role::w));
+  piece = step.loops[0].gated ? 16 : 8;
+  taps = taps_along_line(step);
+  for (bool shares : {false, true})
+    padded_axes[shares] = static_cast<int>(cuda::padded_axes(step, shares).size());
+  has_early_weights = gpu.has_dependent_launch() && !is_grouped(step) && task.is_constant(w.slot) &&
+                      (!step.has_groups() || task.is_constant(step.operand(Role::group_scales).slot));
+
+  x_bytes = static_cast<double>(sizes(numel(x.shape)) * element_bytes);
+  w_bytes = static_cast<double>(sizes(weights_read(step)) * byte_size(w.dtype));
+  result_bytes = epilogue_instructions = 0;
+  const double results = static_cast<double>(batches * rows * columns) * 8 / piece;
+  for (const Instruction& each : step.loops[0].code) {
+    const bool moves = each.kind == Instruction::store ||
+                       (each.kind == Instruction::load && !task.is_constant(each.slot));
+    if (moves) result_bytes += results * byte_size(each.dtype);
+    const bool is_function = each.kind == Instruction::map && each.in.size() == 1;
+    epilogue_instructions += (is_function ? 10.0 : 1.0) * 8 / piece;
+  }
+}
+
+smem::TiledStages TiledVariant::layout(const TiledProblem& p) const {
+  const int halo = taps > 1 ? (taps - 1) * static_cast<int>(p.step.window.dilation.back()) : 0;
+  return {rows, columns, slice, stages, taps, halo, is_direct(p) ? 0 : warps_k, p.sum_bytes};
+}
+
+int TiledVariant::x_runs(const TiledProblem& p) const {
+  return static_cast<int>(ceil_div(layout(p).x_bytes(), threads() * p.x_run * p.element_bytes));
+}
+
+int TiledVariant::w_runs(const TiledProblem& p) const {
+  return static_cast<int>(ceil_div(taps * columns * slice, threads() * p.w_run * p.element_bytes));
+}
+
+int64_t TiledVariant::tiles(const TiledProblem& p) const {
+  const int64_t down =
+      is_grouped(p.step) ? likely_row_tiles(p.step, rows, p.sizes) : ceil_div(p.rows, rows);
+  return p.batches * down * ceil_div(p.columns, columns);
+}
+
+int64_t TiledVariant::steps(const TiledProblem& p) const {
+  return ceil_div(p.depth / taps * p.element_bytes, slice * split);
+}
+
+std::vector<TiledVariant> tiled_variants(const TiledProblem& p, TiledForm form) {
+  Enumerator variants(p);
+  if (form == TiledForm::scalar) {
+    for (const ScalarTile& tile : kScalarTiles) variants.add_scalar(tile);
+  } else if (form == TiledForm::split_floats) {
+    for (const TiledShape& shape : kSplitFloatShapes) variants.add_mma(shape, form);
+  } else {
+    for (const TiledShape& shape : kMmaShapes) variants.add_mma(shape, form);
+    for (TiledShape shape : kSwappedShapes) {
+      shape.swap = true;
+      variants.add_mma(shape, form);
+    }
+  }
+  return std::move(variants).all();
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,71 @@
+// The variants of kernels/tiled.cuh, and what they need of a step and of a GPU.
+#pragma once
+
+#include "cuda/codegen/row_groups.h"
+#include "cuda/kernels/tiled_layout.h"
+
+namespace kiln::cuda {
+
+// How a tile is multiplied.
+enum class TiledForm { scalar, tensor_cores, split_floats };
+
+// A tile, and how a block's warps divide it. Without tensor cores, only their number matters.
+struct TiledShape {
+  int rows, columns;
+  int warps_m, warps_n = 1, warps_k = 1;
+  bool swap = false;
+
+  int warps() const { return warps_m * warps_n * warps_k; }
+  int threads() const { return 32 * warps(); }
+  int warp_rows() const { return rows / warps_m; }
+  int warp_columns() const { return columns / warps_n; }
+  int sums_of_thread() const { return rows * columns * warps_k / threads(); }
+};
+
+// What all variants need to know of a step, at the sizes that they are proposed for.
+struct TiledProblem {
+  TiledProblem(const Task& task, const Sizes& sizes);
+
+  const Step& step;
+  const Architecture& gpu;
+  Sizes sizes;
+  int64_t batches, rows, columns, depth;
+  int element_bytes, sum_bytes;
+  int x_run, w_run;  // Elements that a thread fetches at a time.
+  int piece;         // Columns that the epilogue takes at a time.
+  int taps;          // That can share their pixels.
+  int padded_axes[2];  // Without and with that.
+  bool decodes, has_early_weights;
+  double x_bytes, w_bytes, result_bytes;  // In memory. The last are all that the epilogue moves.
+  double epilogue_instructions;           // For each result.
+};
+
+struct TiledVariant : TiledShape {
+  TiledForm form = TiledForm::tensor_cores;
+  int slice = 0, stages = 0;
+  int taps = 1, split = 1;
+  int resident = 1;  // How many blocks fit on a multiprocessor.
+  bool persists = false;
+  Release release = kAtEntry;
+
+  int turn_bytes() const { return (form == TiledForm::split_floats ? 64 : 32) * warps_k; }
+  bool is_direct(const TiledProblem& p) const {
+    return form != TiledForm::scalar && !swap && warps_k == 1 && warp_columns() % (4 * p.piece) == 0;
+  }
+  smem::TiledStages layout(const TiledProblem& p) const;
+  // How many runs of x, and of the weights, each thread fetches for a stage.
+  int x_runs(const TiledProblem& p) const;
+  int w_runs(const TiledProblem& p) const;
+  // A thread remembers the rows of at most this many.
+  static constexpr int kMostKeptRuns = 17;
+
+  int64_t tiles(const TiledProblem& p) const;  // That have work.
+  int64_t steps(const TiledProblem& p) const;
+};
+
+// The variants that can run the problem in this form.
+std::vector<TiledVariant> tiled_variants(const TiledProblem& p, TiledForm form);
+
+double tiled_microseconds(const TiledProblem& p, const TiledVariant& v);
+
+}  // namespace kiln::cuda
