@@ -9,6 +9,7 @@ from ir_cases import DEVICE, EMULATED, IS_HOPPER, Case, on_gpu
 LARGEST, TINIEST = torch.finfo().max, 2.0**-149
 ROWS, COLUMNS, DEPTH = (70, 40, 248) if EMULATED else (1030, 264, 776)
 TACTICS = ["wgmma float32 128x32 pair depth", "wgmma float32 32x128 swap pair split 2"]
+TACTICS += ["tiled float32"]
 
 
 def powers(low, high, *shape):
@@ -67,8 +68,9 @@ if IS_HOPPER:
     @pytest.mark.skipif(EMULATED, reason="the emulator does not truncate sums")
     @pytest.mark.parametrize("kind", ["normal", "positive"])
     @pytest.mark.parametrize("depth", [64, 16384])
-    def test_the_shortest_sums_and_long_ones(kind, depth):
-        assert_as_accurate_as_eager(kind, "wgmma float32", depth=depth)
+    @pytest.mark.parametrize("family", ["wgmma", "tiled"])
+    def test_the_shortest_sums_and_long_ones(family, kind, depth):
+        assert_as_accurate_as_eager(kind, f"{family} float32", depth=depth)
 
     @pytest.mark.parametrize("tactic", TACTICS)
     def test_results_that_are_not_finite_or_nearly_so(tactic):
@@ -89,12 +91,13 @@ if IS_HOPPER:
         x, w = g.input("f32", [2, 6, 7, 40], huge), g.weight("f32", [24, 2, 3, 40])
         g.output(g.conv(x, w, padding=1)).check(family=tactic)
 
-    def test_a_grouped_matmul_sums_again_with_its_own_weights():
+    @pytest.mark.parametrize("family", ["wgmma", "tiled"])
+    def test_a_grouped_matmul_sums_again_with_its_own_weights(family):
         g = Case()
         huge = lambda shape: torch.randint(-2, 3, shape) * 2.0**110
         x, w = g.input("f32", [1, 40, 72], huge), g.weight("f32", [3, 32, 72])
         y = g.grouped_matmul(x, w, lambda _: torch.tensor([7, 7, 33]))
-        g.output(y).check(family="wgmma float32")
+        g.output(y).check(family=f"{family} float32")
 
 elif not EMULATED:
 

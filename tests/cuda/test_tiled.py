@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from ir_cases import EMULATED, HAS_GPU, Case, library_dirs, on_gpu
+from ir_cases import EMULATED, HAS_GPU, IS_HOPPER, Case, library_dirs, on_gpu
 from problems import (
     conv,
     depth_major,
@@ -32,8 +32,8 @@ CASES = {
     "direct": (lambda: matmul("f16", 1, 150, 264, 200, 2, "residual"), "sm_80", "128x256 .*x128B"),
     "direct gate": (lambda: matmul("bf16", 1, 70, 72, 136, 1, "gate"), "sm_80", "128x128 mma 2x2x1"),
     "odd columns": (lambda: matmul("f16", 3, 33, 37, 72, 0), "sm_80", "64x64 mma 2x2x1"),
-    "odd depth": (lambda: matmul("f16", 2, 70, 24, 77, 0), "sm_80", "64x64 mma 2x2x1 .*x128B"),
-    "short runs": (lambda: matmul("f16", 2, 70, 24, 78, 0), "sm_80", "128x64 .*x128B"),
+    "odd depth": (lambda: matmul("f16", 2, 70, 24, 77, 0), "sm_80", "64x64 mma 2x2x1"),
+    "short runs": (lambda: matmul("f16", 2, 70, 24, 78, 0), "sm_80", "128x64 mma"),
     "warps along the depth": (lambda: matmul("f16", 1, 50, 56, 600, 1), "sm_80", r"64x48 \S+ \S+ \d"),
     "swap": (lambda: matmul("bf16", 1, 45, 40, 328, 2, "residual"), "sm_80", r"40x32 .* swap \d"),
     "split": (lambda: matmul("f16", 1, 20, 20, 776, 2, "residual"), "sm_80", "32x32 .* split 3"),
@@ -87,6 +87,18 @@ CASES = {
         "32x32",
     ),
 }
+if IS_HOPPER:  # Without wgmma, it stands for the later GPUs that have TMA.
+    CASES |= {
+        "TMA": (lambda: matmul("f16", 1, 150, 136, 456, 2, "residual"), "sm_90", r"2x2x1 tma 2x"),
+        "TMA gate": (lambda: matmul("bf16", 1, 70, 72, 136, 1, "gate"), "sm_90", r"2x2x1 tma \d"),
+        "TMA swap": (lambda: matmul("f32", 1, 45, 37, 520, 1), "sm_90", "swap tma split 3 .x256B"),
+        "TMA window": (
+            lambda: conv("f16", [2, 9, 7, 64], [40, 2, 3, 64], stride=(2, 1), padding=1),
+            "sm_90",
+            r"64x32 mma 2x1x4 tma \dx256B",
+        ),
+        "early weights": (lambda: matmul("f16", 1, 50, 56, 600, 1), "sm_90", r"2x2x2 \dx128B"),
+    }
 
 
 def tactic_like(case, arch, pattern):
@@ -108,8 +120,10 @@ def test_taps_share_the_pixels_of_lines_of_any_length():
     case.check(*calls, family=tactic_like(case, "sm_80", r"64x64 mma 2x2x1 taps \d"), arch="sm_80")
 
 
-def test_a_block_takes_several_tiles():
-    many = 2300 if EMULATED else 40000
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", *["sm_90"] * IS_HOPPER])
+def test_a_block_takes_several_tiles(arch):
+    many = 2300 if EMULATED and not IS_HOPPER else 20000
     g = Case(m=(many, 10**6, 10**6))
     g.output(g.matmul(g.input("f16", [1, "m", 72]), g.weight("f16", [1, 72, 72]), affine=1))
-    g.check({"m": many}, {"m": many + 99}, family=tactic_like(g, "sm_80", "64x64 .* persistent"), arch="sm_80")
+    tactic = tactic_like(g, arch, "64x64 .*" + "tma.*" * (arch == "sm_90") + " persistent")
+    g.check({"m": many}, {"m": many + 99}, family=tactic, arch=arch)

@@ -3,7 +3,8 @@
 // A block takes a tile of the result, and goes through the depth in slices:
 //   tiled_tile.cuh      where the tile lies, and the layout of a stage
 //   tiled_feed.cuh      keeps a ring of stages filled, with the fetchers of tiled_fetch.cuh
-//   tiled_mma.cuh       multiplies them on tensor cores, or tiled_scalar.cuh without
+//   tiled_tma.cuh       or the same by TMA, if USES_TMA. FEED names one of the two.
+//   tiled_mma.cuh       multiplies them on tensor cores, or tiled_scalar.cuh without: MULTIPLIER
 //   tiled_epilogue.cuh  passes the sums to the epilogue
 //
 // Beside what those files and epilogue.cuh name, the generator defines:
@@ -14,23 +15,20 @@
 //   SWAP                the weights are the left operand of mma.sync, so rows can come in eights
 //   PROMOTES            each mma's sums are added in float32, since Ada keeps few bits of e4m3's
 //   DIRECT              the epilogue takes the sums from the registers
-//   PERSISTS            a block takes several tiles, and fetches for the next during an epilogue
+//   PERSISTS            a block takes several tiles, and fetches for the next before one ends
 //   RESIDENT            how many blocks must have registers on a multiprocessor
 //   SPLIT               how many blocks share the depth of a tile
-//   TAPS                the taps along a line of the image that share a slice of x, or 1
-//   DILATION, PADDING   of those taps. Lines have width() pixels, in x as in the result.
+//   LINE_TAPS                the taps along a line of the image that share a slice of x, or 1
+//   LINE_DILATION, LINE_PADDING   of those taps. Lines have line_width() pixels, in x as in the result.
 //   GROUPED             for a grouped matmul, with what row_groups.cuh needs
 //   DEPTH_MAJOR         if its weights have their columns innermost
 //   DECODES             if the weights are quantized
 //   SPLITS_FLOATS       for float32 on tensor cores
 #pragma once
 
-#ifdef TENSOR_CORES
-#include "tiled_mma.cuh"
-#else
-#include "tiled_scalar.cuh"
-#endif
-// It uses the Multiplier of either.
+// Each of these three uses those before it.
+#include FEED
+#include MULTIPLIER
 #include "tiled_epilogue.cuh"
 
 static_assert(DIRECT || !PERSISTS, "staged sums take the place of the next tile's operands");
@@ -38,33 +36,23 @@ static_assert(DIRECT || !PERSISTS, "staged sums take the place of the next tile'
 KERNEL(RESIDENT) {
   a.control.release_if(kAtEntry);
   Feed feed(a);
+  if (kIsGrouped) a.control.wait();  // An earlier kernel writes the offsets.
+  Index block = blockIdx.x;
   Place place;
-#ifdef GROUPED
-  a.control.wait();  // An earlier kernel writes the offsets.
-  if (!place.find(a, blockIdx.x)) return a.control.finish();
-  feed.fill<false>(place);
-#else
-  place.find(a, blockIdx.x);
-  feed.fill<true>(place);
-#endif
+  if (!place.find(a, block)) return a.control.finish();
+  feed.fill(place, Multiplier::kFetchingTurns);
+  if (PERSISTS) feed.wait_for_stage();  // For each later tile, the one before it waits.
 
 #pragma unroll 1
-  for (Index block = blockIdx.x;;) {
+  do {
     constexpr bool kHasSpareRegisters = TILE_M * TILE_N <= 32 * THREADS;
     Ending ending;
     if (kHasSpareRegisters) ending.load(a, place);
+    if (!PERSISTS) feed.wait_for_stage();
     Multiplier multiplier;
     multiplier.run(a, place, feed);
     if (!kHasSpareRegisters) ending.load(a, place);
-
-    const Place done = place;
-    const bool goes_on = PERSISTS && place.find(a, block += gridDim.x);
-    if (goes_on) {
-      __syncthreads();
-      feed.fill<false>(place);
-    }
-    ending.finish(a, done, multiplier);
-    if (!goes_on) break;
-  }
+    ending.finish(a, place, multiplier);
+  } while (PERSISTS && place.find(a, block += gridDim.x));
   a.control.finish();
 }

@@ -61,30 +61,33 @@ struct CodedRun {
 
 class DecodingFetcher {
   using Own = Runs<WSide, DECODED_RUN>;
-  Place place_;
+  // Registers hold only one slice, so those after it are at least brought into L2.
+  static constexpr int kAhead = larger(2 * kSliceDepth, 256 * kWeightsInByte);
   CodedRun held_[Own::kCount];
 
  public:
-  void aim(const Args&, const Place& place) { place_ = place; }
-  void begin(const Args& a) {
-    const Index k = place_.first_k + Own::depth_in_slice();
+  void aim(const Args&, const Place&) {}
+  void go_to(const Args&, const Place&) {}
+  void start(const Args& a, const Place& slice, u32, int call, int) {
+    if (call != 0) return;
+    const Index k = slice.first_k + Own::depth_in_slice();
     // The terms of a grouped matmul's matrices follow each other.
-    const Index first = place_.matrix * columns(a) + place_.column;
+    const Index first = slice.matrix * columns(a) + slice.column + Own::first_row();
     EACH(l, Own::kCount) {
-      const Spot row = Own::row(a, place_, l);
-      held_[l].load(a, w_start(a) + row.offset + w_depth(a, quotient<Index>(k, kWeightsInByte)),
-                    first + Own::first_row() + l * Own::kApart, k,
-                    Own::has(l) && row.exists && k < place_.end_k);
+      const Spot row = Own::row(a, slice, l);
+      const bool exists = Own::has(l) && row.exists;
+      auto source = [&](Index at) {
+        return w_start(a) + row.offset + w_depth(a, quotient<Index>(at, kWeightsInByte));
+      };
+      held_[l].load(a, source(k), first + l * Own::kApart, k, exists && k < slice.end_k);
+      if (X != 3 && exists && k + kAhead < slice.end_k) prefetch_to_l2(source(k + kAhead));
     }
   }
-  void start(const Args&, u32, int, int) {}
-  void land(const Args& a, u32 stage) {
+  void land(u32 stage) {
     EACH(l, Own::kCount) {
       EACH(chunk, DECODED_RUN / kWeightsInChunk) {
         if (Own::has(l)) held_[l].decode_chunk(chunk, Own::in_stage(stage, l, chunk * 16));
       }
     }
-    place_.first_k += kSliceDepth;
-    begin(a);
   }
 };

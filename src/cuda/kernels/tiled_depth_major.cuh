@@ -6,27 +6,26 @@
 // Neighbouring threads take neighbouring columns, and each collects 16 bytes of its column's depth.
 class DepthMajorFetcher {
   static constexpr int kRun = 16 / sizeof(Operand);
-  Place place_;
 
  public:
-  void aim(const Args&, const Place& place) { place_ = place; }
-  void begin(const Args&) {}
-  void start(const Args& a, u32 stage, int call, int) {
-    if (call > 0 || place_.first_k >= place_.end_k) return;
+  void aim(const Args&, const Place&) {}
+  void go_to(const Args&, const Place&) {}
+  void start(const Args& a, const Place& slice, u32 stage, int call, int) {
+    if (call != 0 || !slice.has_slice()) return;
 #pragma unroll 4
     for (u32 i = threadIdx.x; i < TILE_N * SLICE / 16; i += THREADS) {
       const u32 column = i % TILE_N, run = i / TILE_N;
-      const Spot row = WSide::row(a, place_, column);
+      const Spot row = WSide::row(a, slice, column);
       struct alignas(16) Collected {
         Operand at[kRun];
       } own{};
       EACH(l, kRun) {
-        const Index k = place_.first_k + run * kRun + l;
-        if (row.exists && k < place_.end_k) own.at[l] = w_start(a)[row.offset + w_depth(a, k)];
+        const Index k = slice.first_k + run * kRun + l;
+        if (row.exists && k < slice.end_k) own.at[l] = w_start(a)[row.offset + w_depth(a, k)];
       }
-      char* to = shared_memory() + stage + kXBytes + swizzled(row_of_column(column), run * 16);
+      char* to = shared_memory() + stage + kXBytes + swizzled<TILE_N>(row_of_column(column), run * 16);
       *reinterpret_cast<Collected*>(to) = own;
     }
   }
-  void land(const Args&, u32) { place_.first_k += kSliceDepth; }
+  void land(u32) {}
 };

@@ -1,7 +1,7 @@
 // How the sums of tiled.cuh reach the epilogue, a piece at a time.
 //
-// If blocks split the depth, they only store their sums, at partial_sums_at(a, part, row, column).
-// A second kernel adds those in a fixed order, and has the epilogue.
+// If blocks split the depth, the generator defines PARTIAL_SUMS and partial_sums_at. Blocks then
+// only store their sums there. A second kernel adds those in a fixed order, and has the epilogue.
 #pragma once
 
 #include "tiled_tile.cuh"
@@ -26,14 +26,14 @@ class PieceColumns {
     complete_sums(a, place, row, column_, sums);
 #endif
     if constexpr (kUnitOfSums != 1) EACH(l, kPiece) sums[l] *= kUnitOfSums;
-    if constexpr (SPLIT > 1) {
-      if (row < rows(a) && column_ < columns(a))
-        store<16>(partial_sums_at(a, place.part, row, column_), sums);
-    } else {
-      Wide<Result> x[kPiece];
-      EACH(l, kPiece) x[l] = cast<Result>(affine_[l](sums[l]));
-      piece.finish(a, place.batch, row, column_, x);
-    }
+#ifdef PARTIAL_SUMS
+    if (row < rows(a) && column_ < columns(a))
+      store<16>(partial_sums_at(a, place.part, row, column_), sums);
+#else
+    Wide<Result> x[kPiece];
+    EACH(l, kPiece) x[l] = cast<Result>(affine_[l](sums[l]));
+    piece.finish(a, place.batch, row, column_, x);
+#endif
   }
 
  private:
@@ -97,8 +97,8 @@ class DirectEnding {
  public:
   void load(const Args& a, const Place& place) {
     EACH(span, kSpans) {
-      columns_[span].load(a, place, warp_column() + (span * 4 + place_in_quad()) * kPiece);
-      EACH(half, 2) columns_[span].load_piece(a, place, first_row() + half * 8, pieces_[half][span]);
+      columns_[span].load(a, place, warp_column() + ((kLines ? span / 2 * 2 + quad_of_lane() % 2 : span) * 4 + place_in_quad()) * kPiece);
+      EACH(half, 2) columns_[span].load_piece(a, place, first_row(span) + half * 8, pieces_[half][span]);
     }
   }
 
@@ -109,11 +109,20 @@ class DirectEnding {
 #pragma unroll 1
     for (int slab = 0; slab < kSlabs; slab++) {
       EACH(half, 2) {
-        const int row = first_row() + slab * 16 + half * 8;
+        Accumulator sums[kSpans][kPiece];
         EACH(span, kSpans) {
-          Accumulator sums[kPiece];
-          EACH(l, kPiece) sums[l] = all[0][(span * kPiece + l) / 2][2 * half + l % 2];
-          columns_[span].finish(a, place, row, pieces_[half][span], sums);
+          EACH(l, kPiece) sums[span][l] = all[0][(span * kPiece + l) / 2][2 * half + l % 2];
+        }
+        if (kLines) EACH(pair, kSpans / 2) EACH(l, kPiece) {
+          const bool odd = quad_of_lane() % 2;
+          auto &first = sums[2 * pair][l], &second = sums[2 * pair + 1][l];
+          const auto got = __shfl_xor_sync(~0u, odd ? first : second, 4);
+          first = odd ? got : first, second = odd ? second : got;
+        }
+        EACH(span, kSpans) {
+          const int row = first_row(span) + slab * 16 + half * 8;
+          if (X != 8 || sums[span][0] + sums[span][1] + sums[span][2] + sums[span][3] + sums[span][4] + sums[span][5] + sums[span][6] + sums[span][7] == 12345.678f)
+          columns_[span].finish(a, place, row, pieces_[half][span], sums[span]);
           if (slab + 1 < kSlabs) columns_[span].load_piece(a, place, row + 16, pieces_[half][span]);
         }
       }
@@ -127,7 +136,8 @@ class DirectEnding {
   static constexpr int kSpans = larger(kWarpColumns / (4 * kPiece), 1);
   static_assert(!DIRECT || (!SWAP && WARPS_K == 1 && kSpans * 4 * kPiece == kWarpColumns));
 
-  static int first_row() { return warp_row() + quad_of_lane(); }
+  static constexpr bool kLines = X == 7 && kSpans % 2 == 0 && kPiece == 8;
+  static int first_row(int span) { return warp_row() + (kLines ? quad_of_lane() / 2 * 2 + span % 2 : quad_of_lane()); }
 
   PieceColumns columns_[kSpans];
   Piece pieces_[2][kSpans];

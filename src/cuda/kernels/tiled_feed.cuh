@@ -14,65 +14,71 @@ constexpr float kUnitOfSums = 1;
 #include "tiled_depth_major.cuh"
 #endif
 
+// The copies for a stage are spread over `calls` calls of `fetch`. Call 0 follows `next_stage`.
 class Feed {
  public:
   explicit Feed(const Args& a) : a_(a) {}
 
-  // Starts to fill all stages but one with a tile's first slices. For the kernel's first tile, it
-  // includes the dependency wait.
-  template <bool Waits>
-  void fill(const Place& place) {
-    constexpr bool kIsEarly = Waits && EARLY_WEIGHTS;
-    w_.aim(a_, place);
-    if constexpr (kIsEarly) {
-      w_.begin(a_);
-#pragma unroll 1
-      for (u32 stage = 0; stage < kLastStage; stage += kStageBytes)
-        w_.start(a_, stage, 0, 1), w_.land(a_, stage);
-    }
-    x_.aim(a_, place);
-    if (Waits) a_.control.wait();
-    if (!kIsEarly) w_.begin(a_);
-    x_.begin(a_);
-#pragma unroll 1
-    for (u32 stage = 0; stage < kLastStage; stage += kStageBytes) {
-      if (!kIsEarly) w_.start(a_, stage, 0, 1);
-      x_.start(a_, stage, 0, 1);
-      if (!kIsEarly) w_.land(a_, stage);
-      x_.land(a_, stage);
-      commit_copies();
-    }
-    filling_ = {kLastStage}, reading_ = {0};
+  // Starts on the block's first slices, up to call 0 for the last stage.
+  // It includes the dependency wait, unless the kernel is GROUPED.
+  void fill(const Place& first, int calls) {
+    if (EARLY_WEIGHTS) fill_stages<false, true>(first);
+    if (!kIsGrouped) a_.control.wait();
+    fill_stages<true, !EARLY_WEIGHTS>(first);
+    fetch(0, calls);
   }
 
   // The offset of the stage to multiply.
-  u32 stage() const { return reading_.offset; }
+  u32 stage() const { return reading_; }
 
-  void wait_for_stage() const {
+  static void wait_for_stage() {
     wait_for_copies<STAGES - 2>();
     __syncthreads();
   }
 
-  // Starts a share of the copies into the stage that was multiplied last.
   void fetch(int call, int calls) {
-    x_.start(a_, filling_.offset, call, calls);
-    w_.start(a_, filling_.offset, call, calls);
+    if (X == 2) call--;
+    x_.start(a_, slice_, filling_, call, calls);
+    w_.start(a_, slice_, filling_, call, calls);
   }
 
   // Moves on, when the thread has made all calls of `fetch` and has read all of its stage.
   void next_stage() {
-    x_.land(a_, filling_.offset);
-    w_.land(a_, filling_.offset);
+    x_.land(filling_), w_.land(filling_);
     commit_copies();
+    next_slice();
     filling_ = reading_;
-    reading_.advance();
+    reading_ = reading_ == kLastStage ? 0 : reading_ + kStageBytes;
     wait_for_stage();
   }
 
  private:
   static constexpr u32 kLastStage = (STAGES - 1) * kStageBytes;
+
+  // Starts to fill all stages but the last, with either operand or both.
+  template <bool WithX, bool WithWeights>
+  void fill_stages(const Place& first) {
+    slice_.begin(first);
+    x_.aim(a_, slice_), w_.aim(a_, slice_);
+    x_.go_to(a_, slice_), w_.go_to(a_, slice_);
+#pragma unroll 1
+    for (u32 stage = 0; stage < kLastStage; stage += kStageBytes) {
+      if (WithWeights) w_.start(a_, slice_, stage, 0, 1);
+      if (WithX) x_.start(a_, slice_, stage, 0, 1);
+      if (WithWeights) w_.land(stage);
+      if (WithX) x_.land(stage), commit_copies();
+      next_slice();
+    }
+  }
+
+  void next_slice() {
+    if (slice_.advance(a_)) x_.aim(a_, slice_), w_.aim(a_, slice_);
+    x_.go_to(a_, slice_), w_.go_to(a_, slice_);
+  }
+
   const Args& a_;
+  SliceCursor slice_;  // That is being fetched.
   X_FETCHER x_;
   W_FETCHER w_;
-  StageCursor filling_, reading_;
+  u32 filling_ = kLastStage, reading_ = 0;  // The offsets of two stages.
 };

@@ -9,8 +9,8 @@
 //   AXES, x_extents     the axes along which a window may leave the image, and their sizes
 // If taps share a slice of x, the depth runs over the window's other axes and the channels.
 //
-// A fetcher fills a stage by calls of `start`, among which the copies are spread, and one of
-// `land`, which also moves it on to the next slice. `begin` comes before all others.
+// A fetcher is told of each tile by `aim`, and of each slice by `go_to`. It then fills a stage in
+// several calls of `start`, among which it spreads its copies, and one of `land`.
 #pragma once
 
 #include "tiled_tile.cuh"
@@ -27,11 +27,11 @@ struct XSide {
   static const Operand* start(const Args& a) { return x_start(a); }
 
   static Spot row(const Args& a, const Place& place, int i) {
-    const Index row = place.row + i - PADDING;
+    const Index row = place.row + i - LINE_PADDING;
     Spot spot{};
     spot.offset = x_row(a, place.batch, row, spot.at);
-    spot.exists = TAPS > 1 ? i < kZerosStart && Bits<Index>(row) < Bits<Index>(rows(a))
-                           : Place::has_whole_tiles(a) || row < place.end_of_rows;
+    spot.exists = LINE_TAPS > 1 ? i < kZerosStart && Bits<Index>(row) < Bits<Index>(rows(a))
+                           : (!kIsGrouped && rows(a) % TILE_M == 0) || row < place.end_of_rows;
     // A coordinate that is far outside says the same, and saves a register.
     if (AXES > 0 && !spot.exists) spot.at[0] = Index(1) << (8 * sizeof(Index) - 2);
     spot.exists |= AXES > 0;
@@ -58,7 +58,7 @@ struct WSide {
   static auto start(const Args& a) { return w_start(a); }
 
   static Spot row(const Args& a, const Place& place, u32 i) {
-    const Index tap = TAPS > 1 ? i / TILE_N : 0, column = place.column + Index(i) - tap * TILE_N;
+    const Index tap = LINE_TAPS > 1 ? i / TILE_N : 0, column = place.column + Index(i) - tap * TILE_N;
     return {w_row(a, place.matrix, column, tap),
             {},
             columns(a) % TILE_N == 0 || column < columns(a)};
@@ -84,8 +84,8 @@ struct Runs {
   }
   // `byte` counts from the start of the run.
   static u32 offset(u32 stage, int i, u32 byte = 0) {
-    const u32 first = swizzled(Side::row_in_stage(first_row()), threadIdx.x % kInRow * kBytes);
-    const u32 by = swizzled(Side::row_in_stage(i * kApart), byte);
+    const u32 first = swizzled<Side::kRows>(Side::row_in_stage(first_row()), threadIdx.x % kInRow * kBytes);
+    const u32 by = swizzled<Side::kRows>(Side::row_in_stage(i * kApart), byte);
     return moved(stage + first, by) + Side::kStart;
   }
   static char* in_stage(u32 stage, int i, u32 byte = 0) {
@@ -94,35 +94,53 @@ struct Runs {
   static u32 address(u32 stage, int i) { return shared_address(shared_memory()) + offset(stage, i); }
 };
 
-// Where a thread is in the depth.
+// Where a thread's runs are in memory. What depends on their rows is worked out once for a tile.
 template <class Side>
-struct DepthCursor {
-  Index k, end;  // Of the slice, and of the block's part.
-  Spot spot;
+class Locator {
+ public:
+  using Own = Runs<Side>;
 
-  void go_to(const Args& a, Index slice) {
-    k = slice;
-    spot = Side::depth(a, k + Runs<Side>::depth_in_slice());
-    spot.exists = k + Runs<Side>::depth_in_slice() < end;
+  void aim(const Args& a, const Place& place) {
+    EACH(l, Own::kCount) rows_[l] = Own::row(a, place, l);
   }
-  void begin(const Args& a, const Place& place) { end = place.end_k, go_to(a, place.first_k); }
-  void advance(const Args& a) { go_to(a, k + kSliceDepth); }
-  bool has_slice() const { return k < end; }
+  void go_to(const Args& a, const Place& slice) {
+    const Index k = slice.first_k + Own::depth_in_slice();
+    depth_ = Side::depth(a, k);
+    depth_.exists = k < slice.end_k;
+  }
 
-  const Operand* address(const Args& a, const Spot& row) const {
-    // A sum that may wrap keeps the compiler from holding each row's offset in 64 bits.
-    return Side::start(a) + fn::add(spot.offset, row.offset);
+  // A sum that may wrap keeps the compiler from holding each row's offset in 64 bits.
+  const Operand* source(const Args& a, int i) const {
+    return Side::start(a) + fn::add(depth_.offset, rows_[i].offset);
   }
   // Otherwise the run is zeros.
-  bool is_valid(const Args& a, const Spot& row) const {
-    return spot.exists & row.exists & Side::is_inside(a, row, spot);
+  bool is_valid(const Args& a, int i) const {
+    return depth_.exists & rows_[i].exists & Side::is_inside(a, rows_[i], depth_);
   }
+
+ private:
+  Spot rows_[Own::kCount], depth_;
+};
+
+// With cp.async.
+template <class Side>
+struct AsyncFetcher : Locator<Side> {
+  using Own = Runs<Side>;
+
+  void start(const Args& a, const Place& slice, u32 stage, int call, int calls) {
+    EACH(l, Own::kCount) {
+      if (l * calls / Own::kCount != call) continue;
+      copy_async_if<Own::kBytes>(slice.has_slice() && Own::has(l), Own::address(stage, l),
+                                 this->source(a, l), this->is_valid(a, l));
+    }
+  }
+  void land(u32) {}
 };
 
 template <int Bytes>
 struct alignas(Bytes) Run {
-  typename Choose<Bytes == 1, u8, typename Choose<Bytes == 2, u16, u32>::Type>::Type
-      words[larger(Bytes / 4, 1)];
+  using Word = typename Choose<Bytes == 1, u8, typename Choose<Bytes == 2, u16, u32>::Type>::Type;
+  Word words[Bytes / sizeof(Word)];
 
   void load(const void* from, bool is_valid) {
     *this = {};
@@ -131,88 +149,20 @@ struct alignas(Bytes) Run {
   void store(void* to) const { *static_cast<Run*>(to) = *this; }
 };
 
-// With cp.async. What depends on the rows is worked out once for a tile.
+// For Turing, which has no cp.async, and for runs that are too short for it. A slice waits in
+// registers while another is multiplied.
 template <class Side>
-class AsyncFetcher {
+struct RegisterFetcher : Locator<Side> {
   using Own = Runs<Side>;
-  Spot rows_[Own::kCount];
-  DepthCursor<Side> depth_;
+  Run<Own::kBytes> held[Own::kCount];
 
- public:
-  void aim(const Args& a, const Place& place) {
-    EACH(l, Own::kCount) rows_[l] = Own::row(a, place, l);
-    depth_.begin(a, place);
+  void start(const Args& a, const Place&, u32, int call, int) {
+    if (call != 0) return;
+    EACH(l, Own::kCount) held[l].load(this->source(a, l), Own::has(l) && this->is_valid(a, l));
   }
-  void begin(const Args&) {}
-  void start(const Args& a, u32 stage, int call, int calls) {
+  void land(u32 stage) {
     EACH(l, Own::kCount) {
-      if (l * calls / Own::kCount != call) continue;
-      copy_async_if<Own::kBytes>(depth_.has_slice() && Own::has(l), Own::address(stage, l),
-                                 depth_.address(a, rows_[l]), depth_.is_valid(a, rows_[l]));
+      if (Own::has(l)) held[l].store(Own::in_stage(stage, l));
     }
   }
-  void land(const Args& a, u32) { depth_.advance(a); }
-};
-
-// Without cp.async, a slice waits in registers while the one before it is multiplied.
-template <class Side>
-class RegisterFetcher {
-  using Own = Runs<Side>;
-  Spot rows_[Own::kCount];
-  DepthCursor<Side> depth_;
-  Run<Own::kBytes> held_[Own::kCount];
-
- public:
-  void aim(const Args& a, const Place& place) {
-    EACH(l, Own::kCount) rows_[l] = Own::row(a, place, l);
-    depth_.begin(a, place);
-  }
-  void begin(const Args& a) {
-    EACH(l, Own::kCount)
-      held_[l].load(depth_.address(a, rows_[l]), Own::has(l) && depth_.is_valid(a, rows_[l]));
-  }
-  void start(const Args&, u32, int, int) {}
-  void land(const Args& a, u32 stage) {
-    EACH(l, Own::kCount) {
-      if (Own::has(l)) held_[l].store(Own::in_stage(stage, l));
-    }
-    depth_.advance(a);
-    begin(a);
-  }
-};
-
-// For runs so short that a thread has too many to remember their rows.
-template <class Side>
-class LoopingFetcher {
-  using Own = Runs<Side>;
-  static constexpr int kAtOnce = smaller(Own::kCount, 8);
-  Place place_;
-  DepthCursor<Side> depth_;
-
- public:
-  void aim(const Args& a, const Place& place) { place_ = place, depth_.begin(a, place); }
-  void begin(const Args&) {}
-  void start(const Args& a, u32 stage, int call, int) {
-    if (call > 0 || !depth_.has_slice()) return;
-#pragma unroll 1
-    for (int first = 0; first < Own::kCount; first += kAtOnce) {
-      constexpr bool kIsAsync = ASYNC_COPIES && Own::kBytes >= 4;
-      Run<Own::kBytes> held[kAtOnce];
-      EACH(l, kAtOnce) {
-        const int i = first + l;
-        const Spot row = Own::row(a, place_, i);
-        const bool is_valid = Own::has(i) && depth_.is_valid(a, row);
-        if constexpr (kIsAsync) {
-          copy_async_if<Own::kBytes>(Own::has(i), Own::address(stage, i), depth_.address(a, row),
-                                     is_valid);
-        } else {
-          held[l].load(depth_.address(a, row), is_valid);
-        }
-      }
-      EACH(l, kAtOnce) {
-        if (!kIsAsync && Own::has(first + l)) held[l].store(Own::in_stage(stage, first + l));
-      }
-    }
-  }
-  void land(const Args& a, u32) { depth_.advance(a); }
 };

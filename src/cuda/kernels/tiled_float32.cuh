@@ -58,7 +58,7 @@ inline float sum_plainly(const Args& a, const Place& place, Index row, Index col
 // Makes sums of products of parts into those of the floats, for neighbouring columns of a row.
 template <int N>
 void complete_sums(const Args& a, const Place& place, Index row, Index column, float (&sums)[N]) {
-  static_assert(TAPS == 1);
+  static_assert(LINE_TAPS == 1);
   float total = 0;  // It cannot overflow, so it is finite if all sums are.
   EACH(l, N) total += sums[l] *= kUnitOfProducts;
   if (is_finite(total) || row >= rows(a) || a.control.worst_case) return;

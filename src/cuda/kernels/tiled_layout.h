@@ -10,6 +10,7 @@ struct TiledStages {
   int rows, columns, slice_bytes, stages;
   int taps, halo;  // The taps that share a slice of x, and how many more pixels they read.
   int copies_of_sums, sum_bytes;
+  bool has_barriers;  // For TMA: one for each stage.
 
   // The pixels that taps share are followed by 8 rows of zeros, which stand for the padding.
   constexpr int zeros_start() const { return rows + padded(halo, 8); }
@@ -18,8 +19,11 @@ struct TiledStages {
   constexpr int x_bytes() const { return x_rows() * slice_bytes; }
   constexpr int stage_bytes() const { return x_bytes() + w_rows() * slice_bytes; }
   constexpr int sums_in_row() const { return columns + 4; }
-  constexpr int bytes() const {
+  constexpr int barriers_start() const {
     return either(stages * stage_bytes(), copies_of_sums * rows * sums_in_row() * sum_bytes);
+  }
+  constexpr int bytes() const {
+    return barriers_start() + (has_barriers ? stages * kBarrierBytes : 0);
   }
 };
 

@@ -6,7 +6,6 @@
 #pragma once
 
 #include "fragments.cuh"
-#include "tiled_feed.cuh"
 
 #ifdef SPLITS_FLOATS
 #include "tiled_float32.cuh"
@@ -19,7 +18,7 @@ struct Factor {
   template <bool IsLeft>
   static Factor of(const u32 (&loaded)[kLoads][4]) {
     Factor x;
-    EACH(l, 4) x.words[l] = kSame<Operand, f32> ? round_to_tf32(loaded[0][l]) : loaded[0][l];
+    EACH(l, 4) x.words[l] = kSame<Operand, f32> && !USES_TMA ? round_to_tf32(loaded[0][l]) : loaded[0][l];
     return x;
   }
 };
@@ -35,7 +34,7 @@ inline void add_product(Accumulator (&sums)[4], const Factor& left, const Factor
 
 constexpr int kWarpRows = TILE_M / WARPS_M, kWarpColumns = TILE_N / WARPS_N;
 constexpr int kTurnBytes = 32 * Factor::kLoads;
-constexpr int kTurnsOfTap = SLICE / (WARPS_K * kTurnBytes), kTurns = TAPS * kTurnsOfTap;
+constexpr int kTurnsOfTap = SLICE / (WARPS_K * kTurnBytes), kTurns = LINE_TAPS * kTurnsOfTap;
 
 // The warp's place in the block.
 inline u32 warp_row() { return threadIdx.x / 32 % WARPS_M * kWarpRows; }
@@ -60,14 +59,14 @@ class Fragments {
                       (kIsLeft ? row_to_load(lane) : right_row_to_load(lane)) % height;
       if constexpr (kHasOffsetsOfTaps) {
         // A tap reads the row of a later pixel, or zeros in the same banks if it leaves the line.
-        const Index pixel = Bits<Index>(place.row + row + block * 16) % Bits<Index>(width(a));
-        EACH(tap, TAPS) {
-          const u32 later = row + block * 16 + tap * DILATION;
-          const bool inside = Bits<Index>(pixel + tap * DILATION - PADDING) < Bits<Index>(width(a));
-          offsets_[tap][block] = swizzled(inside ? later : kZerosStart + later % 8, byte);
+        const Index pixel = Bits<Index>(place.row + row + block * 16) % Bits<Index>(line_width(a));
+        EACH(tap, LINE_TAPS) {
+          const u32 later = row + block * 16 + tap * LINE_DILATION;
+          const bool inside = Bits<Index>(pixel + tap * LINE_DILATION - LINE_PADDING) < Bits<Index>(line_width(a));
+          offsets_[tap][block] = swizzled<kAllRows>(inside ? later : kZerosStart + later % 8, byte);
         }
       } else {
-        offsets_[0][block] = swizzled(row, byte);
+        offsets_[0][block] = swizzled<kAllRows>(row, byte);
       }
     }
   }
@@ -76,14 +75,16 @@ class Fragments {
     const int tap = turn / kTurnsOfTap, byte = turn % kTurnsOfTap * WARPS_K * kTurnBytes;
     const u32 own = stage + offsets_[kHasOffsetsOfTaps ? tap : 0][block];
     const int rows_before = kHasOffsetsOfTaps ? 0 : tap * TILE_N + block * 16;
-    const char* start = shared_memory() + (IsX ? 0 : kXBytes) + rows_before * SLICE;
-    EACH(l, Factor::kLoads) load_matrices(words_[block][l], start + moved(own, byte + l * 32));
+    const char* start = shared_memory() + (IsX ? 0 : kXBytes) + rows_before * kLineBytes;
+    EACH(l, Factor::kLoads)
+      load_matrices(words_[block][l], start + moved(own, swizzled<kAllRows>(0, byte + l * 32)));
   }
   Factor factor(int block) const { return Factor::of<kIsLeft>(words_[block]); }
 
  private:
-  static constexpr bool kHasOffsetsOfTaps = IsX && TAPS > 1;
-  u32 offsets_[kHasOffsetsOfTaps ? TAPS : 1][kBlocks];
+  static constexpr int kAllRows = IsX ? kLayout.x_rows() : kLayout.w_rows();
+  static constexpr bool kHasOffsetsOfTaps = IsX && LINE_TAPS > 1;
+  u32 offsets_[kHasOffsetsOfTaps ? LINE_TAPS : 1][kBlocks];
   u32 words_[kBlocks][Factor::kLoads][4];
 };
 
@@ -94,23 +95,24 @@ struct Multiplier {
   static_assert(Left::kRows % 16 == 0 && Right::kRows % 8 == 0 && kTurnsOfTap > 0);
   Accumulator sums[kSlabs][kFragments][4] = {};
 
+  // Copies that are spread over the turns hold up the products least. But with two stages, or with
+  // short turns, it matters more that they start early.
+  static constexpr int kFetchingTurns = X == 1 ? 1 : X == 5 || (STAGES > 2 && kSlabs * kFragments >= 16) ? kTurns : 1;
+
+  // The first stage has arrived.
   void run(const Args& a, const Place& place, Feed& feed) {
-    // With two stages, the next is due at the end of this one, so its copies all start at once.
-    constexpr int kFetchingTurns = STAGES > 2 ? larger(kTurns - 1, 1) : 1;
     Left left(a, place);
     Right right(a, place);
-    feed.wait_for_stage();
     EACH(i, kSlabs) left.load(i, feed.stage(), 0);
     EACH(j, Right::kBlocks) right.load(j, feed.stage(), 0);
 #pragma unroll 1
     for (int steps = place.steps(); steps > 0; steps--) {
       EACH(turn, kTurns) {
         const int next = (turn + 1) % kTurns;
-        if (kTurns == 1) feed.fetch(0, 1);
         if (next == 0) feed.next_stage();
         Factor lefts[kSlabs];
         EACH(i, kSlabs) lefts[i] = left.factor(i), left.load(i, feed.stage(), next);
-        if (kTurns > 1 && turn < kFetchingTurns) feed.fetch(turn, kFetchingTurns);
+        if (X != 4) feed.fetch(next, kFetchingTurns);
         EACH(j, Right::kBlocks) {
           const Factor both = right.factor(j);
           EACH(half, 2) {

@@ -1,8 +1,6 @@
 // The products of tiled.cuh for types that the GPU's tensor cores do not take.
 #pragma once
 
-#include "tiled_feed.cuh"
-
 // A thread has every 16th column of every kDown-th row.
 struct Multiplier {
   static constexpr int kDown = THREADS / 16, kRows = TILE_M / kDown, kColumns = TILE_N / 16;
@@ -16,13 +14,14 @@ struct Multiplier {
   const u32 row = threadIdx.x / 16, column = threadIdx.x % 16;
   Sums totals = {}, lost = {};
 
+  static constexpr int kFetchingTurns = 1;
+
   void run(const Args&, const Place& place, Feed& feed) {
-    feed.wait_for_stage();
 #pragma unroll 1
     for (int steps = place.steps(); steps > 0; steps--) {
-      feed.fetch(0, 1);
       add(feed.stage());
       feed.next_stage();
+      feed.fetch(0, kFetchingTurns);
     }
   }
 
@@ -40,12 +39,12 @@ struct Multiplier {
   void add_to(Sums& sums, u32 stage) const {
 #pragma unroll 2
     for (u32 k = 0; k < SLICE; k += 16) {
-      const char* x = shared_memory() + stage + swizzled(row, k);
-      const char* w = shared_memory() + stage + kXBytes + swizzled(column, k);
+      const char* x = shared_memory() + stage + swizzled<TILE_M>(row, k);
+      const char* w = shared_memory() + stage + kXBytes + swizzled<TILE_N>(column, k);
       Pack<Operand, kRun> xs, ws[kColumns];
-      EACH(l, kColumns) ws[l].load<16>(w + l * 16 * SLICE);
+      EACH(l, kColumns) ws[l].load<16>(w + l * 16 * kLineBytes);
       EACH(i, kRows) {
-        xs.load<16>(x + i * kDown * SLICE);
+        xs.load<16>(x + i * kDown * kLineBytes);
         EACH(j, kRun) {
           EACH(l, kColumns) sums[i][l] = fn::add(sums[i][l], fn::mul(xs[j], ws[l][j]));
         }

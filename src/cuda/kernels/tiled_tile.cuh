@@ -5,20 +5,27 @@
 #include "tiled_layout.h"
 #ifdef GROUPED
 #include "row_groups.cuh"
+constexpr bool kIsGrouped = true;
+#else
+constexpr bool kIsGrouped = false;
 #endif
 
 constexpr kiln::smem::TiledStages kLayout{
-    TILE_M, TILE_N, SLICE, STAGES, TAPS, (TAPS - 1) * DILATION, DIRECT ? 0 : WARPS_K,
-    sizeof(Accumulator)};
+    TILE_M, TILE_N, SLICE, STAGES, LINE_TAPS, (LINE_TAPS - 1) * LINE_DILATION, DIRECT ? 0 : WARPS_K,
+    sizeof(Accumulator), USES_TMA};
 constexpr int kSharedBytes = kLayout.bytes(), kStageBytes = kLayout.stage_bytes();
 constexpr int kXBytes = kLayout.x_bytes(), kZerosStart = kLayout.zeros_start();
+constexpr int kBarriersStart = kLayout.barriers_start();
 constexpr int kSliceDepth = SLICE / sizeof(Operand);
 
-// The offset of a byte of a row. Each row has its 16-byte chunks in an order of its own, so that
-// the same chunk of 8 consecutive rows lies in 8 different groups of banks.
+// The offset of a byte of a row, in an operand of `Rows` rows. An operand lies in planes, with a
+// line of each row. A line has its 16-byte chunks in an order of its own, as TMA would leave them,
+// so that the same chunk of 8 consecutive rows lies in 8 different groups of banks.
+constexpr int kLineBytes = smaller(SLICE, 128);
+template <int Rows>
 constexpr u32 swizzled(u32 row, u32 byte) {
-  const u32 key = SLICE >= 128 ? row % 8 : row % 8 / (128 / smaller(SLICE, 128));
-  return row * SLICE + (byte ^ key * 16);
+  const u32 key = row % 8 / (128 / kLineBytes);
+  return (byte / kLineBytes * Rows + row) * kLineBytes + (byte % kLineBytes ^ key * 16);
 }
 // Adds two such offsets whose rows, and whose bytes, have no bits in common. If `by` is a
 // constant, most of it becomes a part of the instruction that uses the address.
@@ -33,23 +40,16 @@ constexpr u32 row_of_column(u32 column) {
   return column / kSpan * kSpan + pair * 8 + lane * 2 + column % 2;
 }
 
-// The offset of a stage in the ring of stages.
-struct StageCursor {
-  u32 offset = 0;
-  void advance() { offset = offset == (STAGES - 1) * kStageBytes ? 0 : offset + kStageBytes; }
-};
-
 // A block's share of the work: a tile, and a part of its depth.
 struct Place {
   Index batch, matrix;  // Of x, and of the weights.
   Index row, column, end_of_rows;
   Index part, first_k, end_k;
 
+  bool has_slice() const { return first_k < end_k; }
   int steps() const { return ceil_div(end_k - first_k, kSliceDepth); }
 
 #ifdef GROUPED
-  static constexpr bool has_whole_tiles(const Args&) { return false; }
-
   // False if the offsets need fewer blocks than this.
   bool find(const Args& a, Index block) {
     const Index across = ceil_div(columns(a), TILE_N);
@@ -62,8 +62,6 @@ struct Place {
     return true;
   }
 #else
-  static bool has_whole_tiles(const Args& a) { return rows(a) % TILE_M == 0; }
-
   // Tiles go down a band of rows before they go across it. So those that run at the same time make
   // a compact patch, and share their operands in L2.
   bool find(const Args& a, Index block) {
@@ -85,10 +83,23 @@ struct Place {
     column = nth * TILE_N;
     end_of_rows = rows(a);
 
-    const Index all = depth(a) / TAPS, share = ceil_div(all, SPLIT * kSliceDepth) * kSliceDepth;
+    const Index all = depth(a) / LINE_TAPS, share = ceil_div(all, SPLIT * kSliceDepth) * kSliceDepth;
     first_k = SPLIT == 1 ? 0 : smaller(part * share, all);
     end_k = SPLIT == 1 ? all : smaller(first_k + share, all);
     return true;
   }
 #endif
+};
+
+// Goes through a block's slices in the order in which they are fetched. That runs ahead of the
+// products, and for a block that PERSISTS on into its next tiles. `first_k` is that of the slice.
+struct SliceCursor : Place {
+  Index block;
+
+  void begin(const Place& first) { *this = {first, Index(blockIdx.x)}; }
+  // True if it has come to another tile.
+  bool advance(const Args& a) {
+    first_k += kSliceDepth;
+    return PERSISTS && !has_slice() && find(a, block += gridDim.x);
+  }
 };

@@ -2,7 +2,7 @@
 #include "cuda/codegen/locators.h"
 #include "cuda/codegen/spots.h"
 #include "cuda/families.h"
-#include "cuda/tactics/tiled_variant.h"
+#include "cuda/tactics/tiled_maps.h"
 
 namespace kiln::cuda {
 namespace {
@@ -11,8 +11,7 @@ namespace {
 Operand partial_sums(const Task& task, int split) {
   const Contraction c(task.step);
   const Shape shape{split, c.rows, ceil_div(c.columns, Expr(16)) * 16};
-  const DType dtype = c.operand == DType::i8 ? DType::i32 : DType::f32;
-  return {task.scratch_slot(), dtype, shape, dense_strides(shape)};
+  return {task.scratch_slot(), sum_type(task.step), shape, dense_strides(shape)};
 }
 
 // Adds the partial sums from the first to the last, and has the step's epilogue.
@@ -37,6 +36,7 @@ std::string code_of(const TiledProblem& p, const TiledVariant& v) {
   if (v.form != TiledForm::scalar)
     code += fmt::format(" mma {}x{}x{}{}", v.warps_m, v.warps_n, v.warps_k, v.swap ? " swap" : "");
   if (v.taps > 1) code += " taps";
+  if (v.uses_tma) code += " tma";
   if (v.split > 1) code += fmt::format(" split {}", v.split);
   return code + fmt::format(" {}x{}B{}", v.stages, v.slice, v.persists ? " persistent" : "");
 }
@@ -57,17 +57,22 @@ class TiledTactic : public Tactic {
     Source out(task, wide);
     write_contraction(out, v_.sums_of_thread() > 96 ? 1 : 2);
     write_tile(out);
-    write_fetchers(out);
+    out.line("constexpr int X = {};", getenv("KILN_X") ? getenv("KILN_X") : "0"); //TMP
+    write_spots(out, v_.taps > 1);
+    v_.uses_tma ? write_window(out) : write_fetchers(out);
     if (is_grouped(task.step)) write_row_groups(out, v_.rows);
     if (joining_) {
+      out.line("#define PARTIAL_SUMS");
       write_accessor(out, "partial_sums_at", partial_sums(task, v_.split), 3);
-    } else {
-      out.line("float* partial_sums_at(const Args&, Index, Index, Index);");
     }
     const Kernel kernel =
-        out.finish("functions.cuh", "tiled.cuh", v_.threads(), v_.layout(*p_).bytes());
+        out.finish(v_.uses_tma ? "stages.cuh" : "functions.cuh", "tiled.cuh", v_.threads(), v_.layout(*p_).bytes(), v_.uses_tma ? 2 : 0);
     if (!joining_) return {kernel};
     return {kernel, wide ? wide_joining(task) : joining_->kernel};
+  }
+
+  bool accepts(const Task& task, const Sizes& sizes) const override {
+    return !v_.uses_tma || can_map_operands(task, sizes);
   }
 
   std::optional<double> estimate_at(const Task& task, const Sizes& sizes) const override {
@@ -87,6 +92,7 @@ class TiledTactic : public Tactic {
     if (v_.persists)
       blocks = std::min(blocks, int64_t{v_.resident} * task.architecture.multiprocessors);
     Launch launch(kernels[0], sizes, blocks, v_.layout(*p_).bytes());
+    if (v_.uses_tma) launch.maps = tiled_maps(*p_, v_, sizes);
     launch.control.release = v_.release;
     launch.can_reverse = !is_grouped(task.step);
     if (!joining_) return {launch};
@@ -106,6 +112,9 @@ class TiledTactic : public Tactic {
              v_.warps_m, v_.warps_n, v_.warps_k, v_.split, v_.resident);
     out.line("constexpr bool SWAP = {}, PROMOTES = {}, DIRECT = {}, PERSISTS = {};", v_.swap,
              promotes(p_->step), v_.is_direct(*p_), v_.persists);
+    out.line("constexpr bool USES_TMA = {}, EARLY_WEIGHTS = {};", v_.uses_tma, p_->has_early_weights);
+    out.line(R"(#define FEED "tiled_{}.cuh")", v_.uses_tma ? "tma" : "feed");
+    out.line(R"(#define MULTIPLIER "tiled_{}.cuh")", v_.form == TiledForm::scalar ? "scalar" : "mma");
     out.uses(c.batches * c.rows * c.columns * v_.split);
     if (v_.form != TiledForm::scalar) out.line("#define TENSOR_CORES");
     if (v_.form == TiledForm::split_floats) {
@@ -116,19 +125,12 @@ class TiledTactic : public Tactic {
 
   void write_fetchers(Source& out) const {
     const TiledProblem& p = *p_;
-    // cp.async copies 4 bytes or more.
-    auto plain = [&](const char* side, int run, int runs) {
-      const bool is_async = p.gpu.has_async_copy() && run * p.element_bytes >= 4;
-      const char* kind = runs > TiledVariant::kMostKeptRuns ? "Looping"
-                         : is_async                         ? "Async"
-                                                            : "Register";
-      return fmt::format("{}Fetcher<{}Side>", kind, side);
+    auto plain = [&](const char* side, int run) {
+      const bool is_async = p.copies_async(run);
+      return fmt::format("{}Fetcher<{}Side>", is_async ? "Async" : "Register", side);
     };
-    write_spots(out, v_.taps > 1);
     out.line("constexpr int X_VECTOR = {}, W_VECTOR = {};", p.x_run, run_length(p.step, Role::w));
-    out.line("constexpr bool ASYNC_COPIES = {}, EARLY_WEIGHTS = {};", p.gpu.has_async_copy(),
-             p.has_early_weights);
-    out.line("#define X_FETCHER {}", plain("X", p.x_run, v_.x_runs(p)));
+    out.line("#define X_FETCHER {}", plain("X", p.x_run));
     if (p.decodes) {
       const DType dtype = p.step.operand(Role::x).dtype;
       out.line("#define W_FETCHER DecodingFetcher");
@@ -140,7 +142,7 @@ class TiledTactic : public Tactic {
       out.line("#define W_FETCHER DepthMajorFetcher");
       out.line("#define DEPTH_MAJOR");
     } else {
-      out.line("#define W_FETCHER {}", plain("W", p.w_run, v_.w_runs(p)));
+      out.line("#define W_FETCHER {}", plain("W", p.w_run));
     }
   }
 

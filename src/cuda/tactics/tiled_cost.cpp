@@ -23,6 +23,7 @@ class Model {
   Model(const TiledProblem& p, const TiledVariant& v)
       : p_(p), v_(v), steps_(static_cast<double>(v.steps(p))) {
     blocks_ = static_cast<double>(ceil_div(v.tiles(p) * v.split, p.gpu.multiprocessors));
+    if (v.persists) blocks_ = std::ceil(blocks_ / v.resident) * v.resident;
     resident_ = std::clamp<double>(blocks_, 1, v.resident);
   }
 
@@ -41,8 +42,9 @@ class Model {
  private:
   double cycles() const {
     const double loop = steps_ * stage_cycles(), ending = ending_cycles();
-    const double start = r_.tiled_block + r_.tiled_latency;
-    const double alone = (v_.persists ? r_.tiled_block / 2 : start) + loop + ending;
+    const double queued = v_.uses_tma ? 0 : std::min<double>(v_.stages, steps_) * v_.layout(p_).stage_bytes() / r_.tiled_fetch / 3;
+    const double start = r_.tiled_block + r_.tiled_latency + queued;
+    const double alone = (v_.persists ? 0 : start) + loop + ending;
     const double each = soft_max({loop, alone / std::pow(resident_, r_.tiled_overlap)});
     return start + loop + ending + (blocks_ - 1) * (resident_ > 1 ? each : alone);
   }
@@ -50,9 +52,9 @@ class Model {
   double stage_cycles() const {
     const double area = v_.rows * v_.columns, depth = v_.taps * v_.slice;
     const double bytes = v_.layout(p_).stage_bytes();
-    const double runs = (v_.x_runs(p_) + v_.w_runs(p_)) * v_.threads();
+    const double runs = v_.uses_tma ? 0 : (v_.x_runs(p_) + v_.w_runs(p_)) * v_.threads();
     const double fetching = std::max(bytes / r_.tiled_fetch * (v_.slice < 128 ? r_.tiled_half_line : 1), runs / r_.tiled_fetch_runs / 1.5);
-    const double latency = steps_ < v_.stages ? 0 : r_.tiled_latency / (v_.stages - 1) / resident_;
+    const double latency = steps_ <= v_.stages && !v_.persists ? 0 : r_.tiled_latency / (v_.stages - 1) / resident_;
     if (v_.form == TiledForm::scalar)
       return soft_max({area * depth / p_.element_bytes / r_.tiled_scalar + fetching / 2, latency});
     const double warps = v_.warps() * resident_;

@@ -2,6 +2,7 @@
 
 #include "cuda/codegen/locators.h"
 #include "cuda/codegen/spots.h"
+#include "cuda/tactics/tiled_maps.h"
 #include "ir/packed_weights.h"
 
 namespace kiln::cuda {
@@ -12,7 +13,7 @@ constexpr TiledShape kMmaShapes[] = {
     // For large results. A warp's 64 x 64 sums are the most that its registers hold, and make it
     // read the least shared memory for each product.
     {128, 256, 2, 4}, {256, 128, 4, 2}, {128, 128, 2, 2}, {256, 64, 4, 1}, {512, 64, 8, 1},
-    {64, 256, 1, 4}, {128, 160, 4, 1}, {128, 192, 4, 2}, {128, 96, 4, 1}, {256, 96, 8, 1},
+    {64, 256, 1, 4}, {128, 160, 4, 1}, {128, 192, 4, 2}, {192, 128, 4, 2}, {192, 64, 4, 1}, {384, 64, 8, 1}, {128, 96, 4, 1}, {256, 96, 8, 1},
     {128, 128, 4, 2}, {128, 64, 4, 1}, {64, 128, 2, 2}, {64, 64, 2, 2}, {128, 64, 4, 2},
     // For few columns.
     {256, 32, 4, 1}, {128, 32, 4, 1}, {256, 16, 4, 1}, {128, 16, 4, 1}, {128, 48, 4, 1},
@@ -28,11 +29,10 @@ constexpr TiledShape kMmaShapes[] = {
 constexpr TiledShape kSwappedShapes[] = {
     {8, 128, 1, 4}, {8, 64, 1, 4}, {8, 32, 1, 2, 2}, {8, 16, 1, 1, 4}, {24, 64, 1, 2, 4},
     {40, 32, 1, 2, 4}, {40, 64, 1, 2, 4}, {56, 16, 1, 1, 8}, {56, 32, 1, 2, 4}, {40, 128, 1, 4, 2},
-    {104, 48, 1, 1, 4},
 };
 // The parts of floats take three times the registers of plain operands.
 constexpr TiledShape kSplitFloatShapes[] = {
-    {128, 128, 2, 4}, {128, 64, 2, 2}, {64, 64, 2, 2}, {32, 32, 1, 1, 4}, {128, 16, 4, 1}};
+    {128, 64, 2, 2}, {128, 64, 4, 1}, {64, 64, 2, 2}, {32, 32, 1, 1, 4}, {128, 16, 4, 1}};
 
 struct ScalarTile {
   TiledShape shape;
@@ -45,7 +45,8 @@ constexpr ScalarTile kScalarTiles[] = {
 
 constexpr int kRegisterFile = 65536, kMostRegisters = 255, kMostThreads = 1024;
 constexpr int kReservedBytes = 1024;  // Of shared memory, for each block.
-constexpr int kMostStages = 8, kMostTaps = 7, kLongestHalo = 64;
+constexpr int kMostResident = 4, kMostStages = 8, kMostTaps = 7, kLongestHalo = 64;
+constexpr int kMostRuns = 20;  // That a thread fetches of an operand, for a stage.
 
 // How many quantized weights a thread loads at a time. They must lie in one group.
 int decoded_run(const Step& step) {
@@ -59,24 +60,24 @@ int decoded_run(const Step& step) {
 // Roughly, for a thread of the main loop.
 int registers(const TiledProblem& p, const TiledVariant& v) {
   constexpr int kOthers = 28;
-  const int index = 1;
-  auto for_runs = [&](int runs, int each, int held) {
-    return runs > TiledVariant::kMostKeptRuns ? 24 : runs * (each * index + held);
-  };
-  const int held = p.gpu.has_async_copy() ? 0 : 4;
-  const int fetching = for_runs(v.x_runs(p), 1 + p.padded_axes[v.taps > 1], held) +
-                       (p.decodes ? 7 * v.w_runs(p) + 12 : for_runs(v.w_runs(p), 1, held));
+  auto held = [&](int run) { return p.copies_async(run) ? 0 : ceil_div(run * p.element_bytes, 4); };
+  const int64_t for_x = v.x_runs(p) * (1 + p.padded_axes[v.taps > 1] + held(p.x_run));
+  const int64_t for_w = p.decodes ? 7 * v.w_runs(p) + 12 : v.w_runs(p) * (1 + held(p.w_run));
+  const int fetching = v.uses_tma ? 0 : static_cast<int>(for_x + for_w);
   const int left = v.swap ? v.warp_columns() : v.warp_rows();
   const int right = v.swap ? v.warp_rows() : v.warp_columns();
   const int fragments = v.form == TiledForm::split_floats ? (5 * left + 2 * right) / 4 + 24
                                                           : (2 * left + right) / 4;
   const int offsets = v.taps > 1 ? v.taps * ceil_div(v.warp_rows(), 16) : 0;
-  return v.sums_of_thread() + fragments + fetching + offsets + kOthers;
+  // A thread of few sums loads the epilogue's operands first.
+  const int ending = v.sums_of_thread() <= 32 ? 24 : 0;
+  return v.sums_of_thread() + fragments + fetching + offsets + ending + kOthers;
 }
 
 bool can_fetch(const TiledProblem& p, const TiledVariant& v) {
   const int shortest = std::min(p.x_run, p.w_run) * p.element_bytes;
-  return v.slice / shortest <= v.threads() && v.columns % p.piece == 0;
+  return v.slice / shortest <= v.threads() && v.columns % p.piece == 0 &&
+         std::max(v.x_runs(p), v.w_runs(p)) <= kMostRuns;
 }
 
 class Enumerator {
@@ -101,10 +102,11 @@ class Enumerator {
         v.slice = slice;
         const int turns = slice / v.turn_bytes();
         const bool is_too_deep = slice > 64 && turns > 1 && slice / 2 * taps >= p_.depth * p_.element_bytes;
-        if (turns == 0 || turns > (p_.decodes ? 8 : 4) || is_too_deep || !can_fetch(p_, v) ||
-            registers(p_, v) > kMostRegisters)
-          continue;
-        add_splits(v);
+        if (turns == 0 || turns > (p_.decodes ? 8 : 4) || is_too_deep || !can_fetch(p_, v)) continue;
+        for (bool uses_tma : {false, true}) {
+          v.uses_tma = uses_tma;
+          if (registers(p_, v) <= kMostRegisters) add_splits(v);
+        }
       }
     }
   }
@@ -123,28 +125,25 @@ class Enumerator {
     }
   }
 
-  // As many stages as fit, for each number of blocks on a multiprocessor.
   void add_stages(TiledVariant v) {
-    const int64_t blocks = v.tiles(p_) * v.split, processors = p_.gpu.multiprocessors;
-    const bool has_fixed_depth = Contraction(p_.step).depth.constant().has_value();
+    if (v.uses_tma && !can_map_tiles(p_, v)) return;
+    const int64_t each = ceil_div(v.tiles(p_) * v.split, p_.gpu.multiprocessors);
+    const bool can_persist = v.is_direct(p_) && !is_grouped(p_.step) && v.split == 1;
     // What comes through registers is one stage ahead, however many there are.
-    const int64_t useful = !p_.gpu.has_async_copy() ? 2
-                           : p_.decodes             ? 3
-                           : has_fixed_depth        ? std::max<int64_t>(v.steps(p_) + 1, 2)
-                                                    : kMostStages;
+    const int most = !p_.gpu.has_async_copy() ? 2 : p_.decodes ? 3 : kMostStages;
     const int by_registers = kRegisterFile / v.threads() / round_up(registers(p_, v), 8);
-    const int most = std::min({by_registers, kMostThreads / v.threads(), 4});
-    for (int resident = most; resident > 0; resident--) {
-      const int room = (p_.gpu.shared_bytes + kReservedBytes) / resident - kReservedBytes;
-      TiledVariant u = v;
-      u.stages = static_cast<int>(
-          std::min<int64_t>({room / v.layout(p_).stage_bytes(), useful, kMostStages}));
-      if (u.stages <= std::max(v.stages, 1) || u.layout(p_).bytes() > room) continue;
-      v.stages = u.stages;
-      u.resident = resident;
-      all_.push_back(u);
-      u.persists = u.is_direct(p_) && !is_grouped(p_.step) && blocks > processors * resident;
-      if (u.persists) all_.push_back(u);
+    for (int stages : {2, 3, 4, 6, kMostStages}) {
+      const bool has_all_slices = p_.has_fixed_depth && v.stages >= v.steps(p_);  // Already.
+      v.stages = stages;
+      const int bytes = v.layout(p_).bytes();
+      if (stages > most || bytes > p_.gpu.shared_bytes) return;
+      const int by_memory = (p_.gpu.shared_bytes + kReservedBytes) / (bytes + kReservedBytes);
+      v.resident = std::min({by_memory, by_registers, kMostThreads / v.threads(), kMostResident});
+      if (v.resident == 0) return;
+      v.persists = false;
+      if (stages == 2 || !has_all_slices) all_.push_back(v);
+      v.persists = true;
+      if (can_persist && each > v.resident) all_.push_back(v);
     }
   }
 
@@ -163,7 +162,8 @@ TiledProblem::TiledProblem(const Task& task, const Sizes& sizes)
   columns = sizes(c.columns);
   depth = sizes(c.depth);
   element_bytes = byte_size(c.operand);
-  sum_bytes = byte_size(c.operand == DType::i8 ? DType::i32 : compute_type(step.dtype));
+  sum_bytes = byte_size(sum_type(step));
+  has_fixed_depth = c.depth.constant().has_value();
   decodes = step.dequantizes();
   x_run = static_cast<int>(run_length(step, Role::x));
   w_run = decodes                ? decoded_run(step)
@@ -175,6 +175,8 @@ TiledProblem::TiledProblem(const Task& task, const Sizes& sizes)
     padded_axes[shares] = static_cast<int>(cuda::padded_axes(step, shares).size());
   has_early_weights = gpu.has_dependent_launch() && !is_grouped(step) && task.is_constant(w.slot) &&
                       (!step.has_groups() || task.is_constant(step.operand(Role::group_scales).slot));
+
+  suits_tma = can_map_operands(task, sizes);
 
   x_bytes = static_cast<double>(sizes(numel(x.shape)) * element_bytes);
   w_bytes = static_cast<double>(sizes(weights_read(step)) * byte_size(w.dtype));
@@ -191,7 +193,7 @@ TiledProblem::TiledProblem(const Task& task, const Sizes& sizes)
 
 smem::TiledStages TiledVariant::layout(const TiledProblem& p) const {
   const int halo = taps > 1 ? (taps - 1) * static_cast<int>(p.step.window.dilation.back()) : 0;
-  return {rows, columns, slice, stages, taps, halo, is_direct(p) ? 0 : warps_k, p.sum_bytes};
+  return {rows, columns, slice, stages, taps, halo, is_direct(p) ? 0 : warps_k, p.sum_bytes, uses_tma};
 }
 
 int TiledVariant::x_runs(const TiledProblem& p) const {

@@ -6,6 +6,11 @@
 
 namespace kiln::cuda {
 
+// The type in which the kernel adds products.
+inline DType sum_type(const Step& step) {
+  return step.operand(Role::x).dtype == DType::i8 ? DType::i32 : compute_type(step.dtype);
+}
+
 // How a tile is multiplied.
 enum class TiledForm { scalar, tensor_cores, split_floats };
 
@@ -26,6 +31,9 @@ struct TiledShape {
 struct TiledProblem {
   TiledProblem(const Task& task, const Sizes& sizes);
 
+  // Whether runs of this many elements come by cp.async, or else through registers.
+  bool copies_async(int run) const { return gpu.has_async_copy() && run * element_bytes >= 4; }
+
   const Step& step;
   const Architecture& gpu;
   Sizes sizes;
@@ -35,7 +43,7 @@ struct TiledProblem {
   int piece;         // Columns that the epilogue takes at a time.
   int taps;          // That can share their pixels.
   int padded_axes[2];  // Without and with that.
-  bool decodes, has_early_weights;
+  bool has_fixed_depth, decodes, has_early_weights, suits_tma;
   double x_bytes, w_bytes, result_bytes;  // In memory. The last are all that the epilogue moves.
   double epilogue_instructions;           // For each result.
 };
@@ -45,7 +53,7 @@ struct TiledVariant : TiledShape {
   int slice = 0, stages = 0;
   int taps = 1, split = 1;
   int resident = 1;  // How many blocks fit on a multiprocessor.
-  bool persists = false;
+  bool persists = false, uses_tma = false;
   Release release = kAtEntry;
 
   int turn_bytes() const { return (form == TiledForm::split_floats ? 64 : 32) * warps_k; }
@@ -56,8 +64,6 @@ struct TiledVariant : TiledShape {
   // How many runs of x, and of the weights, each thread fetches for a stage.
   int x_runs(const TiledProblem& p) const;
   int w_runs(const TiledProblem& p) const;
-  // A thread remembers the rows of at most this many.
-  static constexpr int kMostKeptRuns = 17;
 
   int64_t tiles(const TiledProblem& p) const;  // That have work.
   int64_t steps(const TiledProblem& p) const;
