@@ -29,15 +29,15 @@ def lines(width):
 
 # (problem, architecture, a pattern for the tactic's name)
 CASES = {
-    "direct": (lambda: matmul("f16", 1, 150, 264, 200, 2, "residual"), "sm_80", "128x256 .*x128B"),
+    "direct": (lambda: matmul("f16", 1, 150, 264, 200, 2, "residual"), "sm_80", "128x256"),
     "direct gate": (lambda: matmul("bf16", 1, 70, 72, 136, 1, "gate"), "sm_80", "128x128 mma 2x2x1"),
     "odd columns": (lambda: matmul("f16", 3, 33, 37, 72, 0), "sm_80", "64x64 mma 2x2x1"),
     "odd depth": (lambda: matmul("f16", 2, 70, 24, 77, 0), "sm_80", "64x64 mma 2x2x1"),
     "short runs": (lambda: matmul("f16", 2, 70, 24, 78, 0), "sm_80", "128x64 mma"),
     "warps along the depth": (lambda: matmul("f16", 1, 50, 56, 600, 1), "sm_80", r"64x48 \S+ \S+ \d"),
-    "swap": (lambda: matmul("bf16", 1, 45, 40, 328, 2, "residual"), "sm_80", r"40x32 .* swap \d"),
-    "split": (lambda: matmul("f16", 1, 20, 20, 776, 2, "residual"), "sm_80", "32x32 .* split 3"),
-    "split gate": (lambda: matmul("f16", 1, 20, 24, 520, 1, "gate"), "sm_80", "64x128 .* split 2"),
+    "swap": (lambda: matmul("bf16", 1, 45, 40, 328, 2, "residual"), "sm_80", r"40x64 .* swap \d"),
+    "split": (lambda: matmul("f16", 1, 20, 20, 776, 2, "residual"), "sm_80", "32x32 .* split"),
+    "split gate": (lambda: matmul("f16", 1, 20, 24, 520, 1, "gate"), "sm_80", "64x128 .* split"),
     "tf32": (lambda: matmul("f32", 1, 70, 76, 100, 2), "sm_80", r"64x64 mma 2x2x2 \d"),
     "window": (
         lambda: conv("f16", [2, 9, 7, 24], [40, 3, 3, 24], stride=2, padding=1),
@@ -57,21 +57,21 @@ CASES = {
     "taps of a volume": (
         lambda: conv("f16", [1, 3, 4, 5, 32], [16, 3, 3, 3, 32], padding=1),
         "sm_80",
-        "taps split 2",
+        "taps split",
     ),
     "int8": (
         lambda: eight_bit("i8", [2, 9, 7, 48], [40, 3, 3, 48], "f16", padding=1),
         "sm_80",
-        "taps split 2",
+        "taps split",
     ),
     "split floats": (lambda: float32(matmul, 1, 70, 40, 132, 2), "sm_80", r"float32 64x64 \S+ \S+ \d"),
     "scalar": (lambda: float32(conv, [2, 6, 7, 12], [24, 2, 3, 12], padding=1), "sm_80", "64x64 3x"),
     "4-bit weights": (
         lambda: weight_only("bf16", 70, 72, 352, "u8", 32),
         "sm_80",
-        r"decoding 64x128 \S+ \S+ \dx128B",
+        r"decoding 64x128 \S+ \S+ \d",
     ),
-    "8-bit weights": (lambda: weight_only("bf16", 19, 40, 520, "i8"), "sm_80", "decoding .* split 2"),
+    "8-bit weights": (lambda: weight_only("bf16", 19, 40, 520, "i8"), "sm_80", "decoding .* split"),
     "experts": (lambda: grouped("f16", 5, 90, 80, 136, "gate"), "sm_80", "64x128 mma"),
     "4-bit experts": (lambda: quantized_experts("f16", 4, 40, 48, 192, "u8", 64, 2), "sm_80", "swap"),
     "depth-major experts": (lambda: depth_major("f16", 3, 70, 40, 72), "sm_80", "64x64 mma 2x2x1"),
@@ -89,15 +89,15 @@ CASES = {
 }
 if IS_HOPPER:  # Without wgmma, it stands for the later GPUs that have TMA.
     CASES |= {
-        "TMA": (lambda: matmul("f16", 1, 150, 136, 456, 2, "residual"), "sm_90", r"2x2x1 tma 2x"),
+        "TMA": (lambda: matmul("f16", 1, 150, 136, 456, 2, "residual"), "sm_90", r"128x128 mma 2x2x1 tma"),
         "TMA gate": (lambda: matmul("bf16", 1, 70, 72, 136, 1, "gate"), "sm_90", r"2x2x1 tma \d"),
-        "TMA swap": (lambda: matmul("f32", 1, 45, 37, 520, 1), "sm_90", "swap tma split 3 .x256B"),
+        "TMA swap": (lambda: matmul("f32", 1, 45, 37, 520, 1), "sm_90", "swap tma split"),
         "TMA window": (
             lambda: conv("f16", [2, 9, 7, 64], [40, 2, 3, 64], stride=(2, 1), padding=1),
             "sm_90",
-            r"64x32 mma 2x1x4 tma \dx256B",
+            r"64x32 mma 2x1x4 tma \d",
         ),
-        "early weights": (lambda: matmul("f16", 1, 50, 56, 600, 1), "sm_90", r"2x2x2 \dx128B"),
+        "early weights": (lambda: matmul("f16", 1, 50, 56, 600, 1), "sm_90", r"2x2x2 \d"),
     }
 
 

@@ -40,7 +40,7 @@ KERNEL(RESIDENT) {
   Index block = blockIdx.x;
   Place place;
   if (!place.find(a, block)) return a.control.finish();
-  feed.fill(place, Multiplier::kFetchingTurns);
+  feed.fill(place);
   if (PERSISTS) feed.wait_for_stage();  // For each later tile, the one before it waits.
 
 #pragma unroll 1

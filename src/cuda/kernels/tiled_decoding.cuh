@@ -68,8 +68,7 @@ class DecodingFetcher {
  public:
   void aim(const Args&, const Place&) {}
   void go_to(const Args&, const Place&) {}
-  void start(const Args& a, const Place& slice, u32, int call, int) {
-    if (call != 0) return;
+  void start(const Args& a, const Place& slice, u32) {
     const Index k = slice.first_k + Own::depth_in_slice();
     // The terms of a grouped matmul's matrices follow each other.
     const Index first = slice.matrix * columns(a) + slice.column + Own::first_row();
@@ -80,7 +79,7 @@ class DecodingFetcher {
         return w_start(a) + row.offset + w_depth(a, quotient<Index>(at, kWeightsInByte));
       };
       held_[l].load(a, source(k), first + l * Own::kApart, k, exists && k < slice.end_k);
-      if (X != 3 && exists && k + kAhead < slice.end_k) prefetch_to_l2(source(k + kAhead));
+      if (exists && k + kAhead < slice.end_k) prefetch_to_l2(source(k + kAhead));
     }
   }
   void land(u32 stage) {

@@ -10,8 +10,8 @@ class DepthMajorFetcher {
  public:
   void aim(const Args&, const Place&) {}
   void go_to(const Args&, const Place&) {}
-  void start(const Args& a, const Place& slice, u32 stage, int call, int) {
-    if (call != 0 || !slice.has_slice()) return;
+  void start(const Args& a, const Place& slice, u32 stage) {
+    if (!slice.has_slice()) return;
 #pragma unroll 4
     for (u32 i = threadIdx.x; i < TILE_N * SLICE / 16; i += THREADS) {
       const u32 column = i % TILE_N, run = i / TILE_N;

@@ -2,11 +2,26 @@
 //
 // If blocks split the depth, the generator defines PARTIAL_SUMS and partial_sums_at. Blocks then
 // only store their sums there. A second kernel adds those in a fixed order, and has the epilogue.
+//
+// It also defines ONLY_STORES if the epilogue just stores the results in their own type, which
+// rounds them, and SHORT_EPILOGUE if a thread may have a copy of its code for each piece.
 #pragma once
 
 #include "tiled_tile.cuh"
 
 constexpr int kPiece = Piece::kColumns;
+
+// Like `cast`, but one instruction rounds two halves.
+template <class T>
+void round_to(Wide<T> (&x)[kPiece]) {
+  if constexpr (kIsHalf<T>) {
+    Pack<T, kPiece> rounded;
+    rounded.set(x);
+    EACH(l, kPiece) x[l] = rounded[l];
+  } else {
+    EACH(l, kPiece) x[l] = cast<T>(x[l]);
+  }
+}
 
 // Finishes pieces that have the same columns.
 class PieceColumns {
@@ -31,7 +46,8 @@ class PieceColumns {
       store<16>(partial_sums_at(a, place.part, row, column_), sums);
 #else
     Wide<Result> x[kPiece];
-    EACH(l, kPiece) x[l] = cast<Result>(affine_[l](sums[l]));
+    EACH(l, kPiece) x[l] = affine_[l](sums[l]);
+    if (!ONLY_STORES) round_to<Result>(x);
     piece.finish(a, place.batch, row, column_, x);
 #endif
   }
@@ -97,50 +113,53 @@ class DirectEnding {
  public:
   void load(const Args& a, const Place& place) {
     EACH(span, kSpans) {
-      columns_[span].load(a, place, warp_column() + ((kLines ? span / 2 * 2 + quad_of_lane() % 2 : span) * 4 + place_in_quad()) * kPiece);
-      EACH(half, 2) columns_[span].load_piece(a, place, first_row(span) + half * 8, pieces_[half][span]);
+      columns_[span].load(a, place, warp_column() + (span * 4 + place_in_quad()) * kPiece);
+      EACH(i, 2 * kSlabsAhead)
+        columns_[span].load_piece(a, place, first_row() + i * 8, pieces_[i][span]);
     }
   }
 
-  // The code is that for one slab of 16 rows. After each, the others move up in the registers.
   void finish(const Args& a, const Place& place, Multiplier& multiplier) {
-    constexpr int kSlabs = Multiplier::kSlabs;
-    auto& all = multiplier.sums;
+    auto& sums = multiplier.sums;
+    if constexpr (SHORT_EPILOGUE) {
+      EACH(slab, kSlabs) finish_slab(a, place, slab, sums[slab]);
+    } else {  // There is code for one slab only, so the others move up in the registers.
 #pragma unroll 1
-    for (int slab = 0; slab < kSlabs; slab++) {
-      EACH(half, 2) {
-        Accumulator sums[kSpans][kPiece];
-        EACH(span, kSpans) {
-          EACH(l, kPiece) sums[span][l] = all[0][(span * kPiece + l) / 2][2 * half + l % 2];
+      for (int slab = 0; slab < kSlabs; slab++) {
+        finish_slab(a, place, slab, sums[0]);
+        EACH(i, kSlabs - 1) {
+          EACH(l, kFragments * 4) sums[i][l / 4][l % 4] = sums[i + 1][l / 4][l % 4];
         }
-        if (kLines) EACH(pair, kSpans / 2) EACH(l, kPiece) {
-          const bool odd = quad_of_lane() % 2;
-          auto &first = sums[2 * pair][l], &second = sums[2 * pair + 1][l];
-          const auto got = __shfl_xor_sync(~0u, odd ? first : second, 4);
-          first = odd ? got : first, second = odd ? second : got;
-        }
-        EACH(span, kSpans) {
-          const int row = first_row(span) + slab * 16 + half * 8;
-          if (X != 8 || sums[span][0] + sums[span][1] + sums[span][2] + sums[span][3] + sums[span][4] + sums[span][5] + sums[span][6] + sums[span][7] == 12345.678f)
-          columns_[span].finish(a, place, row, pieces_[half][span], sums[span]);
-          if (slab + 1 < kSlabs) columns_[span].load_piece(a, place, row + 16, pieces_[half][span]);
-        }
-      }
-      EACH(i, kSlabs - 1) {
-        EACH(l, Multiplier::kFragments * 4) all[i][l / 4][l % 4] = all[i + 1][l / 4][l % 4];
       }
     }
   }
 
  private:
+  static constexpr int kSlabs = Multiplier::kSlabs, kFragments = Multiplier::kFragments;
   static constexpr int kSpans = larger(kWarpColumns / (4 * kPiece), 1);
+  // The registers that the fragments have left hold a 16-bit residual for all slabs.
+  static constexpr int kSlabsAhead = SHORT_EPILOGUE && sizeof(Piece) <= 2 * kPiece ? kSlabs : 1;
   static_assert(!DIRECT || (!SWAP && WARPS_K == 1 && kSpans * 4 * kPiece == kWarpColumns));
 
-  static constexpr bool kLines = X == 7 && kSpans % 2 == 0 && kPiece == 8;
-  static int first_row(int span) { return warp_row() + (kLines ? quad_of_lane() / 2 * 2 + span % 2 : quad_of_lane()); }
+  static int first_row() { return warp_row() + quad_of_lane(); }
+
+  // 16 rows.
+  void finish_slab(const Args& a, const Place& place, int slab,
+                   const Accumulator (&fragments)[kFragments][4]) {
+    EACH(half, 2) {
+      const int row = first_row() + slab * 16 + half * 8;
+      EACH(span, kSpans) {
+        Accumulator sums[kPiece];
+        EACH(l, kPiece) sums[l] = fragments[(span * kPiece + l) / 2][2 * half + l % 2];
+        Piece& piece = pieces_[slab % kSlabsAhead * 2 + half][span];
+        columns_[span].finish(a, place, row, piece, sums);
+        if (slab + kSlabsAhead < kSlabs) columns_[span].load_piece(a, place, row + 16, piece);
+      }
+    }
+  }
 
   PieceColumns columns_[kSpans];
-  Piece pieces_[2][kSpans];
+  Piece pieces_[2 * kSlabsAhead][kSpans];
 };
 using Ending = Choose<DIRECT, DirectEnding, StagedEnding>::Type;
 #else

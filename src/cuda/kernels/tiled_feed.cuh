@@ -14,18 +14,16 @@ constexpr float kUnitOfSums = 1;
 #include "tiled_depth_major.cuh"
 #endif
 
-// The copies for a stage are spread over `calls` calls of `fetch`. Call 0 follows `next_stage`.
 class Feed {
  public:
   explicit Feed(const Args& a) : a_(a) {}
 
-  // Starts on the block's first slices, up to call 0 for the last stage.
-  // It includes the dependency wait, unless the kernel is GROUPED.
-  void fill(const Place& first, int calls) {
+  // Starts to fill all stages. It includes the dependency wait, unless the kernel is GROUPED.
+  void fill(const Place& first) {
     if (EARLY_WEIGHTS) fill_stages<false, true>(first);
     if (!kIsGrouped) a_.control.wait();
     fill_stages<true, !EARLY_WEIGHTS>(first);
-    fetch(0, calls);
+    fetch();
   }
 
   // The offset of the stage to multiply.
@@ -36,13 +34,13 @@ class Feed {
     __syncthreads();
   }
 
-  void fetch(int call, int calls) {
-    if (X == 2) call--;
-    x_.start(a_, slice_, filling_, call, calls);
-    w_.start(a_, slice_, filling_, call, calls);
+  // Starts to fill the stage that `next_stage` has left.
+  void fetch() {
+    x_.start(a_, slice_, filling_);
+    w_.start(a_, slice_, filling_);
   }
 
-  // Moves on, when the thread has made all calls of `fetch` and has read all of its stage.
+  // Moves on, when the thread has read all of its stage.
   void next_stage() {
     x_.land(filling_), w_.land(filling_);
     commit_copies();
@@ -63,8 +61,8 @@ class Feed {
     x_.go_to(a_, slice_), w_.go_to(a_, slice_);
 #pragma unroll 1
     for (u32 stage = 0; stage < kLastStage; stage += kStageBytes) {
-      if (WithWeights) w_.start(a_, slice_, stage, 0, 1);
-      if (WithX) x_.start(a_, slice_, stage, 0, 1);
+      if (WithWeights) w_.start(a_, slice_, stage);
+      if (WithX) x_.start(a_, slice_, stage);
       if (WithWeights) w_.land(stage);
       if (WithX) x_.land(stage), commit_copies();
       next_slice();

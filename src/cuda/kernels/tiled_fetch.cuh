@@ -9,8 +9,8 @@
 //   AXES, x_extents     the axes along which a window may leave the image, and their sizes
 // If taps share a slice of x, the depth runs over the window's other axes and the channels.
 //
-// A fetcher is told of each tile by `aim`, and of each slice by `go_to`. It then fills a stage in
-// several calls of `start`, among which it spreads its copies, and one of `land`.
+// A fetcher is told of each tile by `aim`, and of each slice by `go_to`. It fills a stage with
+// `start` and, just before the barrier that makes the stage visible, `land`.
 #pragma once
 
 #include "tiled_tile.cuh"
@@ -127,9 +127,8 @@ template <class Side>
 struct AsyncFetcher : Locator<Side> {
   using Own = Runs<Side>;
 
-  void start(const Args& a, const Place& slice, u32 stage, int call, int calls) {
+  void start(const Args& a, const Place& slice, u32 stage) {
     EACH(l, Own::kCount) {
-      if (l * calls / Own::kCount != call) continue;
       copy_async_if<Own::kBytes>(slice.has_slice() && Own::has(l), Own::address(stage, l),
                                  this->source(a, l), this->is_valid(a, l));
     }
@@ -156,8 +155,7 @@ struct RegisterFetcher : Locator<Side> {
   using Own = Runs<Side>;
   Run<Own::kBytes> held[Own::kCount];
 
-  void start(const Args& a, const Place&, u32, int call, int) {
-    if (call != 0) return;
+  void start(const Args& a, const Place&, u32) {
     EACH(l, Own::kCount) held[l].load(this->source(a, l), Own::has(l) && this->is_valid(a, l));
   }
   void land(u32 stage) {

@@ -2,7 +2,7 @@
 //
 // A warp has a rectangle of the tile, and every WARPS_K-th part of each slice. It goes through a
 // stage in turns. In each it multiplies the fragments that it holds, while it loads those of the
-// next turn and starts some of the copies for a later stage.
+// next turn. So the stage is free one turn early, and its next copies start then.
 #pragma once
 
 #include "fragments.cuh"
@@ -95,10 +95,6 @@ struct Multiplier {
   static_assert(Left::kRows % 16 == 0 && Right::kRows % 8 == 0 && kTurnsOfTap > 0);
   Accumulator sums[kSlabs][kFragments][4] = {};
 
-  // Copies that are spread over the turns hold up the products least. But with two stages, or with
-  // short turns, it matters more that they start early.
-  static constexpr int kFetchingTurns = X == 1 ? 1 : X == 5 || (STAGES > 2 && kSlabs * kFragments >= 16) ? kTurns : 1;
-
   // The first stage has arrived.
   void run(const Args& a, const Place& place, Feed& feed) {
     Left left(a, place);
@@ -106,23 +102,26 @@ struct Multiplier {
     EACH(i, kSlabs) left.load(i, feed.stage(), 0);
     EACH(j, Right::kBlocks) right.load(j, feed.stage(), 0);
 #pragma unroll 1
-    for (int steps = place.steps(); steps > 0; steps--) {
-      EACH(turn, kTurns) {
-        const int next = (turn + 1) % kTurns;
-        if (next == 0) feed.next_stage();
-        Factor lefts[kSlabs];
-        EACH(i, kSlabs) lefts[i] = left.factor(i), left.load(i, feed.stage(), next);
-        if (X != 4) feed.fetch(next, kFetchingTurns);
-        EACH(j, Right::kBlocks) {
-          const Factor both = right.factor(j);
-          EACH(half, 2) {
-            if (2 * j + half == kFragments) break;
-            EACH(i, kSlabs) add_product(sums[i][2 * j + half], lefts[i], both, half);
-          }
-          right.load(j, feed.stage(), next);
-        }
+    for (int steps = place.steps(); steps > 0; steps--) take_turns<0>(left, right, feed);
+  }
+
+  // From this one to the stage's last. As a loop, the compiler would not always unroll them.
+  template <int Turn>
+  void take_turns(Left& left, Right& right, Feed& feed) {
+    constexpr int kNext = (Turn + 1) % kTurns;
+    if constexpr (kNext == 0) feed.next_stage();
+    Factor lefts[kSlabs];
+    EACH(i, kSlabs) lefts[i] = left.factor(i), left.load(i, feed.stage(), kNext);
+    if constexpr (kNext == 0) feed.fetch();
+    EACH(j, Right::kBlocks) {
+      const Factor both = right.factor(j);
+      EACH(half, 2) {
+        if (2 * j + half < kFragments)
+          EACH(i, kSlabs) add_product(sums[i][2 * j + half], lefts[i], both, half);
       }
+      right.load(j, feed.stage(), kNext);
     }
+    if constexpr (kNext > 0) take_turns<kNext>(left, right, feed);
   }
 
   // Writes the sums to the warp's copy of the tile, whose rows are `Pitch` sums apart.

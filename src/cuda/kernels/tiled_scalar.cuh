@@ -14,14 +14,12 @@ struct Multiplier {
   const u32 row = threadIdx.x / 16, column = threadIdx.x % 16;
   Sums totals = {}, lost = {};
 
-  static constexpr int kFetchingTurns = 1;
-
   void run(const Args&, const Place& place, Feed& feed) {
 #pragma unroll 1
     for (int steps = place.steps(); steps > 0; steps--) {
       add(feed.stage());
       feed.next_stage();
-      feed.fetch(0, kFetchingTurns);
+      feed.fetch();
     }
   }
 

@@ -20,7 +20,7 @@ class Feed {
     __syncthreads();
   }
 
-  void fill(const Place& first, int) {
+  void fill(const Place& first) {
     if (EARLY_WEIGHTS) fill_stages<false, true>(first);
     a_.control.wait();
     fill_stages<true, !EARLY_WEIGHTS>(first);
@@ -32,11 +32,11 @@ class Feed {
     if (filled_ > 0) barrier_wait(barrier(ring_.stage), ring_.phase);
   }
 
-  void fetch(int, int) {}
+  void fetch() {}
 
   void next_stage() {
-    __syncthreads();
     if (slice_.has_slice()) {
+      __syncthreads();
       load_weights(ring_.stage), load_x(ring_.stage);
       next_slice();
     } else {

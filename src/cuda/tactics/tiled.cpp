@@ -7,6 +7,18 @@
 namespace kiln::cuda {
 namespace {
 
+constexpr size_t kKernelsBesideWgmma = 8;
+
+// Whether that family most likely has a faster kernel.
+bool yields_to_wgmma(const TiledProblem& p, TiledForm form) {
+  return p.gpu.has_wgmma && form != TiledForm::scalar && p.step.operand(Role::x).has_aligned_rows() &&
+         p.step.operand(Role::w).has_aligned_rows();
+}
+
+double microseconds(const TiledProblem& p, const TiledVariant& v) {
+  return tiled_microseconds(p, v) * (yields_to_wgmma(p, v.form) ? 1.5 : 1);
+}
+
 // The sums of blocks that split the depth, in scratch memory: [part, row, column].
 Operand partial_sums(const Task& task, int split) {
   const Contraction c(task.step);
@@ -25,6 +37,14 @@ Loop joining_loop(const Task& task, int split) {
     }
     return loop.converted(total, compute_type(task.step.dtype));
   });
+}
+
+bool only_stores(const Step& step) {
+  return !step.gaps && std::ranges::all_of(step.loops[0].code, [&](const Instruction& x) {
+    const bool is_copy = x.kind == Instruction::cast || x.kind == Instruction::store;
+    const bool keeps_value = x.dtype == step.dtype || (x.kind == Instruction::cast && x.dtype == DType::f32);
+    return x.kind == Instruction::anchor || (is_copy && x.fn == Fn::none && keeps_value);
+  }) && is_half(step.dtype);
 }
 
 std::string code_of(const TiledProblem& p, const TiledVariant& v) {
@@ -49,15 +69,14 @@ class TiledTactic : public Tactic {
     family = "tiled";
     code = code_of(*p_, v);
     name = fmt::format("{}; release {}", code, static_cast<int>(v.release));
-    likeness = fmt::format("tiled {}x{}", v.rows, v.columns);
-    estimate = tiled_microseconds(*p_, v) + (v.release == kAfterWait ? 0 : kTieBreak);
+    likeness = fmt::format("tiled {}x{} {}", v.rows, v.columns, v.warps_k);
+    estimate = microseconds(*p_, v) + (v.release == kAfterWait ? 0 : kTieBreak);
   }
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
     Source out(task, wide);
     write_contraction(out, v_.sums_of_thread() > 96 ? 1 : 2);
     write_tile(out);
-    out.line("constexpr int X = {};", getenv("KILN_X") ? getenv("KILN_X") : "0"); //TMP
     write_spots(out, v_.taps > 1);
     v_.uses_tma ? write_window(out) : write_fetchers(out);
     if (is_grouped(task.step)) write_row_groups(out, v_.rows);
@@ -76,7 +95,7 @@ class TiledTactic : public Tactic {
   }
 
   std::optional<double> estimate_at(const Task& task, const Sizes& sizes) const override {
-    return tiled_microseconds(TiledProblem(task, sizes), v_);
+    return microseconds(TiledProblem(task, sizes), v_);
   }
 
   int64_t scratch_bytes(const Task& task, const Sizes& sizes) const override {
@@ -115,6 +134,8 @@ class TiledTactic : public Tactic {
     out.line("constexpr bool USES_TMA = {}, EARLY_WEIGHTS = {};", v_.uses_tma, p_->has_early_weights);
     out.line(R"(#define FEED "tiled_{}.cuh")", v_.uses_tma ? "tma" : "feed");
     out.line(R"(#define MULTIPLIER "tiled_{}.cuh")", v_.form == TiledForm::scalar ? "scalar" : "mma");
+    out.line("constexpr bool ONLY_STORES = {}, SHORT_EPILOGUE = {};", only_stores(p_->step),
+             p_->has_short_epilogue);
     out.uses(c.batches * c.rows * c.columns * v_.split);
     if (v_.form != TiledForm::scalar) out.line("#define TENSOR_CORES");
     if (v_.form == TiledForm::split_floats) {
@@ -166,13 +187,32 @@ std::vector<TiledForm> forms_for(const TiledProblem& p) {
   return {TiledForm::scalar};
 }
 
+// Variants that differ only in their slices, stages and split are alike, and most are not worth a
+// tactic. This gives the best `each` of every such class, and `most` in all, best first.
+std::vector<TiledVariant> best_variants(const TiledProblem& p, TiledForm form, bool may_split,
+                                        int each, size_t most) {
+  std::multimap<double, TiledVariant> ranked;
+  for (const TiledVariant& v : tiled_variants(p, form))
+    if (v.split == 1 || may_split) ranked.emplace(tiled_microseconds(p, v), v);
+  std::map<std::array<int, 9>, int> counts;
+  std::vector<TiledVariant> best;
+  for (const auto& [time, v] : ranked) {
+    int& count = counts[{v.rows, v.columns, v.warps_m, v.warps_n, v.warps_k, v.taps, v.split > 1,
+                         v.persists, v.uses_tma}];
+    if (count++ < each && best.size() < most) best.push_back(v);
+  }
+  return best;
+}
+
 Tactics propose(const Task& task, const Sizes& sizes, bool may_split) {
   const auto problem = std::make_shared<const TiledProblem>(task, sizes);
   std::map<int, std::shared_ptr<const LoopKernel>> joining{{1, nullptr}};  // By the split.
   Tactics tactics;
   for (TiledForm form : forms_for(*problem)) {
-    for (TiledVariant v : tiled_variants(*problem, form)) {
-      if (v.split > 1 && !may_split) continue;
+    const auto variants = yields_to_wgmma(*problem, form)
+                              ? best_variants(*problem, form, false, 1, kKernelsBesideWgmma)
+                              : best_variants(*problem, form, may_split, 2, SIZE_MAX);
+    for (TiledVariant v : variants) {
       if (!joining.contains(v.split)) {
         joining[v.split] = std::make_shared<const LoopKernel>(
             generate_loops(task, std::array{joining_loop(task, v.split)}, sizes, false));

@@ -9,27 +9,31 @@ namespace kiln::cuda {
 namespace {
 
 // {rows, columns, warps along the rows, the columns and the depth}
+// clang-format off
 constexpr TiledShape kMmaShapes[] = {
     // For large results. A warp's 64 x 64 sums are the most that its registers hold, and make it
     // read the least shared memory for each product.
-    {128, 256, 2, 4}, {256, 128, 4, 2}, {128, 128, 2, 2}, {256, 64, 4, 1}, {512, 64, 8, 1},
-    {64, 256, 1, 4}, {128, 160, 4, 1}, {128, 192, 4, 2}, {192, 128, 4, 2}, {192, 64, 4, 1}, {384, 64, 8, 1}, {128, 96, 4, 1}, {256, 96, 8, 1},
-    {128, 128, 4, 2}, {128, 64, 4, 1}, {64, 128, 2, 2}, {64, 64, 2, 2}, {128, 64, 4, 2},
-    // For few columns.
+    {128, 256, 2, 4}, {256, 128, 4, 2}, {128, 128, 2, 2}, {256, 64, 4, 1},
+    // For sizes that those do not divide well, and for short sums.
+    {192, 128, 4, 2}, {128, 192, 4, 2}, {384, 64, 8, 1}, {192, 64, 4, 1}, {256, 96, 8, 1},
+    {128, 160, 4, 1}, {128, 96, 4, 1}, {128, 128, 4, 2}, {128, 64, 4, 1}, {128, 64, 4, 2},
+    {64, 128, 2, 2}, {64, 64, 2, 2}, {64, 64, 4, 2}, {32, 32, 2, 2},
+    // For few columns, and for few rows.
     {256, 32, 4, 1}, {128, 32, 4, 1}, {256, 16, 4, 1}, {128, 16, 4, 1}, {128, 48, 4, 1},
+    {32, 128, 1, 4}, {32, 128, 2, 4}, {16, 128, 1, 4}, {16, 64, 1, 4},
     // For results that give a multiprocessor one tile. Its warps also divide the depth.
-    {128, 128, 2, 2, 2}, {128, 96, 2, 2, 2}, {128, 160, 2, 2, 2}, {128, 80, 2, 1, 4}, {128, 80, 4, 1, 2},
-    {128, 64, 2, 1, 4}, {128, 64, 2, 2, 2}, {64, 96, 2, 2, 2}, {64, 64, 2, 2, 2}, {64, 64, 2, 1, 4},
-    {64, 48, 2, 1, 4}, {64, 32, 2, 1, 4}, {64, 32, 2, 1, 2}, {32, 64, 1, 2, 4}, {32, 64, 1, 2, 2},
-    {32, 48, 1, 1, 8}, {32, 32, 1, 1, 8}, {32, 32, 2, 1, 4}, {32, 32, 2, 2, 1}, {32, 24, 2, 1, 4},
-    {32, 16, 2, 1, 4}, {32, 8, 2, 1, 4}, {16, 32, 1, 2, 4}, {16, 16, 1, 1, 8}, {16, 64, 1, 4, 2},
-    // For few rows.
-    {32, 128, 1, 4}, {16, 128, 1, 4}, {16, 64, 1, 4},
+    {128, 96, 2, 2, 2}, {128, 80, 4, 1, 2}, {128, 64, 2, 2, 2}, {128, 64, 2, 1, 4},
+    {64, 96, 2, 2, 2}, {64, 64, 2, 2, 2}, {64, 48, 4, 1, 2}, {64, 48, 2, 1, 4}, {64, 32, 2, 1, 2},
+    {64, 32, 2, 1, 4}, {48, 32, 1, 2, 4}, {32, 64, 1, 2, 2}, {32, 64, 1, 2, 4}, {32, 32, 2, 1, 4},
+    {32, 32, 1, 1, 8}, {32, 16, 2, 1, 4}, {32, 8, 2, 1, 4}, {16, 64, 1, 4, 2}, {16, 32, 1, 2, 4},
+    {16, 16, 1, 1, 8},
 };
+// With the weights as the left operand, rows come in eights.
 constexpr TiledShape kSwappedShapes[] = {
-    {8, 128, 1, 4}, {8, 64, 1, 4}, {8, 32, 1, 2, 2}, {8, 16, 1, 1, 4}, {24, 64, 1, 2, 4},
-    {40, 32, 1, 2, 4}, {40, 64, 1, 2, 4}, {56, 16, 1, 1, 8}, {56, 32, 1, 2, 4}, {40, 128, 1, 4, 2},
+    {8, 64, 1, 4}, {8, 32, 1, 2, 2}, {8, 16, 1, 1, 4}, {40, 128, 1, 4, 2}, {40, 64, 1, 2, 4},
+    {56, 32, 1, 2, 4}, {56, 16, 1, 1, 8},
 };
+// clang-format on
 // The parts of floats take three times the registers of plain operands.
 constexpr TiledShape kSplitFloatShapes[] = {
     {128, 64, 2, 2}, {128, 64, 4, 1}, {64, 64, 2, 2}, {32, 32, 1, 1, 4}, {128, 16, 4, 1}};
@@ -132,7 +136,7 @@ class Enumerator {
     // What comes through registers is one stage ahead, however many there are.
     const int most = !p_.gpu.has_async_copy() ? 2 : p_.decodes ? 3 : kMostStages;
     const int by_registers = kRegisterFile / v.threads() / round_up(registers(p_, v), 8);
-    for (int stages : {2, 3, 4, 6, kMostStages}) {
+    for (int stages : {2, 3, 4, 5, 6, kMostStages}) {
       const bool has_all_slices = p_.has_fixed_depth && v.stages >= v.steps(p_);  // Already.
       v.stages = stages;
       const int bytes = v.layout(p_).bytes();
@@ -180,6 +184,7 @@ TiledProblem::TiledProblem(const Task& task, const Sizes& sizes)
 
   x_bytes = static_cast<double>(sizes(numel(x.shape)) * element_bytes);
   w_bytes = static_cast<double>(sizes(weights_read(step)) * byte_size(w.dtype));
+  weight_size = static_cast<double>(byte_size(w.dtype)) / element_bytes / weights_per_element(x.dtype, w.dtype);
   result_bytes = epilogue_instructions = 0;
   const double results = static_cast<double>(batches * rows * columns) * 8 / piece;
   for (const Instruction& each : step.loops[0].code) {
@@ -189,6 +194,7 @@ TiledProblem::TiledProblem(const Task& task, const Sizes& sizes)
     const bool is_function = each.kind == Instruction::map && each.in.size() == 1;
     epilogue_instructions += (is_function ? 10.0 : 1.0) * 8 / piece;
   }
+  has_short_epilogue = epilogue_instructions < 10 && c.columns % 8 == 0 && !step.gaps;
 }
 
 smem::TiledStages TiledVariant::layout(const TiledProblem& p) const {

@@ -44,7 +44,9 @@ struct TiledProblem {
   int taps;          // That can share their pixels.
   int padded_axes[2];  // Without and with that.
   bool has_fixed_depth, decodes, has_early_weights, suits_tma;
+  bool has_short_epilogue;  // Few instructions, for whole vectors.
   double x_bytes, w_bytes, result_bytes;  // In memory. The last are all that the epilogue moves.
+  double weight_size;  // Of a weight in memory, over that of an operand.
   double epilogue_instructions;           // For each result.
 };
 
