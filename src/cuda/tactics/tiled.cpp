@@ -75,7 +75,7 @@ class TiledTactic : public Tactic {
 
   std::vector<Kernel> generate(const Task& task, bool wide) const override {
     Source out(task, wide);
-    write_contraction(out, v_.sums_of_thread() > 96 ? 1 : 2);
+    write_contraction(out, std::min(p_->epilogue_loads, v_.sums_of_thread() > 64 ? 1 : 2));
     write_tile(out);
     write_spots(out, v_.taps > 1);
     v_.uses_tma ? write_window(out) : write_fetchers(out);
@@ -135,7 +135,7 @@ class TiledTactic : public Tactic {
     out.line(R"(#define FEED "tiled_{}.cuh")", v_.uses_tma ? "tma" : "feed");
     out.line(R"(#define MULTIPLIER "tiled_{}.cuh")", v_.form == TiledForm::scalar ? "scalar" : "mma");
     out.line("constexpr bool ONLY_STORES = {}, SHORT_EPILOGUE = {};", only_stores(p_->step),
-             p_->has_short_epilogue);
+             v_.unrolls_epilogue(*p_));
     out.uses(c.batches * c.rows * c.columns * v_.split);
     if (v_.form != TiledForm::scalar) out.line("#define TENSOR_CORES");
     if (v_.form == TiledForm::split_floats) {

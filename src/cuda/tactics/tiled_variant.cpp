@@ -75,7 +75,12 @@ int registers(const TiledProblem& p, const TiledVariant& v) {
   const int offsets = v.taps > 1 ? v.taps * ceil_div(v.warp_rows(), 16) : 0;
   // A thread of few sums loads the epilogue's operands first.
   const int ending = v.sums_of_thread() <= 32 ? 24 : 0;
-  return v.sums_of_thread() + fragments + fetching + offsets + ending + kOthers;
+  const int in_loop = v.sums_of_thread() + fragments + fetching + offsets + ending + kOthers;
+  if (!v.is_direct(p)) return in_loop;
+  // The epilogue's operands and biases take the place of the fragments, and may need more.
+  const int pieces = v.unrolls_epilogue(p) ? v.sums_of_thread() / 2 : v.warp_columns() / 4;
+  const int operands = std::min(p.epilogue_loads, 2) * pieces + v.warp_columns() / 4 + 24;
+  return std::max(in_loop, v.sums_of_thread() + operands + fetching + kOthers);
 }
 
 bool can_fetch(const TiledProblem& p, const TiledVariant& v) {
@@ -185,11 +190,13 @@ TiledProblem::TiledProblem(const Task& task, const Sizes& sizes)
   x_bytes = static_cast<double>(sizes(numel(x.shape)) * element_bytes);
   w_bytes = static_cast<double>(sizes(weights_read(step)) * byte_size(w.dtype));
   weight_size = static_cast<double>(byte_size(w.dtype)) / element_bytes / weights_per_element(x.dtype, w.dtype);
+  epilogue_loads = 0;
   result_bytes = epilogue_instructions = 0;
   const double results = static_cast<double>(batches * rows * columns) * 8 / piece;
   for (const Instruction& each : step.loops[0].code) {
     const bool moves = each.kind == Instruction::store ||
                        (each.kind == Instruction::load && !task.is_constant(each.slot));
+    if (moves && each.kind == Instruction::load) epilogue_loads++;
     if (moves) result_bytes += results * byte_size(each.dtype);
     const bool is_function = each.kind == Instruction::map && each.in.size() == 1;
     epilogue_instructions += (is_function ? 10.0 : 1.0) * 8 / piece;

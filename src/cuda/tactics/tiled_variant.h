@@ -45,6 +45,7 @@ struct TiledProblem {
   int padded_axes[2];  // Without and with that.
   bool has_fixed_depth, decodes, has_early_weights, suits_tma;
   bool has_short_epilogue;  // Few instructions, for whole vectors.
+  int epilogue_loads;       // Of what is not constant, such as a residual.
   double x_bytes, w_bytes, result_bytes;  // In memory. The last are all that the epilogue moves.
   double weight_size;  // Of a weight in memory, over that of an operand.
   double epilogue_instructions;           // For each result.
@@ -61,6 +62,10 @@ struct TiledVariant : TiledShape {
   int turn_bytes() const { return (form == TiledForm::split_floats ? 64 : 32) * warps_k; }
   bool is_direct(const TiledProblem& p) const {
     return form != TiledForm::scalar && !swap && warps_k == 1 && warp_columns() % (4 * p.piece) == 0;
+  }
+  // Whether the epilogue is unrolled. A thread then loads the operands of all its pieces at once.
+  bool unrolls_epilogue(const TiledProblem& p) const {
+    return p.has_short_epilogue && (p.epilogue_loads == 0 || sums_of_thread() <= 96);
   }
   smem::TiledStages layout(const TiledProblem& p) const;
   // How many runs of x, and of the weights, each thread fetches for a stage.
