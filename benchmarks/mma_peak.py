@@ -15,7 +15,8 @@ from torch_kiln import _core, kernels
 # A warp multiplies 64 x 16 by 64 x 16 random numbers again and again. Zeros would draw less power,
 # and so run at a higher clock than real work does.
 _BARE_LOOP = r"""
-extern "C" __global__ void __launch_bounds__(256) loop(const unsigned* x, long long turns, float* y) {
+extern "C" __global__ void __launch_bounds__(256)
+loop(const unsigned* x, long long turns, float* y) {
   unsigned a[4][4], b[8][2];
   float d[32][4] = {};
   for (int i = 0; i < 16; i++) {

@@ -169,6 +169,30 @@ def test_a_recurrence_keeps_its_weights_in_registers(arch, tactic, problem):
 
 
 @pytest.mark.parametrize(
+    ("arch", "tactic", "problem"),
+    [
+        ("sm_75", "128x256 mma 2x4x1 2x64B persistent", "matmul"),
+        ("sm_80", "128x256 mma 2x4x1 3x128B persistent", "matmul"),
+        ("sm_80", "256x64 mma 4x1x1 taps", "conv"),
+        ("sm_89", "32x32 mma 2x2x1 taps", "conv"),
+        ("sm_89", "float32 128x64", "float32"),
+        ("sm_89", "decoding 128x128", "int4"),
+        ("sm_120", "128x128 mma 2x2x1 tma", "matmul"),
+    ],
+)
+def test_tiled_keeps_its_sums_in_registers(arch, tactic, problem):
+    case = {
+        "matmul": lambda: matmul("f16", 1, 16384, 1024, 512, 1, "residual"),
+        "conv": lambda: conv("f16", [1, 540, 540, 64], [64, 3, 3, 64], padding=1),
+        "float32": lambda: float32(matmul, 1, 2048, 768, 512, 1),
+        "int4": lambda: weight_only("f16", 2048, 1024, 512, "u8", 128),
+    }[problem]()
+    kernels = _core.compile_for(case.graph(), arch, library_dirs(), tactics=[f"tiled {tactic}"])
+    assert kernels[-1]["name"].startswith(f"tiled {tactic}")
+    assert stack_bytes(kernels[-1]["cubin"]) == 0
+
+
+@pytest.mark.parametrize(
     ("index", "is_vector"),
     [
         ("4*(i1/2) + 1 - i1", True),  # Neighbours change places.

@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+import re
 
 import pytest
 import torch
@@ -142,6 +143,12 @@ def described(arguments):
     return tuple(getattr(x, "__name__", x) for x in arguments)
 
 
+def kind_of_kernel(tactic):
+    """Each tile of `tiled` comes with many splits, stages and slices, which share their code."""
+    kernel = tactic.split("; ")[0]
+    return re.sub(r" \dx\d+B|(?<=split) \d+", "", kernel) if kernel.startswith("tiled") else kernel
+
+
 @functools.cache
 def shares():
     """Deals each variant to the least busy of the problems that have it, the rarest first."""
@@ -149,7 +156,7 @@ def shares():
     with torch.random.fork_rng([]):
         for number, problem in enumerate(PROBLEMS):
             for name in variants(make(problem)):
-                offers[name.split("; ")[0]][number] = name
+                offers[kind_of_kernel(name)][number] = name
     dealt = [[] for _ in PROBLEMS]
     for offer in sorted(offers.values(), key=len):
         number = min(offer, key=lambda number: len(dealt[number]))

@@ -1,9 +1,11 @@
 """Each form of the `tiled` kernel, on problems that end within a tile and within a slice."""
 
+import os
 import re
 
 import pytest
-from ir_cases import EMULATED, HAS_GPU, IS_HOPPER, Case, library_dirs, on_gpu
+import torch
+from ir_cases import EMULATED, HAS_GPU, IS_HOPPER, Case, on_gpu
 from problems import (
     conv,
     depth_major,
@@ -21,20 +23,22 @@ __test__ = HAS_GPU
 pytestmark = on_gpu
 
 
-def lines(width):
-    g = Case(n=(1, 2, 9), w=(1, 9, 99))
-    x, w = g.input("f16", ["n", 3, width, 24]), g.weight("f16", [40, 2, 3, 24])
-    return g.output(g.conv(x, w, stride=(2, 1), padding=(1, 2), dilation=(1, 2), affine=1))
-
-
 # (problem, architecture, a pattern for the tactic's name)
 CASES = {
     "direct": (lambda: matmul("f16", 1, 150, 264, 200, 2, "residual"), "sm_80", "128x256"),
-    "direct gate": (lambda: matmul("bf16", 1, 70, 72, 136, 1, "gate"), "sm_80", "128x128 mma 2x2x1"),
+    "direct gate": (
+        lambda: matmul("bf16", 1, 70, 72, 136, 1, "gate"),
+        "sm_80",
+        "128x128 mma 2x2x1",
+    ),
     "odd columns": (lambda: matmul("f16", 3, 33, 37, 72, 0), "sm_80", "64x64 mma 2x2x1"),
     "odd depth": (lambda: matmul("f16", 2, 70, 24, 77, 0), "sm_80", "64x64 mma 2x2x1"),
     "short runs": (lambda: matmul("f16", 2, 70, 24, 78, 0), "sm_80", "128x64 mma"),
-    "warps along the depth": (lambda: matmul("f16", 1, 50, 56, 600, 1), "sm_80", r"64x48 \S+ \S+ \d"),
+    "warps along the depth": (
+        lambda: matmul("f16", 1, 50, 56, 600, 1),
+        "sm_80",
+        r"64x48 \S+ \S+ \d",
+    ),
     "swap": (lambda: matmul("bf16", 1, 45, 40, 328, 2, "residual"), "sm_80", r"40x64 .* swap \d"),
     "split": (lambda: matmul("f16", 1, 20, 20, 776, 2, "residual"), "sm_80", "32x32 .* split"),
     "split gate": (lambda: matmul("f16", 1, 20, 24, 520, 1, "gate"), "sm_80", "64x128 .* split"),
@@ -64,8 +68,16 @@ CASES = {
         "sm_80",
         "taps split",
     ),
-    "split floats": (lambda: float32(matmul, 1, 70, 40, 132, 2), "sm_80", r"float32 64x64 \S+ \S+ \d"),
-    "scalar": (lambda: float32(conv, [2, 6, 7, 12], [24, 2, 3, 12], padding=1), "sm_80", "64x64 3x"),
+    "split floats": (
+        lambda: float32(matmul, 1, 70, 40, 132, 2),
+        "sm_80",
+        r"float32 64x64 \S+ \S+ \d",
+    ),
+    "scalar": (
+        lambda: float32(conv, [2, 6, 7, 12], [24, 2, 3, 12], padding=1),
+        "sm_80",
+        "64x64 3x",
+    ),
     "4-bit weights": (
         lambda: weight_only("bf16", 70, 72, 352, "u8", 32),
         "sm_80",
@@ -73,7 +85,11 @@ CASES = {
     ),
     "8-bit weights": (lambda: weight_only("bf16", 19, 40, 520, "i8"), "sm_80", "decoding .* split"),
     "experts": (lambda: grouped("f16", 5, 90, 80, 136, "gate"), "sm_80", "64x128 mma"),
-    "4-bit experts": (lambda: quantized_experts("f16", 4, 40, 48, 192, "u8", 64, 2), "sm_80", "swap"),
+    "4-bit experts": (
+        lambda: quantized_experts("f16", 4, 40, 48, 192, "u8", 64, 2),
+        "sm_80",
+        "swap",
+    ),
     "depth-major experts": (lambda: depth_major("f16", 3, 70, 40, 72), "sm_80", "64x64 mma 2x2x1"),
     "Turing": (lambda: matmul("f16", 1, 150, 136, 200, 1), "sm_75", r"128x128 mma 2x2x1 \d"),
     "taps on Turing": (
@@ -89,7 +105,11 @@ CASES = {
 }
 if IS_HOPPER:  # Without wgmma, it stands for the later GPUs that have TMA.
     CASES |= {
-        "TMA": (lambda: matmul("f16", 1, 150, 136, 456, 2, "residual"), "sm_90", r"128x128 mma 2x2x1 tma"),
+        "TMA": (
+            lambda: matmul("f16", 1, 150, 136, 456, 2, "residual"),
+            "sm_90",
+            r"128x128 mma 2x2x1 tma",
+        ),
         "TMA gate": (lambda: matmul("bf16", 1, 70, 72, 136, 1, "gate"), "sm_90", r"2x2x1 tma \d"),
         "TMA swap": (lambda: matmul("f32", 1, 45, 37, 520, 1), "sm_90", "swap tma split"),
         "TMA window": (
@@ -97,14 +117,25 @@ if IS_HOPPER:  # Without wgmma, it stands for the later GPUs that have TMA.
             "sm_90",
             r"64x32 mma 2x1x4 tma \d",
         ),
+        "TMA int8": (
+            lambda: eight_bit("i8", [1, 70, 272], [1, 40, 272], "f16"),
+            "sm_90",
+            "64x64 mma 2x2x1 tma",
+        ),
         "early weights": (lambda: matmul("f16", 1, 50, 56, 600, 1), "sm_90", r"2x2x2 \d"),
     }
 
 
 def tactic_like(case, arch, pattern):
-    steps = _core.tactics_for(case.graph(), arch, library_dirs())
-    names = sorted(name for step in steps for name, _ in step if name.startswith("tiled"))
-    return next(name for name in names if re.search(pattern, name))
+    """Which tactics there are depends on the number of multiprocessors."""
+    processors = (
+        int(os.environ["KILN_EMULATOR_PROCESSORS"])
+        if EMULATED
+        else torch.cuda.get_device_properties().multi_processor_count
+    )
+    estimator = _core.Estimator(case.graph(), arch, processors)
+    names = [name for step in range(estimator.steps()) for name in estimator.estimates(step, {})]
+    return min(name for name in names if name.startswith("tiled") and re.search(pattern, name))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -115,15 +146,18 @@ def test_form(name):
 
 
 def test_taps_share_the_pixels_of_lines_of_any_length():
-    case = lines("w")
+    g = Case(n=(1, 2, 9), w=(1, 9, 99))
+    x, w = g.input("f16", ["n", 3, "w", 24]), g.weight("f16", [40, 2, 3, 24])
+    g.output(g.conv(x, w, stride=(2, 1), padding=(1, 2), dilation=(1, 2), affine=1))
     calls = [{"n": n, "w": w} for n, w in [(2, 9), (1, 1), (5, 2), (3, 31)]]
-    case.check(*calls, family=tactic_like(case, "sm_80", r"64x64 mma 2x2x1 taps \d"), arch="sm_80")
+    g.check(*calls, family="tiled 64x64 mma 2x2x1 taps", arch="sm_80")
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", *["sm_90"] * IS_HOPPER])
-def test_a_block_takes_several_tiles(arch):
-    many = 2300 if EMULATED and not IS_HOPPER else 20000
-    g = Case(m=(many, 10**6, 10**6))
-    g.output(g.matmul(g.input("f16", [1, "m", 72]), g.weight("f16", [1, 72, 72]), affine=1))
-    tactic = tactic_like(g, arch, "64x64 .*" + "tma.*" * (arch == "sm_90") + " persistent")
-    g.check({"m": many}, {"m": many + 99}, family=tactic, arch=arch)
+@pytest.mark.parametrize("depth", [24, 136])
+def test_a_block_takes_several_tiles(depth, arch):
+    """With the small depth, it fetches several tiles ahead."""
+    rows = 1100 if EMULATED and not IS_HOPPER else 20011
+    case = matmul("f16", 1, rows, 72, depth, 1, "residual")
+    tma = " tma" * (arch == "sm_90" and depth > 64)
+    case.check(family=tactic_like(case, arch, rf"64x64 mma 2x2x1{tma} \S+ persistent"), arch=arch)

@@ -104,8 +104,8 @@ void write_spots(Source& out, bool shares_pixels) {
   const Spots spots =
       step.op == Op::conv ? spots_of_convolution(step, v, shares_pixels) : spots_of_matmul(step, v);
 
-  out.line("constexpr int AXES = {}, LINE_TAPS = {}, LINE_DILATION = {}, LINE_PADDING = {};", spots.extents.size(),
-           taps, shares_pixels ? step.window.dilation.back() : 1,
+  out.line("constexpr int AXES = {}, LINE_TAPS = {}, LINE_DILATION = {}, LINE_PADDING = {};",
+           spots.extents.size(), taps, shares_pixels ? step.window.dilation.back() : 1,
            shares_pixels ? step.window.padding.back() : 0);
   out.size_function("line_width", shares_pixels ? step.shape[step.shape.size() - 2] : 1);
   for (const auto& [name, operand] : {std::pair{"x", &x}, {"w", &w}}) {

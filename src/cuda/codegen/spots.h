@@ -15,8 +15,8 @@ int taps_along_line(const Step& step);
 // is not among them.
 std::vector<size_t> padded_axes(const Step& step, bool shares_pixels);
 
-// Defines the offsets and coordinates that kernels/tiled_fetch.cuh asks for, and LINE_TAPS, LINE_DILATION,
-// LINE_PADDING and line_width().
+// Defines the offsets and coordinates that kernels/tiled_fetch.cuh asks for, and LINE_TAPS,
+// LINE_DILATION, LINE_PADDING and line_width().
 void write_spots(Source& out, bool shares_pixels);
 
 }  // namespace kiln::cuda

@@ -219,12 +219,13 @@ void copy_async(void* to, const void* from, bool valid) {
   *static_cast<Piece*>(to) = valid ? *static_cast<const Piece*>(from) : Piece{};
 #endif
 }
-// The same from sm_80 on, to a shared_address, in the lanes that want it. L2 fetches the whole line.
-#define KILN_COPY_ASYNC_IF(cache)                                                           \
-  asm volatile("{.reg .pred p, q; setp.ne.u32 p, %3, 0; setp.eq.u32 q, %4, 0;"              \
-               "@p cp.async." cache ".shared.global.L2::128B [%0], [%1], %2, q;}" ::"r"(to), \
-               "l"(from), "n"(Bytes), "r"(u32(wanted)), "r"(u32(valid))                     \
-               : "memory")
+// The same from sm_80 on, to a shared_address, in the lanes that want it. L2 gets the whole line.
+#define KILN_COPY_ASYNC_IF(cache)                                                   \
+  asm volatile(                                                                     \
+      "{.reg .pred p, q; setp.ne.u32 p, %3, 0; setp.eq.u32 q, %4, 0;"               \
+      "@p cp.async." cache ".shared.global.L2::128B [%0], [%1], %2, q;}" ::"r"(to), \
+      "l"(from), "n"(Bytes), "r"(u32(wanted)), "r"(u32(valid))                      \
+      : "memory")
 template <int Bytes>
 void copy_async_if(bool wanted, u32 to, const void* from, bool valid) {
   if constexpr (Bytes == 16) {

@@ -45,18 +45,6 @@ struct Ranks {
   constexpr int bytes() const { return counts_start() + threads * 4; }
 };
 
-// tiled.cuh: stages with a slice of each operand. In the end the sums take their place.
-struct Tiled {
-  int rows, columns, slice_bytes, stages, sum_bytes;
-
-  constexpr int pitch() const { return odd_pitch(slice_bytes); }
-  constexpr int stage_bytes() const { return (rows + columns) * pitch(); }
-  constexpr int sums_in_row() const { return columns + 4; }
-  constexpr int bytes() const {
-    return either(stages * stage_bytes(), rows * sums_in_row() * sum_bytes);
-  }
-};
-
 // stem.cuh: the members of its struct Shared.
 struct Stem {
   int columns, warps, element_bytes, result_bytes;

@@ -33,7 +33,8 @@ struct CodedRun {
     EACH(l, kBytes / kAtOnce) values[l].load(from + l * kAtOnce, is_valid);
     terms[0] = terms[1] = {};
     if constexpr (GROUP > 0) {
-      if (is_valid) EACH(l, TERMS) terms[l] = *groups_at(a, column, k / larger(GROUP, 1), l);
+      if (is_valid)
+        EACH(l, TERMS) terms[l] = *groups_at(a, column, k / larger(GROUP, 1), l);
     }
   }
 
@@ -53,7 +54,8 @@ struct CodedRun {
     memcpy(coded, bytes, kCoded);
     float weights[kWeightsInChunk];
     EACH(l, kWeightsInChunk)
-      weights[l] = fmaf(value_in(coded[l / kWeightsInByte], l % 2), widen(terms[0]), widen(terms[1]));
+      weights[l] =
+          fmaf(value_in(coded[l / kWeightsInByte], l % 2), widen(terms[0]), widen(terms[1]));
     store<16>(reinterpret_cast<Operand*>(to), weights);
 #endif
   }

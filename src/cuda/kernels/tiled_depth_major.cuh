@@ -23,7 +23,8 @@ class DepthMajorFetcher {
         const Index k = slice.first_k + run * kRun + l;
         if (row.exists && k < slice.end_k) own.at[l] = w_start(a)[row.offset + w_depth(a, k)];
       }
-      char* to = shared_memory() + stage + kXBytes + swizzled<TILE_N>(row_of_column(column), run * 16);
+      char* to =
+          shared_memory() + stage + kXBytes + swizzled<TILE_N>(row_of_column(column), run * 16);
       *reinterpret_cast<Collected*>(to) = own;
     }
   }

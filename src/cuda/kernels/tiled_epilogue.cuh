@@ -28,7 +28,8 @@ class PieceColumns {
  public:
   void load(const Args& a, const Place& place, int in_tile) {
     column_ = place.column + in_tile;
-    if (SPLIT == 1) EACH(l, kPiece) affine_[l] = Affine::of(a, place.batch, column_ + l);
+    if (SPLIT == 1)
+      EACH(l, kPiece) affine_[l] = Affine::of(a, place.batch, column_ + l);
   }
   void load_piece(const Args& a, const Place& place, int row, Piece& piece) const {
     if (SPLIT == 1) piece.load(a, place.batch, row_in_result(a, place, row), column_);
@@ -40,7 +41,8 @@ class PieceColumns {
 #ifdef SPLITS_FLOATS
     complete_sums(a, place, row, column_, sums);
 #endif
-    if constexpr (kUnitOfSums != 1) EACH(l, kPiece) sums[l] *= kUnitOfSums;
+    if constexpr (kUnitOfSums != 1)
+      EACH(l, kPiece) sums[l] *= kUnitOfSums;
 #ifdef PARTIAL_SUMS
     if (row < rows(a) && column_ < columns(a))
       store<16>(partial_sums_at(a, place.part, row, column_), sums);

@@ -1,7 +1,6 @@
 // Keeps the stages of tiled.cuh filled. While one is multiplied, the others are being fetched.
 //
-// The generator defines X_FETCHER and W_FETCHER, and EARLY_WEIGHTS if the weights can be fetched
-// while the kernel before this one still runs.
+// The generator defines X_FETCHER and W_FETCHER, the classes that fetch the two operands.
 #pragma once
 
 #include "tiled_fetch.cuh"

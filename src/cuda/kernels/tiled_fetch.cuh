@@ -31,7 +31,7 @@ struct XSide {
     Spot spot{};
     spot.offset = x_row(a, place.batch, row, spot.at);
     spot.exists = LINE_TAPS > 1 ? i < kZerosStart && Bits<Index>(row) < Bits<Index>(rows(a))
-                           : (!kIsGrouped && rows(a) % TILE_M == 0) || row < place.end_of_rows;
+                                : (!kIsGrouped && rows(a) % TILE_M == 0) || row < place.end_of_rows;
     // A coordinate that is far outside says the same, and saves a register.
     if (AXES > 0 && !spot.exists) spot.at[0] = Index(1) << (8 * sizeof(Index) - 2);
     spot.exists |= AXES > 0;
@@ -58,10 +58,10 @@ struct WSide {
   static auto start(const Args& a) { return w_start(a); }
 
   static Spot row(const Args& a, const Place& place, u32 i) {
-    const Index tap = LINE_TAPS > 1 ? i / TILE_N : 0, column = place.column + Index(i) - tap * TILE_N;
-    return {w_row(a, place.matrix, column, tap),
-            {},
-            columns(a) % TILE_N == 0 || column < columns(a)};
+    const Index tap = LINE_TAPS > 1 ? i / TILE_N : 0,
+                column = place.column + Index(i) - tap * TILE_N;
+    return {
+        w_row(a, place.matrix, column, tap), {}, columns(a) % TILE_N == 0 || column < columns(a)};
   }
   static Spot depth(const Args& a, Index k) { return {w_depth(a, k)}; }
   static bool is_inside(const Args&, const Spot&, const Spot&) { return true; }
@@ -84,14 +84,17 @@ struct Runs {
   }
   // `byte` counts from the start of the run.
   static u32 offset(u32 stage, int i, u32 byte = 0) {
-    const u32 first = swizzled<Side::kRows>(Side::row_in_stage(first_row()), threadIdx.x % kInRow * kBytes);
+    const u32 first =
+        swizzled<Side::kRows>(Side::row_in_stage(first_row()), threadIdx.x % kInRow * kBytes);
     const u32 by = swizzled<Side::kRows>(Side::row_in_stage(i * kApart), byte);
     return moved(stage + first, by) + Side::kStart;
   }
   static char* in_stage(u32 stage, int i, u32 byte = 0) {
     return shared_memory() + offset(stage, i, byte);
   }
-  static u32 address(u32 stage, int i) { return shared_address(shared_memory()) + offset(stage, i); }
+  static u32 address(u32 stage, int i) {
+    return shared_address(shared_memory()) + offset(stage, i);
+  }
 };
 
 // Where a thread's runs are in memory. What depends on their rows is worked out once for a tile.

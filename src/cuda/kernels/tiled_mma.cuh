@@ -18,7 +18,8 @@ struct Factor {
   template <bool IsLeft>
   static Factor of(const u32 (&loaded)[kLoads][4]) {
     Factor x;
-    EACH(l, 4) x.words[l] = kSame<Operand, f32> && !USES_TMA ? round_to_tf32(loaded[0][l]) : loaded[0][l];
+    EACH(l, 4)
+      x.words[l] = kSame<Operand, f32> && !USES_TMA ? round_to_tf32(loaded[0][l]) : loaded[0][l];
     return x;
   }
 };
@@ -28,7 +29,8 @@ inline void add_product(Accumulator (&sums)[4], const Factor& left, const Factor
   Accumulator part[4] = {};
   mma(PROMOTES ? part : sums, left.words, right.words[2 * half], right.words[2 * half + 1],
       Operand{});
-  if (PROMOTES) EACH(l, 4) sums[l] += part[l];
+  if (PROMOTES)
+    EACH(l, 4) sums[l] += part[l];
 }
 #endif
 
@@ -62,7 +64,8 @@ class Fragments {
         const Index pixel = Bits<Index>(place.row + row + block * 16) % Bits<Index>(line_width(a));
         EACH(tap, LINE_TAPS) {
           const u32 later = row + block * 16 + tap * LINE_DILATION;
-          const bool inside = Bits<Index>(pixel + tap * LINE_DILATION - LINE_PADDING) < Bits<Index>(line_width(a));
+          const bool inside =
+              Bits<Index>(pixel + tap * LINE_DILATION - LINE_PADDING) < Bits<Index>(line_width(a));
           offsets_[tap][block] = swizzled<kAllRows>(inside ? later : kZerosStart + later % 8, byte);
         }
       } else {

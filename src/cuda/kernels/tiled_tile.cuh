@@ -10,18 +10,23 @@ constexpr bool kIsGrouped = true;
 constexpr bool kIsGrouped = false;
 #endif
 
-constexpr kiln::smem::TiledStages kLayout{
-    TILE_M, TILE_N, SLICE, STAGES, LINE_TAPS, (LINE_TAPS - 1) * LINE_DILATION, DIRECT ? 0 : WARPS_K,
-    sizeof(Accumulator), USES_TMA};
+constexpr kiln::smem::TiledStages kLayout{TILE_M,
+                                          TILE_N,
+                                          SLICE,
+                                          STAGES,
+                                          LINE_TAPS,
+                                          (LINE_TAPS - 1) * LINE_DILATION,
+                                          DIRECT ? 0 : WARPS_K,
+                                          sizeof(Accumulator),
+                                          USES_TMA};
 constexpr int kSharedBytes = kLayout.bytes(), kStageBytes = kLayout.stage_bytes();
 constexpr int kXBytes = kLayout.x_bytes(), kZerosStart = kLayout.zeros_start();
 constexpr int kBarriersStart = kLayout.barriers_start();
-constexpr int kSliceDepth = SLICE / sizeof(Operand);
+constexpr int kSliceDepth = SLICE / sizeof(Operand), kLineBytes = smaller(SLICE, 128);
 
 // The offset of a byte of a row, in an operand of `Rows` rows. An operand lies in planes, with a
 // line of each row. A line has its 16-byte chunks in an order of its own, as TMA would leave them,
 // so that the same chunk of 8 consecutive rows lies in 8 different groups of banks.
-constexpr int kLineBytes = smaller(SLICE, 128);
 template <int Rows>
 constexpr u32 swizzled(u32 row, u32 byte) {
   const u32 key = row % 8 / (128 / kLineBytes);
@@ -83,7 +88,8 @@ struct Place {
     column = nth * TILE_N;
     end_of_rows = rows(a);
 
-    const Index all = depth(a) / LINE_TAPS, share = ceil_div(all, SPLIT * kSliceDepth) * kSliceDepth;
+    const Index all = depth(a) / LINE_TAPS;
+    const Index share = ceil_div(all, SPLIT * kSliceDepth) * kSliceDepth;
     first_k = SPLIT == 1 ? 0 : smaller(part * share, all);
     end_k = SPLIT == 1 ? all : smaller(first_k + share, all);
     return true;

@@ -114,9 +114,10 @@ class Feed {
   }
 
   const Args& a_;
-  const u32 warp_ = __shfl_sync(~0u, threadIdx.x / 32, 0);  // So ptxas knows that lanes agree.
-  Ring ring_{0, 0};  // The stage to multiply.
-  int filled_;  // How many stages from that one on hold a slice, or soon will.
+  // The shuffle tells ptxas that the lanes agree.
+  const u32 warp_ = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  Ring ring_{0, 0};    // The stage to multiply.
+  int filled_;         // How many stages from that one on hold a slice, or soon will.
   SliceCursor slice_;  // The next to fetch.
-  int4 window_;  // Where that of the tile's first pixel starts.
+  int4 window_;        // Where that of the tile's first pixel starts.
 };

@@ -9,7 +9,7 @@
 //
 // Beside what wgmma_pipeline.cuh needs, the generator defines:
 //   SLICE_BYTES       how much of a slice can be other than zero
-//   x_at, w_at        as for tiled.cuh, with runs of RUN elements
+//   x_at, w_at        as in codegen/locators.h, with runs of RUN elements
 //   wgmma_of_parts()  for bfloat16, with the left operand in registers
 #pragma once
 

@@ -7,16 +7,19 @@
 namespace kiln::cuda {
 namespace {
 
+// With wgmma, few steps are left to this family, and more tactics would only slow builds down.
 constexpr size_t kKernelsBesideWgmma = 8;
+constexpr int64_t kMostPartialBytes = 64 << 20;
 
 // Whether that family most likely has a faster kernel.
 bool yields_to_wgmma(const TiledProblem& p, TiledForm form) {
-  return p.gpu.has_wgmma && form != TiledForm::scalar && p.step.operand(Role::x).has_aligned_rows() &&
-         p.step.operand(Role::w).has_aligned_rows();
+  return p.gpu.has_wgmma && form != TiledForm::scalar &&
+         p.step.operand(Role::x).has_aligned_rows() && p.step.operand(Role::w).has_aligned_rows();
 }
 
 double microseconds(const TiledProblem& p, const TiledVariant& v) {
-  return tiled_microseconds(p, v) * (yields_to_wgmma(p, v.form) ? 1.5 : 1);
+  return tiled_microseconds(p, v) *
+         (yields_to_wgmma(p, v.form) ? p.gpu.rates.tiled_beside_wgmma : 1);
 }
 
 // The sums of blocks that split the depth, in scratch memory: [part, row, column].
@@ -39,12 +42,15 @@ Loop joining_loop(const Task& task, int split) {
   });
 }
 
+// Whether the epilogue just stores 16-bit results in their own type.
 bool only_stores(const Step& step) {
-  return !step.gaps && std::ranges::all_of(step.loops[0].code, [&](const Instruction& x) {
-    const bool is_copy = x.kind == Instruction::cast || x.kind == Instruction::store;
-    const bool keeps_value = x.dtype == step.dtype || (x.kind == Instruction::cast && x.dtype == DType::f32);
-    return x.kind == Instruction::anchor || (is_copy && x.fn == Fn::none && keeps_value);
-  }) && is_half(step.dtype);
+  auto keeps_value = [&](const Instruction& x) {
+    if (x.kind == Instruction::anchor) return true;
+    if (x.fn != Fn::none) return false;
+    if (x.kind == Instruction::cast) return x.dtype == step.dtype || x.dtype == DType::f32;
+    return x.kind == Instruction::store && x.dtype == step.dtype;
+  };
+  return is_half(step.dtype) && !step.gaps && std::ranges::all_of(step.loops[0].code, keeps_value);
 }
 
 std::string code_of(const TiledProblem& p, const TiledVariant& v) {
@@ -84,13 +90,15 @@ class TiledTactic : public Tactic {
       out.line("#define PARTIAL_SUMS");
       write_accessor(out, "partial_sums_at", partial_sums(task, v_.split), 3);
     }
-    const Kernel kernel =
-        out.finish(v_.uses_tma ? "stages.cuh" : "functions.cuh", "tiled.cuh", v_.threads(), v_.layout(*p_).bytes(), v_.uses_tma ? 2 : 0);
+    const Kernel kernel = out.finish(v_.uses_tma ? "stages.cuh" : "functions.cuh", "tiled.cuh",
+                                     v_.threads(), v_.layout(*p_).bytes(), v_.uses_tma ? 2 : 0);
     if (!joining_) return {kernel};
     return {kernel, wide ? wide_joining(task) : joining_->kernel};
   }
 
   bool accepts(const Task& task, const Sizes& sizes) const override {
+    // Partial sums of a far larger result would take much memory, and gain nothing.
+    if (joining_ && scratch_bytes(task, sizes) > kMostPartialBytes) return false;
     return !v_.uses_tma || can_map_operands(task, sizes);
   }
 
@@ -131,9 +139,11 @@ class TiledTactic : public Tactic {
              v_.warps_m, v_.warps_n, v_.warps_k, v_.split, v_.resident);
     out.line("constexpr bool SWAP = {}, PROMOTES = {}, DIRECT = {}, PERSISTS = {};", v_.swap,
              promotes(p_->step), v_.is_direct(*p_), v_.persists);
-    out.line("constexpr bool USES_TMA = {}, EARLY_WEIGHTS = {};", v_.uses_tma, p_->has_early_weights);
+    out.line("constexpr bool USES_TMA = {}, EARLY_WEIGHTS = {};", v_.uses_tma,
+             p_->has_early_weights);
     out.line(R"(#define FEED "tiled_{}.cuh")", v_.uses_tma ? "tma" : "feed");
-    out.line(R"(#define MULTIPLIER "tiled_{}.cuh")", v_.form == TiledForm::scalar ? "scalar" : "mma");
+    out.line(R"(#define MULTIPLIER "tiled_{}.cuh")",
+             v_.form == TiledForm::scalar ? "scalar" : "mma");
     out.line("constexpr bool ONLY_STORES = {}, SHORT_EPILOGUE = {};", only_stores(p_->step),
              v_.unrolls_epilogue(*p_));
     out.uses(c.batches * c.rows * c.columns * v_.split);
@@ -175,7 +185,8 @@ class TiledTactic : public Tactic {
 // Splitting pays, and is as accurate as a plain sum, only for sums of some length. For few rows or
 // columns, eager sums in a tree, which is more accurate than either.
 bool can_split_floats(const TiledProblem& p) {
-  return p.gpu.multiplies(DType::bf16) && !p.decodes && p.depth >= 64 && p.rows > 8 && p.columns > 8;
+  return p.gpu.multiplies(DType::bf16) && !p.decodes && p.depth >= 64 && p.rows > 8 &&
+         p.columns > 8;
 }
 
 std::vector<TiledForm> forms_for(const TiledProblem& p) {
@@ -209,7 +220,7 @@ Tactics propose(const Task& task, const Sizes& sizes, bool may_split) {
   std::map<int, std::shared_ptr<const LoopKernel>> joining{{1, nullptr}};  // By the split.
   Tactics tactics;
   for (TiledForm form : forms_for(*problem)) {
-    const auto variants = yields_to_wgmma(*problem, form)
+    const auto variants = task.architecture.has_wgmma
                               ? best_variants(*problem, form, false, 1, kKernelsBesideWgmma)
                               : best_variants(*problem, form, may_split, 2, SIZE_MAX);
     for (TiledVariant v : variants) {

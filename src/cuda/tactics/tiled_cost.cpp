@@ -4,15 +4,8 @@
 namespace kiln::cuda {
 namespace {
 
-inline double tmp_rate(const char* n, double v) { const char* e = getenv(n); return e ? atof(e) : v; }
-struct TmpRates {
-  double clock = 1700, wgmma_l2_room = 24e6;
-#define KILN_RATE(name, value, unit) double name = tmp_rate(#name, value);
-#include "cuda/tactics/tiled_rates.tmp.h"
-};
-
-constexpr double kLanes = 128;       // Instructions of single threads that issue in a cycle.
-constexpr double kLineBytes = 128;   // Of a cache line, and what shared memory moves in a cycle.
+constexpr double kLanes = 128;      // Instructions of single threads that issue in a cycle.
+constexpr double kLineBytes = 128;  // Of a cache line, and what shared memory moves in a cycle.
 
 // Of several limits the tightest counts most, but those near it count too.
 double soft_max(std::initializer_list<double> limits) {
@@ -24,7 +17,10 @@ double soft_max(std::initializer_list<double> limits) {
 class Model {
  public:
   Model(const TiledProblem& p, const TiledVariant& v)
-      : p_(p), v_(v), steps_(static_cast<double>(v.steps(p))),
+      : r_(p.gpu.rates),
+        p_(p),
+        v_(v),
+        steps_(static_cast<double>(v.steps(p))),
         tiles_(static_cast<double>(std::max<int64_t>(v.tiles(p), 1))) {}
 
   double microseconds() const {
@@ -111,7 +107,7 @@ class Model {
     return r_.tiled_join_launch + 2 * bytes / r_.tiled_join_bandwidth;
   }
 
-  const TmpRates& r_ = *[] { static const TmpRates r; return &r; }();
+  const Rates& r_;
   const TiledProblem& p_;
   const TiledVariant& v_;
   double steps_, tiles_;

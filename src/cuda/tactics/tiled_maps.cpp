@@ -11,7 +11,8 @@ Launch::Map weight_map(const TiledProblem& p, const TiledVariant& v, const Sizes
   const Contraction c(p.step);
   const Operand& w = p.step.operand(Role::w);
   const TensorView::Axis depth{sizes(c.depth), 1};
-  const int64_t columns = sizes(c.columns), stride = sizes(w.strides[p.step.op == Op::conv ? 0 : 1]);
+  const int64_t columns = sizes(c.columns),
+                stride = sizes(w.strides[p.step.op == Op::conv ? 0 : 1]);
   if (!v.is_direct(p))
     return TensorView{w, {{depth, {columns, stride}, {}, {}}}}.tiled(sizes, {v.columns, 1, 1});
   // The axes of row_of_column: the two of a pair, the pieces, and the pairs of a piece.
@@ -31,8 +32,9 @@ bool can_map_operands(const Task& task, const Sizes& sizes) {
   if (step.op == Op::conv && !has_plain_filter(step.operand(Role::w))) return false;
   const WgmmaProblem p(step);
   // A kernel's coordinates would run on along a broadcast axis.
-  const bool repeats = p.weights(sizes).repeats() ||
-                       (p.convolves ? image_view(p.x, sizes) : p.matrix(p.x, p.rows, sizes)).repeats();
+  const bool repeats =
+      p.weights(sizes).repeats() ||
+      (p.convolves ? image_view(p.x, sizes) : p.matrix(p.x, p.rows, sizes)).repeats();
   return p.batches == 1 && !(p.convolves && p.ragged) && p.has_a_form_that_fits() &&
          p.fits(sizes) && !repeats && sizes(p.depth) < 1 << 30;
 }

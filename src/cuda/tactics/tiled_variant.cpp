@@ -43,7 +43,7 @@ struct ScalarTile {
   int slice, stages;
 };
 constexpr ScalarTile kScalarTiles[] = {
-    {{128, 128, 8}, 64, 3}, {{128, 64, 8}, 64, 3},  {{64, 64, 8}, 64, 3},
+    {{128, 128, 8}, 64, 3}, {{128, 64, 8}, 64, 3}, {{64, 64, 8}, 64, 3},
     {{128, 16, 4}, 64, 3},  {{32, 32, 4}, 128, 4}, {{8, 16, 4}, 128, 8},
 };
 
@@ -55,13 +55,13 @@ constexpr int kMostRuns = 20;  // That a thread fetches of an operand, for a sta
 // How many quantized weights a thread loads at a time. They must lie in one group.
 int decoded_run(const Step& step) {
   const Operand &x = step.operand(Role::x), &w = step.operand(Role::w);
-  const bool is_aligned = suits_decoding(step) && x.shape[2] % 32 == 0 &&
-                          run_length(step, Role::w) == kAlignment;
+  const bool is_aligned =
+      suits_decoding(step) && x.shape[2] % 32 == 0 && run_length(step, Role::w) == kAlignment;
   return is_aligned ? kAlignment * weights_per_element(x.dtype, w.dtype)
                     : kAlignment / byte_size(x.dtype);
 }
 
-// Roughly, for a thread of the main loop.
+// Roughly, for a thread.
 int registers(const TiledProblem& p, const TiledVariant& v) {
   constexpr int kOthers = 28;
   auto held = [&](int run) { return p.copies_async(run) ? 0 : ceil_div(run * p.element_bytes, 4); };
@@ -70,8 +70,8 @@ int registers(const TiledProblem& p, const TiledVariant& v) {
   const int fetching = v.uses_tma ? 0 : static_cast<int>(for_x + for_w);
   const int left = v.swap ? v.warp_columns() : v.warp_rows();
   const int right = v.swap ? v.warp_rows() : v.warp_columns();
-  const int fragments = v.form == TiledForm::split_floats ? (5 * left + 2 * right) / 4 + 24
-                                                          : (2 * left + right) / 4;
+  const int fragments =
+      v.form == TiledForm::split_floats ? (5 * left + 2 * right) / 4 + 24 : (2 * left + right) / 4;
   const int offsets = v.taps > 1 ? v.taps * ceil_div(v.warp_rows(), 16) : 0;
   // A thread of few sums loads the epilogue's operands first.
   const int ending = v.sums_of_thread() <= 32 ? 24 : 0;
@@ -110,8 +110,10 @@ class Enumerator {
       for (int slice : {64, 128, 256, 512}) {
         v.slice = slice;
         const int turns = slice / v.turn_bytes();
-        const bool is_too_deep = slice > 64 && turns > 1 && slice / 2 * taps >= p_.depth * p_.element_bytes;
-        if (turns == 0 || turns > (p_.decodes ? 8 : 4) || is_too_deep || !can_fetch(p_, v)) continue;
+        const bool is_too_deep =
+            slice > 64 && turns > 1 && slice / 2 * taps >= p_.depth * p_.element_bytes;
+        if (turns == 0 || turns > (p_.decodes ? 8 : 4) || is_too_deep || !can_fetch(p_, v))
+          continue;
         for (bool uses_tma : {false, true}) {
           v.uses_tma = uses_tma;
           if (registers(p_, v) <= kMostRegisters) add_splits(v);
@@ -123,7 +125,7 @@ class Enumerator {
   std::vector<TiledVariant> all() && { return std::move(all_); }
 
  private:
-  // The second kernel's epilogue knows nothing of gaps.
+  // Blocks split the depth only to fill the GPU. The second kernel knows nothing of gaps.
   void add_splits(TiledVariant v) {
     add_stages(v);
     if (Contraction(p_.step).batches != 1 || is_grouped(p_.step) || p_.step.gaps) return;
@@ -182,14 +184,16 @@ TiledProblem::TiledProblem(const Task& task, const Sizes& sizes)
   taps = taps_along_line(step);
   for (bool shares : {false, true})
     padded_axes[shares] = static_cast<int>(cuda::padded_axes(step, shares).size());
-  has_early_weights = gpu.has_dependent_launch() && !is_grouped(step) && task.is_constant(w.slot) &&
-                      (!step.has_groups() || task.is_constant(step.operand(Role::group_scales).slot));
+  has_early_weights =
+      gpu.has_dependent_launch() && !is_grouped(step) && task.is_constant(w.slot) &&
+      (!step.has_groups() || task.is_constant(step.operand(Role::group_scales).slot));
 
   suits_tma = can_map_operands(task, sizes);
 
   x_bytes = static_cast<double>(sizes(numel(x.shape)) * element_bytes);
   w_bytes = static_cast<double>(sizes(weights_read(step)) * byte_size(w.dtype));
-  weight_size = static_cast<double>(byte_size(w.dtype)) / element_bytes / weights_per_element(x.dtype, w.dtype);
+  weight_size = static_cast<double>(byte_size(w.dtype)) / element_bytes /
+                weights_per_element(x.dtype, w.dtype);
   epilogue_loads = 0;
   result_bytes = epilogue_instructions = 0;
   const double results = static_cast<double>(batches * rows * columns) * 8 / piece;
@@ -206,7 +210,8 @@ TiledProblem::TiledProblem(const Task& task, const Sizes& sizes)
 
 smem::TiledStages TiledVariant::layout(const TiledProblem& p) const {
   const int halo = taps > 1 ? (taps - 1) * static_cast<int>(p.step.window.dilation.back()) : 0;
-  return {rows, columns, slice, stages, taps, halo, is_direct(p) ? 0 : warps_k, p.sum_bytes, uses_tma};
+  return {rows,        columns, slice, stages, taps, halo, is_direct(p) ? 0 : warps_k,
+          p.sum_bytes, uses_tma};
 }
 
 int TiledVariant::x_runs(const TiledProblem& p) const {

@@ -39,15 +39,15 @@ struct TiledProblem {
   Sizes sizes;
   int64_t batches, rows, columns, depth;
   int element_bytes, sum_bytes;
-  int x_run, w_run;  // Elements that a thread fetches at a time.
-  int piece;         // Columns that the epilogue takes at a time.
-  int taps;          // That can share their pixels.
+  int x_run, w_run;    // Elements that a thread fetches at a time.
+  int piece;           // Columns that the epilogue takes at a time.
+  int taps;            // That can share their pixels.
   int padded_axes[2];  // Without and with that.
   bool has_fixed_depth, decodes, has_early_weights, suits_tma;
-  bool has_short_epilogue;  // Few instructions, for whole vectors.
-  int epilogue_loads;       // Of what is not constant, such as a residual.
+  bool has_short_epilogue;                // Few instructions, for whole vectors.
+  int epilogue_loads;                     // Of what is not constant, such as a residual.
   double x_bytes, w_bytes, result_bytes;  // In memory. The last are all that the epilogue moves.
-  double weight_size;  // Of a weight in memory, over that of an operand.
+  double weight_size;                     // Of a weight in memory, over that of an operand.
   double epilogue_instructions;           // For each result.
 };
 
@@ -61,7 +61,8 @@ struct TiledVariant : TiledShape {
 
   int turn_bytes() const { return (form == TiledForm::split_floats ? 64 : 32) * warps_k; }
   bool is_direct(const TiledProblem& p) const {
-    return form != TiledForm::scalar && !swap && warps_k == 1 && warp_columns() % (4 * p.piece) == 0;
+    return form != TiledForm::scalar && !swap && warps_k == 1 &&
+           warp_columns() % (4 * p.piece) == 0;
   }
   // Whether the epilogue is unrolled. A thread then loads the operands of all its pieces at once.
   bool unrolls_epilogue(const TiledProblem& p) const {
