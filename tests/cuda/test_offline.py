@@ -175,9 +175,9 @@ def test_a_recurrence_keeps_its_weights_in_registers(arch, tactic, problem):
         ("sm_80", "128x256 mma 2x4x1 3x128B persistent", "matmul"),
         ("sm_80", "256x64 mma 4x1x1 taps", "conv"),
         ("sm_89", "32x32 mma 2x2x1 taps", "conv"),
-        ("sm_89", "float32 128x64", "float32"),
+        ("sm_89", "float32 64x64", "float32"),
         ("sm_89", "decoding 128x128", "int4"),
-        ("sm_120", "128x128 mma 2x2x1 tma", "matmul"),
+        ("sm_90", "128x128 mma 2x2x1 tma", "matmul"),
     ],
 )
 def test_tiled_keeps_its_sums_in_registers(arch, tactic, problem):

@@ -73,6 +73,7 @@ class TiledTactic : public Tactic {
               std::shared_ptr<const LoopKernel> joining)
       : p_(std::move(problem)), v_(v), joining_(std::move(joining)) {
     family = "tiled";
+    suits_few_rows = !p_->gpu.has_wgmma;
     code = code_of(*p_, v);
     name = fmt::format("{}; release {}", code, static_cast<int>(v.release));
     likeness = fmt::format("tiled {}x{} {}", v.rows, v.columns, v.warps_k);

@@ -36,7 +36,7 @@ constexpr TiledShape kSwappedShapes[] = {
 // clang-format on
 // The parts of floats take three times the registers of plain operands.
 constexpr TiledShape kSplitFloatShapes[] = {
-    {128, 64, 2, 2}, {128, 64, 4, 1}, {64, 64, 2, 2}, {32, 32, 1, 1, 4}, {128, 16, 4, 1}};
+    {128, 64, 4, 2}, {64, 64, 2, 2}, {32, 32, 1, 1, 4}, {128, 16, 4, 1}};
 
 struct ScalarTile {
   TiledShape shape;
