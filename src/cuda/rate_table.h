@@ -34,6 +34,7 @@ KILN_RATE(dots_bandwidth, 2.5e6, "bytes/us")
 // tactics/tiled_cost.cpp. These are a fit to 500 times of matmuls and convolutions on an H200.
 KILN_RATE(tiled_launch, 1.23, "us")
 KILN_RATE(tiled_overlapped_launch, 0.4, "us")       // With dependent launch.
+KILN_RATE(tiled_least, 1.6, "us")                   // That even the smallest problem takes.
 KILN_RATE(tiled_tensor_cores, 2690, "bytes/cycle")  // Products, times the size of an operand.
 KILN_RATE(tiled_scalar, 80, "products/cycle")
 KILN_RATE(tiled_rounding, 2.85, "instructions")    // To TF32, for each float of a warp's fragments.
@@ -41,12 +42,12 @@ KILN_RATE(tiled_splitting, 7, "instructions")      // The same for splitting it 
 KILN_RATE(tiled_decoding, 12.9, "instructions")    // For each quantized weight of a stage.
 KILN_RATE(tiled_shared_reads, 175, "bytes/cycle")  // As far as the products do not hide them.
 KILN_RATE(tiled_fetch, 0.87, "lines/cycle")        // Of 128 bytes, or parts of them.
-KILN_RATE(tiled_fetch_runs, 8, "runs/cycle")  // The limit for operands with short aligned runs.
+KILN_RATE(tiled_fetch_runs, 4, "runs/cycle")  // The limit for operands with short aligned runs.
 KILN_RATE(tiled_latency, 743, "cycles")       // Of a stage's fetch.
 KILN_RATE(tiled_stage, 60, "cycles")          // That a block of four warps loses at each barrier.
 KILN_RATE(tiled_turn, 2.5, "cycles")          // More for each turn,
 KILN_RATE(tiled_copy, 1.4, "cycles")          // for each of a thread's copies,
-KILN_RATE(tiled_boxes, 62, "cycles")          // or for those of TMA.
+KILN_RATE(tiled_boxes, 90, "cycles")          // or for those of TMA.
 KILN_RATE(tiled_block, 640, "cycles")         // To start one.
 KILN_RATE(tiled_queue, 0.21, "share")         // Of the time to fill all stages, before any product.
 KILN_RATE(tiled_result, 3.3, "instructions")  // Beside those of the epilogue's own code.

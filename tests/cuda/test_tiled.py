@@ -161,3 +161,17 @@ def test_a_block_takes_several_tiles(depth, arch):
     case = matmul("f16", 1, rows, 72, depth, 1, "residual")
     tma = " tma" * (arch == "sm_90" and depth > 64)
     case.check(family=tactic_like(case, arch, rf"64x64 mma 2x2x1{tma} \S+ persistent"), arch=arch)
+
+
+@pytest.mark.skipif(EMULATED or not IS_HOPPER, reason="it takes a real GPU with TMA")
+@pytest.mark.parametrize("tile", ["128x64 mma 4x1x1", "64x128 mma 2x2x1"])
+def test_tma_does_not_overwrite_fragments_that_are_being_loaded(tile):
+    """The epilogues of the other blocks on a multiprocessor hold those loads up."""
+    case = matmul("f16", 1, 12544, 1024, 256, 1, "residual")
+    tactic = tactic_like(case, "sm_90", f"{tile} tma 3x128B persistent")
+    engine = case.engine(tactics=[tactic], arch="sm_90")
+    x, residual = (each.cuda() for each in case.arguments({}))
+    w, bias = (each.cuda().float() for each in case.weights)
+    expected = ((x.float() @ w.mT + bias).abs() + residual).half()
+    for _ in range(50):
+        assert torch.equal(engine(x, residual)[0], expected)

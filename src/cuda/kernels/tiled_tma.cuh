@@ -36,6 +36,9 @@ class Feed {
 
   void next_stage() {
     if (slice_.has_slice()) {
+      // The last fragments may still be on their way, and the barrier alone orders those loads
+      // only before the accesses of threads, not before TMA's.
+      fence_for_copies();
       __syncthreads();
       load_weights(ring_.stage), load_x(ring_.stage);
       next_slice();

@@ -29,7 +29,8 @@ class Model {
     const double activations = p_.x_bytes + p_.result_bytes;
     const double speedup = activations < r_.wgmma_l2_room ? r_.tiled_l2_speedup : 1;
     const double memory = (p_.w_bytes + activations / speedup) / r_.tiled_bandwidth;
-    return launch + soft_max({cycles() / r_.clock, memory}) + joining_time();
+    const double time = launch + soft_max({cycles() / r_.clock, memory});
+    return soft_max({time, r_.tiled_least}) + joining_time();
   }
 
  private:
@@ -75,7 +76,9 @@ class Model {
     const auto x_rows = static_cast<double>(std::min<int64_t>(v_.rows, p_.rows));
     const auto w_rows = static_cast<double>(std::min<int64_t>(v_.columns, p_.columns)) * v_.taps;
     const double lines = (x_rows + w_rows * p_.weight_size) * std::max(v_.slice / kLineBytes, 1.0);
-    return std::max(lines / r_.tiled_fetch, copies() * v_.threads() / r_.tiled_fetch_runs);
+    const bool is_aligned = std::min(p_.x_run, p_.w_run) * p_.element_bytes >= kAlignment;
+    const double runs = is_aligned ? 0 : copies() * v_.threads();
+    return std::max(lines / r_.tiled_fetch, runs / r_.tiled_fetch_runs);
   }
 
   double stall_cycles() const {
