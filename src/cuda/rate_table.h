@@ -58,8 +58,8 @@ KILN_RATE(tiled_result_latency, 1.66, "cycles")      // For each instruction of 
 KILN_RATE(tiled_stores, 11, "bytes/cycle")           // With the epilogue's loads.
 KILN_RATE(tiled_exposed_epilogue, 0.57, "share")     // While another block multiplies.
 KILN_RATE(tiled_join_launch, 1.47, "us")             // Of the kernel that adds partial sums.
-KILN_RATE(tiled_join_bandwidth, 5.6e6, "bytes/us")
-KILN_RATE(tiled_bandwidth, 3.98e6, "bytes/us")
+KILN_RATE(tiled_join_bandwidth, 3.9e6, "bytes/us")
+KILN_RATE(tiled_bandwidth, 2.77e6, "bytes/us")
 KILN_RATE(tiled_l2_speedup, 1.53, "factor")   // For activations that fit in wgmma_l2_room.
 KILN_RATE(tiled_beside_wgmma, 1.5, "factor")  // So that it takes no turn of wgmma's in a search.
 
@@ -77,7 +77,7 @@ KILN_RATE(depthwise_product, 10.3, "instructions")        // An mma and its shar
 KILN_RATE(depthwise_turn, 33, "instructions")
 KILN_RATE(depthwise_setup, 2.1, "factor")  // For a thread's start, which waits for its weights.
 KILN_RATE(depthwise_projection, 68, "instructions")  // For each four results of a strip.
-KILN_RATE(depthwise_bandwidth, 3.5e6, "bytes/us")
+KILN_RATE(depthwise_bandwidth, 2.44e6, "bytes/us")
 
 // tactics/thin.cpp
 KILN_RATE(thin_launch, 1.7, "us")
