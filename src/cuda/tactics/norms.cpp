@@ -10,7 +10,8 @@ Tiling Carrier::tiling_at(const Task& task, const Sizes& sizes) const {
 
 std::vector<Carrier> carriers_for(const Task& task, const Sizes& sizes) {
   std::vector<Carrier> carriers;
-  for (const auto& tactic : best_tactics(propose_tactics(task, sizes), kAllKernels, task.architecture)) {
+  for (const auto& tactic :
+       best_tactics(propose_tactics(task, sizes), kAllKernels, task.architecture)) {
     const auto* able = dynamic_cast<const TakesSideJobs*>(tactic.get());
     if (const std::optional<Tiling> tiling = able ? able->tiling(task, sizes) : std::nullopt)
       carriers.push_back({tactic, *tiling});

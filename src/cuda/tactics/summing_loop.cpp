@@ -144,7 +144,8 @@ Tactics summing_loop_tactics(const Task& task, const Sizes& sizes) {
     const auto bytes = static_cast<double>(4 * sizes(numel(split->sums.shape)));
     const std::vector<Carrier> own = carriers_for(task_of(split->matmul, task), sizes);
     if (own.empty()) continue;
-    for (const auto& matmul : best_tactics(mapped(own, std::mem_fn(&Carrier::tactic)), kKernels, task.architecture)) {
+    for (const auto& matmul :
+         best_tactics(mapped(own, std::mem_fn(&Carrier::tactic)), kKernels, task.architecture)) {
       const auto tactic = std::make_shared<SummingTactic>(split, matmul, sizes);
       tactic->estimate = matmul->estimate + r.loops_launch + bytes / r.loops_bandwidth;
       tactics.push_back(tactic);

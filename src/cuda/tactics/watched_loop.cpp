@@ -94,7 +94,8 @@ std::vector<Carrier> watched_loops(const Task& task, const ImageNorm& norm, cons
   const Loop& original = task.step.loops[0];
   const Instruction& store = original.code[norm.store];
   const Expr offset = store.expr - original.outer[0].variable;
-  const double estimate = best_tactics(propose_tactics(task, sizes), 1)[0]->estimate;
+  const double estimate =
+      best_tactics(propose_tactics(task, sizes), 1, task.architecture)[0]->estimate;
   // A thread stores before it loads again, so each turn needs many loads. A form with fewer may be
   // slower than the plain loop, and is left for the tuner to find.
   constexpr double kDoubt = 1.6;
