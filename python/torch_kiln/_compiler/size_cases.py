@@ -271,8 +271,10 @@ class _Fixing:
     def note(self, program: _core.Graph) -> None:
         ports = _core.Signature(program).inputs
         for k, (port, bounds) in enumerate(zip(ports, self._declared.bounds, strict=False)):
-            for axis, (least, most) in enumerate(zip(port.min, port.max, strict=True)):
-                if least == most > 1 and bounds[axis][2] - bounds[axis][0] >= MOST_PROGRAMS:
+            # A complex port has one more axis, and an int has none.
+            axes = zip(port.min, port.max, bounds, strict=False)
+            for axis, (least, most, (low, _, high)) in enumerate(axes):
+                if least == most > 1 and high - low >= MOST_PROGRAMS:
                     self._counts[k, axis] = self._counts.get((k, axis), 0) + 1
 
     def is_endless(self) -> bool:
