@@ -1,7 +1,7 @@
 """The compiled extension. Its source is in src/bindings."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, type_check_only
+from typing import Any, overload, type_check_only
 
 import torch
 
@@ -272,6 +272,9 @@ def describe_gpu(device: int, library_dirs: Sequence[str]) -> dict[str, Any]: ..
 def driver_version(library_dirs: Sequence[str]) -> int: ...
 
 class Estimator:
+    @overload
+    def __init__(self, graph: Graph, arch: str, library_dirs: Sequence[str]) -> None: ...
+    @overload
     def __init__(
         self, graph: Graph, arch: str, multiprocessors: int, bandwidth: int | None = None
     ) -> None: ...

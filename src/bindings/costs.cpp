@@ -37,6 +37,13 @@ void make_estimator(cuda::Estimator* self, const Graph& graph, const std::string
       cuda::Estimator(optimize_and_plan(graph, cuda::pass_options(architecture), {}), architecture);
 }
 
+void make_estimator_at_hand(cuda::Estimator* self, const Graph& graph, const std::string& arch,
+                            const std::vector<std::string>& library_dirs) {
+  cuda::driver(library_dirs);
+  const cuda::Architecture gpu = cuda::Device::get(0).hardware().standing_in_for(arch);
+  new (self) cuda::Estimator(optimize_and_plan(graph, cuda::pass_options(gpu), {}), gpu);
+}
+
 nb::dict as_dict(const cuda::Architecture& gpu) {
   nb::dict figures;
   figures["arch"] = gpu.name();
@@ -72,6 +79,8 @@ void bind_costs(nb::module_& m) {
   nb::class_<cuda::Estimator>(m, "Estimator")
       .def("__init__", &make_estimator, "graph"_a, "arch"_a, "multiprocessors"_a,
            "bandwidth"_a = nb::none())
+      .def("__init__", &make_estimator_at_hand, "graph"_a, "arch"_a, "library_dirs"_a,
+           "For the first GPU, standing in for `arch`.")
       .def("steps", &cuda::Estimator::steps)
       .def(
           "estimates",

@@ -14,7 +14,7 @@ namespace {
 constexpr double kCoolShare = 0.247;
 // A reading of a coarse clock errs by up to a tick. The mean of three turns of this many errs by
 // less than a tenth of one.
-constexpr int kCoarseReadings = 16;
+constexpr int kCoarseReadings = 48;
 
 // In FLOP a microsecond.
 double cool_rate(const Card& gpu) {

@@ -53,6 +53,8 @@ const Composite* as_composite(const std::shared_ptr<const Tactic>& tactic) {
 
 }  // namespace
 
+bool any_is_composite(const Tactics& tactics) { return std::ranges::any_of(tactics, as_composite); }
+
 Tactics like_the_choices(Tactics all, const std::function<const Tactic*(int part)>& choice_of) {
   const Composite* best = nullptr;
   int most = 0;

@@ -10,6 +10,7 @@ struct Composite : Tactic {
   Tactics reused;  // For its first parts.
 };
 
+bool any_is_composite(const Tactics& tactics);
 // Of the composite tactics, keeps the one that is most like what was chosen for the single steps.
 // So a run costs the tuner few more kernels, and starts from the fastest. `all` is best first.
 Tactics like_the_choices(Tactics all, const std::function<const Tactic*(int part)>& choice_of);

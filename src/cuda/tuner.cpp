@@ -45,15 +45,20 @@ std::string key_of(const Tuner& t, const Kind& kind, const Sizes& sizes) {
                      t.toolkit.preferred, sizes(kind.symbols), kind.task.key());
 }
 
-// The tactics that a search at the tuner's level times.
+// The tactics that a search at the tuner's level times. A run that builds on the choices for its
+// steps has none until those are made.
 Tactics contenders(const Tuner& t, const Kind& kind, const Sizes& sizes) {
   if (kind.task.step.parts.empty())
     return t.catalog.shortlist(kind, sizes, kKernelsByLevel[t.level]);
   // Estimates compare badly how much of a run to fuse. So the best kernel for each number of steps
   // is timed, and `apart` always.
-  const Tactics all = like_the_choices(
-      t.catalog.shortlist(kind, sizes, Catalog::kAll),
-      [&](int part) { return t.catalog.select(kind.steps[0] + part, sizes).tactic.get(); });
+  Tactics all = t.catalog.shortlist(kind, sizes, Catalog::kAll);
+  for (int part = 0; part < kind.task.step.parts.size(); part++)
+    if (any_is_composite(all) && !has_choice(t.catalog.kind_of(kind.steps[0] + part), sizes))
+      return {};
+  all = like_the_choices(std::move(all), [&](int part) {
+    return t.catalog.select(kind.steps[0] + part, sizes).tactic.get();
+  });
   const double limit = kHopelessForRuns * all[0]->estimate;
   std::set<std::string> kernels;
   std::set<int> lengths;
@@ -337,7 +342,9 @@ void Tuner::tune(const Sizes& sizes, bool is_typical, const Addresses& constants
   for (int i : bench.steps())
     if (Kind* kind = &catalog.kind_of(i); !has_choice(*kind, sizes) && !contains(open, kind))
       open.push_back(kind);
-  const std::vector<Tactics> lists = contenders(*this, open, sizes);
+  // The kernels of runs are compiled with those of single steps, as far as they are known.
+  const std::vector<Kind*> together = joined(open, open_runs(catalog, bench, sizes));
+  const std::vector<Tactics> lists = contenders(*this, together, sizes);
   double total = 0;
   for (size_t k = 0; k < open.size(); k++)
     total += lists[k][0]->estimate * static_cast<double>(open[k]->steps.size());
@@ -345,7 +352,11 @@ void Tuner::tune(const Sizes& sizes, bool is_typical, const Addresses& constants
   const double longest = toolkit.architecture.is_measured() ? kLongestRun : kLongestUnmeasuredRun;
   const bool can_time = total < longest && bench.fits_in_memory();
   std::vector<Contest> contests;
-  if (can_time && total > kNegligible) contests = open_contests(*this, open, lists, sizes);
+  if (can_time && total > kNegligible) contests = open_contests(*this, together, lists, sizes);
+  auto is_of_run = [](const Contest& c) { return !c.kind->task.step.parts.empty(); };
+  const auto first_of_runs = std::ranges::find_if(contests, is_of_run);
+  std::vector<Contest> of_runs(first_of_runs, contests.end());
+  contests.erase(first_of_runs, contests.end());
   if (has_rivals(contests)) {
     bench.allocate(constants);
     Search search(*this, bench, sizes, contests);
@@ -366,14 +377,18 @@ void Tuner::tune(const Sizes& sizes, bool is_typical, const Addresses& constants
   }
   close_contests(*this, contests, sizes);
 
-  if (const std::vector<Kind*> runs = open_runs(catalog, bench, sizes); can_time && !runs.empty()) {
-    const bool is_allocated = has_rivals(contests);
-    contests = open_contests(*this, runs, contenders(*this, runs, sizes), sizes);
-    if (has_rivals(contests)) {
-      if (!is_allocated) bench.allocate(constants);
-      time_runs_of_steps(*this, bench, contests, sizes);
+  if (can_time) {
+    std::vector<Kind*> runs = open_runs(catalog, bench, sizes);
+    for (const Contest& c : of_runs) std::erase(runs, c.kind);
+    for (const Kind* run : runs)  // A step that was not timed has no choice yet.
+      for (int part = 0; part < run->task.step.parts.size(); part++)
+        catalog.choose_by_estimate({{&catalog.kind_of(run->steps[0] + part)}}, sizes);
+    of_runs = joined(of_runs, open_contests(*this, runs, contenders(*this, runs, sizes), sizes));
+    if (has_rivals(of_runs)) {
+      if (!has_rivals(contests)) bench.allocate(constants);
+      time_runs_of_steps(*this, bench, of_runs, sizes);
     }
-    close_contests(*this, contests, sizes);
+    close_contests(*this, of_runs, sizes);
   }
   std::vector<Kind*> all;
   for (Kind& kind : catalog.kinds()) all.push_back(&kind);

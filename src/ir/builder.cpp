@@ -195,9 +195,12 @@ void Builder::require_le(Expr a, Expr b, const std::string& reason) {
   if (provably_le(a, b)) return;
   Expr margin = b - a;
   if (margin.constant()) fail<InputError>("{}: {} exceeds {}", reason, a, b);
-  for (const Requirement& known : graph_.requirements)
-    if (known.margin == margin) return;
-  graph_.requirements.push_back({margin, reason});
+  const Requirement added{margin, reason};
+  const auto known = std::ranges::find(graph_.requirements, margin, &Requirement::margin);
+  if (known == graph_.requirements.end())
+    graph_.requirements.push_back(added);
+  else if (added.is_assumption() && !known->is_assumption())
+    *known = added;  // The model may take another branch where its op would fail.
 }
 
 void Builder::require_equal(Expr a, Expr b, const std::string& reason) {

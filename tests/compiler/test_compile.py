@@ -147,15 +147,14 @@ def test_a_branch_on_size_one(x, device, warnings):
         alone(x[:1])
 
 
-def test_a_slice_whose_length_the_model_reads_is_refused_where_it_is_shorter(device):
+def test_a_slice_whose_length_the_model_reads_may_be_shorter(device):
     spec, row = Input(**ROWS), torch.randn(1, 8, device=device)
     reading, plain = (
         torch_kiln.compile(Function(each), inputs=[spec], device=device)
         for each in (lambda x: x[:2].sum(0) / x[:2].shape[0], lambda x: x[:2].mean(0))
     )
     assert_same(plain(row), row[0])
-    with pytest.raises(InputError, match=r"2\.\.16"):
-        reading(row)
+    assert_same(reading(row), row[0])
 
 
 def test_each_profile_is_served_and_tuned_for(device, tmp_path):

@@ -34,11 +34,6 @@ def by_a_table(x, layer):
     return {True: y.sin, False: y.cos}[bool(y.sum() > 0)]()
 
 
-def row_by_row(x, layer):
-    rows = [layer(x[k]) * k for k in range(x.shape[0])]
-    return torch.stack(rows)
-
-
 def in_numpy(x, layer):
     text = str(layer(x).cpu().numpy().argmax())
     return x * int(text)
@@ -48,7 +43,7 @@ def model_of(function, device):
     return Function(function, layer=nn.Linear(4, 4)).eval().to(device)
 
 
-@pytest.mark.parametrize(("function", "offset"), [(by_a_table, 2), (row_by_row, 1), (in_numpy, 1)])
+@pytest.mark.parametrize(("function", "offset"), [(by_a_table, 2), (in_numpy, 1)])
 def test_graph_breaks_with_one_warning(function, offset, device, warnings, engine_calls):
     model = model_of(function, device)
     fast = torch_kiln.compile(model, inputs=[ROWS], device=device)

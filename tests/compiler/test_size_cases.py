@@ -136,6 +136,7 @@ def by_orientation(_, x):
     [
         (by_orientation, (1, 1), (6, 4), (7, 9)),
         (lambda _, x: x * len(x) if x.shape[0] == x.shape[1] else x, (2, 2), (4, 4), (6, 6)),
+        (lambda _, x: x if x.shape[1] % 4 else x.view(2, -1, 4).sum(2), (2, 2), (2, 8), (2, 13)),
         (lambda _, x: x.squeeze(), (1, 1), (3, 4), (3, 4)),
         (lambda _, x: x * 2 if x.shape[0] == 1 else x * 3, (1, 2), (1, 2), (5, 2)),
         (lambda _, x: x[:, :3].sum(1) * x[:, :3].shape[1], (2, 1), (2, 5), (2, 6)),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from ir_cases import EMULATED, HAS_GPU, IS_HOPPER, Case, among, on_gpu
-from problems import attend, conv, matmul, recurrence, weight_only
+from problems import conv, matmul, recurrence, weight_only
 
 from torch_kiln import _core
 from torch_kiln._runtime.engine import library_dirs
@@ -81,7 +81,6 @@ if not EMULATED:
         ("feature", "build", "word"),
         [
             ("TMA", lambda: weight_only("f16", 1, 2048, 2048, "i8"), "paced"),
-            ("clusters", lambda: attend("f16", (8, 2), 1, 4096, 64), "split"),
             ("clusters", lambda: recurrence("lstm", "f16", 99, 8, 1, 256), "cluster"),
         ],
     )

@@ -222,8 +222,8 @@ def test_forms_of_a_large_loop(form):
 @pytest.mark.parametrize("reduces", [False, True])
 def test_heads_share_the_loads_of_a_table(reduces):
     g = Case()
-    shape = [8, 4099, 64]
-    x = g.permute(g.input("f16", [4099, 8, 64]), [1, 0, 2])
+    shape = [8, 6007, 64]
+    x = g.permute(g.input("f16", [6007, 8, 64]), [1, 0, 2])
     if reduces:
         x = g.map("sub", x, g.spread(g.reduce("max", x, [2]), shape))
     g.output(g.cast(g.map("mul", x, g.view(g.input("f32", shape[1:]), shape, "i1, i2")), "f16"))

@@ -1,6 +1,5 @@
 """Each form of the `tiled` kernel, on problems that end within a tile and within a slice."""
 
-import os
 import re
 
 import pytest
@@ -18,6 +17,7 @@ from problems import (
 )
 
 from torch_kiln import _core
+from torch_kiln._runtime.engine import library_dirs
 
 __test__ = HAS_GPU
 pytestmark = on_gpu
@@ -127,13 +127,8 @@ if IS_HOPPER:  # Without wgmma, it stands for the later GPUs that have TMA.
 
 
 def tactic_like(case, arch, pattern):
-    """Which tactics there are depends on the number of multiprocessors."""
-    processors = (
-        int(os.environ["KILN_EMULATOR_PROCESSORS"])
-        if EMULATED
-        else torch.cuda.get_device_properties().multi_processor_count
-    )
-    estimator = _core.Estimator(case.graph(), arch, processors)
+    """Which tactics there are depends on the card's figures."""
+    estimator = _core.Estimator(case.graph(), arch, library_dirs())
     names = [name for step in range(estimator.steps()) for name in estimator.estimates(step, {})]
     return min(name for name in names if name.startswith("tiled") and re.search(pattern, name))
 

@@ -170,7 +170,7 @@ def test_a_large_mask_does_not_keep_attention_wide(device):
     [
         ([], "empty"),
         (torch.ones(4, 16), "iterable of batches"),
-        ([torch.ones(4, 16), torch.ones(4, 15)], r"batch 1: .*\(4, 15\), not \(4, 16\)"),
+        ([torch.ones(4, 16), torch.ones(4, 15)], r"batch 1: .*\(4, 15\), not \(any, 16\)"),
         ([{"input": torch.ones(4, 16) * torch.nan}], "batch 0: input 'input' holds NaN"),
         ([torch.ones(4, 16).double()], "batch 0: .*float64"),
         ([[]], "batch 0: the call has 0 positional"),

@@ -70,8 +70,14 @@ struct OwnPiece {
 };
 
 // The kernel takes few registers, so that the next ones can start beside it. It needs more if its
-// loop has a single step, which is unrolled, or if its epilogue holds many operands.
-constexpr int kResident = (THREADS > 256 ? 2 : 4 - (kSteps == 1)) - (sizeof(Piece) > 32);
+// loop has a single step, which is unrolled, if it works out its weights' addresses itself, or if
+// its epilogue holds many operands.
+#ifdef BY_TMA
+constexpr bool kHasLongStep = kSteps == 1;
+#else
+constexpr bool kHasLongStep = true;
+#endif
+constexpr int kResident = (THREADS > 256 ? 2 : 4 - kHasLongStep) - (sizeof(Piece) > 32);
 
 KERNEL(kResident) {
   a.control.release_if(kAtEntry);

@@ -72,7 +72,8 @@ int registers(const TiledProblem& p, const TiledVariant& v) {
   const int right = v.swap ? v.warp_rows() : v.warp_columns();
   const int fragments =
       v.form == TiledForm::split_floats ? (5 * left + 2 * right) / 4 + 24 : (2 * left + right) / 4;
-  const int offsets = v.taps > 1 ? v.taps * ceil_div(v.warp_rows(), 16) : 0;
+  const int staging = p.gpu.has_async_copy() ? 0 : 8;  // The addresses of what it holds for x.
+  const int offsets = v.taps > 1 ? v.taps * ceil_div(v.warp_rows(), 16) + staging : 0;
   // A thread of few sums loads the epilogue's operands first.
   const int ending = v.sums_of_thread() <= 32 ? 24 : 0;
   const int in_loop = v.sums_of_thread() + fragments + fetching + offsets + ending + kOthers;
