@@ -50,7 +50,7 @@ class Group {
   }
 
   Choices search() const {
-    const auto share = static_cast<size_t>(std::pow(kPoints, 1.0 / std::ssize(symbols_)) + 0.5);
+    const auto share = std::lround(std::pow(kPoints, 1.0 / static_cast<double>(symbols_.size())));
     const auto candidates = mapped(symbols_, [&](Expr s) { return candidates_of(s, share); });
     Choices choices;
     std::vector<size_t> at(symbols_.size());

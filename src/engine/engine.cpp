@@ -32,8 +32,8 @@ std::unique_ptr<Backend> make_backend(const BuildOptions& options) {
   return options.cuda ? cuda::make_backend(*options.cuda) : host::make_backend(options.threads);
 }
 
-const Signature& signature_of(const Signature& all, size_t program) {
-  return all.programs.empty() ? all : all.programs[program];
+const Signature& signature_of(const Signature* all, size_t program) {
+  return all->programs.empty() ? *all : all->programs[program];
 }
 
 void merge(cuda::Code& code, cuda::Code more) {
@@ -67,7 +67,7 @@ cuda::Code build_code(const Graph& graph, const BuildOptions& options) {
   const Signature signature(graph);
   cuda::Code code;
   for (size_t k = 0; const Plan& plan : plans.of_programs) {
-    const auto samples = sample_sizes(signature_of(signature, k++), plan, options.profiles);
+    const auto samples = sample_sizes(signature_of(&signature, k++), plan, options.profiles);
     merge(code, cuda::code_for(plan, samples, *options.cuda));
   }
   return code;
@@ -88,7 +88,7 @@ Engine::Engine(const Graph& graph, Allocator allocator, const BuildOptions& opti
       plans_(plan_programs(graph, first_backend_->pass_options(), options)),
       allocate_(std::move(allocator)) {
   for (const Plan& plan : plans_.of_programs) {
-    const Signature& signature = signature_of(signature_, programs_.size());
+    const Signature& signature = signature_of(&signature_, programs_.size());
     auto backend = first_backend_ ? std::move(first_backend_) : make_backend(options);
     backend->compile(plan, sample_sizes(signature, plan, options.profiles));
     programs_.push_back({signature, plan, std::move(backend), stages_of(plan.run)});

@@ -119,7 +119,7 @@ class Alone(nn.Module):
         self.gain = gain
 
     def forward(self, x):
-        return x * self.gain if x.size(0) == 1 else x + x
+        return x * self.gain if x.size(0) == 1 else x * 2.0
 
 
 def test_a_scripts_branch_on_size_one_has_both_sides(x, device, warnings):

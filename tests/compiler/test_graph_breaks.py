@@ -113,23 +113,21 @@ def test_an_argument_may_be_any_object_and_the_example_is_left_as_it_was(device)
 
 
 class Gated(nn.Module):
-    def __init__(self, scripted_gain=1.0):
+    def __init__(self):
         super().__init__()
-        self.layer, self.scripted_gain = nn.Linear(4, 4), scripted_gain
+        self.layer = nn.Linear(4, 4)
 
     def forward(self, x):
-        y = self.layer(x) * (self.scripted_gain if torch.jit.is_scripting() else 1.0)
+        y = self.layer(x)
         return y.relu() if x.sum() > 0 else -y
 
 
-@pytest.mark.parametrize("is_alike_when_scripted", [True, False])
-def test_torchscript_keeps_a_branch_in_the_engine(is_alike_when_scripted, device, warnings):
-    model = Gated(1.0 if is_alike_when_scripted else 2.0).eval().to(device)
+def test_torchscript_keeps_a_branch_in_the_engine(device, warnings):
+    model = Gated().eval().to(device)
     fast = torch_kiln.compile(model, inputs=[ROWS], device=device)
     for x in torch.rand(3, 4, device=device), -torch.rand(1, 4, device=device):
         assert_same(fast(x), model(x))
-    assert (segments(fast) == ["_run_on_acc_0"]) == is_alike_when_scripted
-    assert len(warnings()) == (not is_alike_when_scripted)
+    assert segments(fast) == ["_run_on_acc_0"] and not warnings()
 
 
 def test_dynamo_is_tried_after_any_error(device, warnings):
@@ -214,3 +212,16 @@ def test_a_language_model_returns_its_cache(device, warnings):
     cache = fast(ids[:, :-1]).past_key_values
     assert type(cache) is transformers.DynamicCache and not warnings()
     assert_same(model(ids[:, -1:], past_key_values=cache).logits, model(ids).logits[:, -1:])
+
+
+class DiffersAsScript(nn.Module):
+    def forward(self, x):
+        if x.sum() > 0:
+            return x + 1
+        return x * 2 if torch.jit.is_scripting() else x * 3
+
+
+def test_a_model_that_knows_when_it_is_a_script_is_not_scripted(device):
+    x = torch.ones(2, device=device)
+    fast = torch_kiln.compile(DiffersAsScript().eval(), inputs=[x], device=device)
+    assert_same(fast(-x), -3 * x)

@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -126,6 +127,19 @@ def test_a_refit_reaches_the_weights_of_every_program(device, tmp_path):
         check(each, other, device, shapes)
 
 
+def in_threes_if_possible(_, x):
+    try:
+        return x.view(2, -1, 3).sum(2)
+    except RuntimeError:
+        return x + 1
+
+
+def test_an_error_that_the_model_catches_holds_only_for_its_size(device):
+    model = Net(in_threes_if_possible)
+    fast = build(model, device, between((2, 2), (2, 4), (2, 6)))
+    check(fast, model, device, [(2, 4), (2, 6), (2, 3)])
+
+
 def by_orientation(_, x):
     h, w = x.shape
     return x + torch.tensor(1.0) if h > w else x.t() * torch.tensor(2.0) if h < w else -x
@@ -137,6 +151,8 @@ def by_orientation(_, x):
         (by_orientation, (1, 1), (6, 4), (7, 9)),
         (lambda _, x: x * len(x) if x.shape[0] == x.shape[1] else x, (2, 2), (4, 4), (6, 6)),
         (lambda _, x: x if x.shape[1] % 4 else x.view(2, -1, 4).sum(2), (2, 2), (2, 8), (2, 13)),
+        (lambda _, x: x / x.size(1) if isinstance(x.size(1), int) else x, (2, 2), (2, 4), (2, 6)),
+        (lambda _, x: x * {"3": 2, "5": 4}.get(f"{x.size(1)}", 1), (2, 2), (2, 4), (2, 6)),
         (lambda _, x: x.squeeze(), (1, 1), (3, 4), (3, 4)),
         (lambda _, x: x * 2 if x.shape[0] == 1 else x * 3, (1, 2), (1, 2), (5, 2)),
         (lambda _, x: x[:, :3].sum(1) * x[:, :3].shape[1], (2, 1), (2, 5), (2, 6)),
@@ -159,6 +175,54 @@ def test_axes_that_are_equal_may_be_one_together(device):
     for n in 1, 2, 4:
         a, b = torch.randn(2, n, 3, device=device)
         torch.testing.assert_close(fast(a, b), model(a, b))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: x + (m.zeros if len(x) == 1 else torch.zeros_like(x)),
+        lambda m, x: x + m.zeros if len(x) == 1 else x - m.zeros,
+        lambda m, x: x + m.zeros * (2 if len(x) == 1 else 3),
+        lambda m, x: (x if len(x) == 1 else x.clamp(max=100)) + m.zeros,
+    ],
+)
+def test_a_branch_for_size_one_counts_though_the_examples_do_not_show_it(body):
+    model = Net(body, zeros=torch.zeros(4))
+    fast = build(model, "cpu", between((1, 4), (3, 4), (6, 4)))
+    torch_kiln.refit(fast, {"zeros": model.zeros.fill_(1)})
+    for x in torch.full((1, 4), 200.0), torch.full((2, 4), 200.0):
+        torch.testing.assert_close(fast(x), model(x))
+
+
+def test_sizes_that_are_equal_only_in_the_first_trace():
+    model = Net(lambda _, a, b: a + (F.pad(b, (0, len(a) - len(b))) if len(a) > len(b) else b))
+    fast = build(model, "cpu", *[between((2,), (4,), (8,))] * 2)
+    torch.testing.assert_close(fast(a := torch.randn(7), b := torch.randn(3)), model(a, b))
+
+
+def test_a_branch_that_does_not_export_is_named(warnings):
+    model = Net(lambda _, x: x * len(str(x.numpy())) if x.shape[0] > 4 else x)
+    build(model, "cpu", between((2,), (3,), (8,)))
+    assert "no single graph" in warnings()[0] and "test_size_cases.py" in warnings()[0]
+
+
+def test_a_call_is_not_taken_for_traced_while_another_thread_compiles():
+    counter = Net(lambda m, x: m.total.add_(x).clone(), total=torch.zeros(1))
+    fast, results = build(counter, "cpu", torch.ones(1)), []
+
+    def reset_and_call():
+        counter.total = torch.full((1,), 5.0)
+        results.append(fast(torch.ones(1)).item())
+
+    class Waiting(nn.Module):
+        def forward(self, x):
+            (thread := threading.Thread(target=reset_and_call)).start()
+            thread.join()
+            return x + 1
+
+    with torch.no_grad():
+        torch.export.export(Waiting(), (torch.ones(2),))
+    assert results == [6]
 
 
 def test_a_case_of_one_size_is_found_in_a_long_range():

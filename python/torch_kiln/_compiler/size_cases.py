@@ -22,9 +22,9 @@ from .. import _core
 from .._common.input import Input
 from .._common.settings import CompilationSettings
 from .._core import InputError, Unsupported
-from .._frontend.other_ways import require_other_sizes
+from .._frontend.other_ways import require_other_sizes, why_no_trace
 from .._model_state.snapshot import Snapshot
-from .._pytorch.export_internals import is_constraint_violation, is_tracers_failure
+from .._pytorch.export_internals import is_constraint_violation
 from .._pytorch.sizes import is_static
 from .._runtime.engine import open_program
 from .._runtime.module import WHOLE_ENGINE, CompiledModule
@@ -101,7 +101,7 @@ class _Declared:
         self._names = [first.capture.names[node.name] for node in first.capture.inputs]
         self._inputs = first.signature.flatten(args, kwargs)
         self.bounds = [_bounds_of(each) for each in self._inputs]
-        # Axes that the first trace found equal stay so, unless the model asked whether they are.
+        # Axes that the first trace found equal stay so, unless the model may have compared them.
         keeps_ties = not program.graph_module.meta[COMPARES_SIZES]
         symbols: dict[Any, _core.Size] = {}
         self.sizes: list[_core.Size] = []
@@ -202,8 +202,9 @@ class _Tracer:
             except Unsupported:
                 raise
             except Exception as error:
-                kind = Unsupported if is_tracers_failure(error) else _ModelRefuses
-                raise kind(str(error).strip().partition("\n")[0]) from error
+                if (reason := why_no_trace(self.model, (args, kwargs), error)) is None:
+                    raise _ModelRefuses(str(error).strip().partition("\n")[0]) from error
+                raise Unsupported(f"for them the model is no single graph, as {reason}") from None
             return prepare(program, args, kwargs, self.settings)
 
 
@@ -313,7 +314,9 @@ class _MissingSizes:
             return
         with refitting:
             if refusal_of(open_program(module.engines()[0].program).graph, sizes):
-                self._add(module, sizes)
+                # A trace changes the model for a while, and other calls may read its state.
+                with module._gate.closed():
+                    self._add(module, sizes)
             self._accepted.add(tuple(sizes))
 
     def _add(self, module: CompiledModule, sizes: list[int]) -> None:

@@ -84,7 +84,8 @@ def export_otherwise(
     if not (is_about_data or isinstance(error, UserError)):  # Otherwise Dynamo has been tried.
         with contextlib.suppress(Exception):
             return export_module(module, args, kwargs, strict=True)
-    if is_pure and not any(getattr(x, name) for x in module.modules() for name in HOOK_TABLES):
+    has_hooks = any(getattr(x, name) for x in module.modules() for name in HOOK_TABLES)
+    if is_pure and not has_hooks and not Snapshot(module).is_named("is_scripting"):
         try:
             with Snapshot(module).restoring(), quietly():
                 script: Any = jit.script(module)
@@ -94,6 +95,16 @@ def export_otherwise(
         except Exception as script_error:
             _logger.debug("The model does not export as TorchScript", exc_info=script_error)
     raise failure from None
+
+
+def why_no_trace(module: torch.nn.Module, given: Any, error: Exception) -> str | None:
+    """Why an export raised `error`, as a clause. None if the model fails in eager too."""
+    if not isinstance(error, GuardOnDataDependentSymNode):
+        try:
+            _call_eagerly(module, examples_for(module, given))
+        except Exception:
+            return None
+    return _reason(module, error)
 
 
 def examples_for(module: torch.nn.Module, given: Any, bound: int = _OPT) -> Any:

@@ -118,6 +118,10 @@ class Snapshot:
             for path, x in self.tensors.items()
         }
 
+    def is_named(self, name: str) -> bool:
+        """Whether the model's code mentions a variable or an attribute of this name."""
+        return name in self._named
+
     def restore(self) -> None:
         """Puts every object back into its place. The values in tensors stay as they are."""
         for contents in self._contents:

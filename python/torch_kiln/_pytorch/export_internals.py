@@ -11,12 +11,11 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo.exc import Unsupported as TracerUnsupported
 from torch._dynamo.exc import UserError, UserErrorType
 from torch._guards import TracingContext
 from torch.export import _trace
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, uninteresting_files
+from torch.fx.experimental.symbolic_shapes import uninteresting_files
 from torch.utils._sympy.numbers import int_oo
 
 from .._common.source_files import is_the_models, line_of
@@ -37,13 +36,6 @@ def is_constraint_violation(error: Exception) -> bool:
     if isinstance(error, UserError):
         return error.error_type is UserErrorType.CONSTRAINT_VIOLATION
     return "conflicts between user-specified ranges" in str(error)
-
-
-def is_tracers_failure(error: Exception) -> bool:
-    """Whether export failed for a limit of its own, and not because the model raised."""
-    if str(error).startswith("Observed exception"):  # How Dynamo reports the model's.
-        return False
-    return isinstance(error, UserError | TracerUnsupported | GuardOnDataDependentSymNode)
 
 
 def export(

@@ -131,9 +131,7 @@ class Questions:
     has_fixed: bool = False
 
     def compare_sizes(self) -> bool:
-        """Whether one asks if several sizes are equal."""
-        equalities = (x for each in self.conditions for x in each.atoms(sympy.Eq, sympy.Ne))
-        return any(len(each.free_symbols) > 1 for each in equalities)
+        return any(len(each.free_symbols) > 1 for each in self.conditions)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from .. import _core
 from .._pickles import stable_pickle
@@ -126,8 +126,11 @@ def announcing_writes(engine: _core.Engine, kinds: str) -> Run:
 
 
 def is_being_traced() -> bool:
-    """Whether PyTorch is recording ops, and so would miss a direct call of an engine."""
-    return is_compiling() or is_jit_tracing() or count_dispatch_modes() > 0
+    """Whether PyTorch is recording this thread's ops, and so would miss a direct call of an engine.
+
+    `is_compiling` would also be true while another thread exports.
+    """
+    return is_dynamo_compiling() or is_jit_tracing() or count_dispatch_modes() > 0
 
 
 def make_spec(

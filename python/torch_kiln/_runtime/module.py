@@ -112,11 +112,11 @@ class CompiledModule(fx.GraphModule):
         inputs = interface.moved(given) if interface.needs_moving(given) else given
         if (missing := self._missing_sizes) and not is_being_traced():
             missing.provide(self, inputs)
-        if self._follower and not is_being_traced():
-            self._follower.before_call()
         if interface.checker is not None and not is_being_traced():
             interface.checker.run(*(inputs[position] for position in interface.checked))
         with torch.no_grad(), contextlib.nullcontext() if is_being_traced() else self._gate:
+            if self._follower and not is_being_traced():
+                self._follower.before_call()
             outputs = self._flat_forward(*inputs)
             for position in interface.written:
                 if inputs[position] is not given[position]:

@@ -31,6 +31,7 @@ from .._pytorch.export_internals import (
     without_assignment_tracking,
 )
 from .._pytorch.internals import GLOBAL_HOOKS, HOOK_TABLES, memory_of, pytree
+from .._pytorch.sizes_as_ints import sizes_as_ints
 from .._pytorch.symbolic_builtins import SymbolicBuiltins
 from .._runtime.compare import cloned
 from .._runtime.derived_tensors import NUMBERS, numbers_of_layers
@@ -131,6 +132,7 @@ class CheckedTracer:
             self._draws.watching(),
             _around_call(self._model, self._begin, self._end) as self._run,
             without_assignment_tracking(),
+            sizes_as_ints(place.value for place in outer.places.values()),
         ):
             yield
 

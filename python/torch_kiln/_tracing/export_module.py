@@ -34,7 +34,7 @@ _Trace = tuple[ExportedProgram, Sequence[Any] | None]
 
 # In a program's metadata: whether other programs may serve the rest of the declared range.
 IS_ONE_CASE = "kiln_is_one_case"
-# And whether the model asked if two sizes are equal.
+# And whether the model asked a question about several sizes.
 COMPARES_SIZES = "kiln_compares_sizes"
 
 
@@ -97,6 +97,7 @@ def export_module(
                 asked,
                 [leaf._bounds()[0] if isinstance(leaf, Input) else () for leaf in leaves],
                 lambda shapes: structure.unflatten(examples_of(shapes)),
+                allows_shortcuts=case is Case.ONLY,  # There a size that differs is refused.
             )
     return program
 

@@ -1,11 +1,13 @@
 """Finds the models that behave differently where a dynamic size is 0 or 1.
 
 Tracing assumes that every dynamic size is at least 2, and decides `if len(x) == 1` without a guard.
-Many such branches are only shortcuts, so the model and its trace are compared at that size.
+Many such branches change nothing. So the model is called at that size: it must go the same way as at
+the traced size, and give what its trace gives. Equal results alone may be luck, as with zeroed state.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +18,8 @@ from torch.export import ExportedProgram
 from .._graph.argument_edits import EDITS, apply_edits
 from .._pytorch.guards import bind
 from .._pytorch.sizes import is_static
-from .._runtime.compare import are_alike, call_apart, same_draws
+from .._runtime.compare import are_alike, cloned, keeping_state, same_draws
+from .call_records import CallRecord, Recording
 from .checked_tracer import keeping_attributes
 
 # In a program's metadata: the least value, by symbol, at which it computes what the model does.
@@ -29,11 +32,13 @@ def exclude_tiny_sizes(
     asked: Sequence[Any] | None,
     least: Sequence[Sequence[int]],
     make_inputs: Callable[[list[Any]], tuple[Any, Any]],
+    allows_shortcuts: bool,
 ) -> None:
     """Notes in `program` the sizes at which it differs from `model`.
 
     `asked` are the conditions that the model decided, if they are known. `least` has the smallest
-    shape of each flat input, and `make_inputs` takes a shape for each.
+    shape of each flat input, and `make_inputs` takes a shape for each. With `allows_shortcuts` the model
+    may run other functions, on the same tensors of its own.
     """
     names = program.graph_signature.user_inputs
     nodes = program.graph.find_nodes(op="placeholder")[-len(names) :]
@@ -46,14 +51,26 @@ def exclude_tiny_sizes(
     conditions = {each for each in asked or () if each.free_symbols <= traced.keys()}
     slices = [pair for pair in _slices(program) if sympy.Tuple(*pair).free_symbols <= traced.keys()]
 
+    def inputs_at(sizes: dict[Any, int]) -> tuple[Any, Any]:
+        return make_inputs(
+            [[n if type(n) is int else int(n.node.expr.subs(sizes)) for n in s] for s in shapes]
+        )
+
+    @functools.cache
+    def typical_record() -> CallRecord | None:
+        return _run(model, model, *inputs_at(traced))[1]
+
     def differs(tiny: dict[Any, int]) -> bool:
         sizes = traced | tiny
         is_clamped = any(not 0 <= part.subs(sizes) <= whole.subs(sizes) for whole, part in slices)
         is_asked = asked is None or any(x.subs(sizes) != x.subs(traced) for x in conditions)
         if not (is_clamped or is_asked):
             return False
-        given = [[n if type(n) is int else int(n.node.expr.subs(sizes)) for n in s] for s in shapes]
-        return not _agree(_as_module(program), model, *make_inputs(given))
+        expected, record = _run(model, model, *inputs_at(sizes))
+        if record is None or not _goes_alike(record, typical_record(), allows_shortcuts):
+            return True
+        actual, is_run = _run(_as_module(program), model, *inputs_at(sizes))
+        return not (is_run and are_alike(expected, actual, model))
 
     excluded = program.graph_module.meta.setdefault(LEAST_SIZES, {})
     for symbol, tiny in [(each, n) for each, low in lowest.items() for n in range(low, 2)]:
@@ -90,13 +107,25 @@ def _as_module(program: ExportedProgram) -> torch.nn.Module:
     return module
 
 
+def _goes_alike(record: CallRecord, typical: CallRecord | None, allows_shortcuts: bool) -> bool:
+    if typical is None:
+        return allows_shortcuts  # Random inputs of the traced size may be invalid.
+    return record.tensors_read == typical.tensors_read if allows_shortcuts else record == typical
+
+
 @torch.no_grad()
-def _agree(traced: torch.nn.Module, model: torch.nn.Module, args: Any, kwargs: Any) -> bool:
+def _run(
+    module: torch.nn.Module, model: torch.nn.Module, args: Any, kwargs: Any
+) -> tuple[Any, CallRecord | None]:
+    """Calls the model or its trace, and undoes that. There is no record if the call fails."""
+    recording = Recording(model)
+
     try:
         with same_draws(), keeping_attributes(model):
-            expected = call_apart(model, args, kwargs)
-        with same_draws(), keeping_attributes(model):
-            actual = call_apart(traced, args, kwargs)
+            args, kwargs = cloned((args, kwargs))
+            with keeping_state(module):
+                with recording:
+                    result = module(*args, **kwargs)
+                return (cloned(result), args, kwargs), recording.record
     except Exception:  # Whatever the model's own way is to refuse that size.
-        return False
-    return are_alike(expected, actual, model)
+        return None, None

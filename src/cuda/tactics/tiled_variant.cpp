@@ -72,7 +72,8 @@ int registers(const TiledProblem& p, const TiledVariant& v) {
   const int right = v.swap ? v.warp_rows() : v.warp_columns();
   const int fragments =
       v.form == TiledForm::split_floats ? (5 * left + 2 * right) / 4 + 24 : (2 * left + right) / 4;
-  const int staging = p.gpu.has_async_copy() ? 0 : 8;  // The addresses of what it holds for x.
+  // Without cp.async, it also has the address and the bounds of each run that it holds.
+  const int staging = p.gpu.has_async_copy() ? 0 : 4 * static_cast<int>(v.x_runs(p));
   const int offsets = v.taps > 1 ? v.taps * ceil_div(v.warp_rows(), 16) + staging : 0;
   // A thread of few sums loads the epilogue's operands first.
   const int ending = v.sums_of_thread() <= 32 ? 24 : 0;
