@@ -66,7 +66,8 @@ Tactics contenders(const Tuner& t, const Kind& kind, const Sizes& sizes) {
     for (const auto& tactic : all) {
       if (!tactic->parts_served || tactic->estimate > limit) continue;
       const bool is_first = lengths.insert(tactic->parts_served).second;
-      if ((is_first || takes_any) && kernels.size() < kKernelsOfRunsByLevel[t.level])
+      const bool is_worth_more = takes_any && !(tactic->is_easy_to_rank && t.level < 4);
+      if ((is_first || is_worth_more) && kernels.size() < kKernelsOfRunsByLevel[t.level])
         kernels.insert(tactic->code_name());
     }
   }

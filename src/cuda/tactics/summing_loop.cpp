@@ -148,6 +148,7 @@ Tactics summing_loop_tactics(const Task& task, const Sizes& sizes) {
          best_tactics(mapped(own, std::mem_fn(&Carrier::tactic)), kKernels, task.architecture)) {
       const auto tactic = std::make_shared<SummingTactic>(split, matmul, sizes);
       tactic->estimate = matmul->estimate + r.loops_launch + bytes / r.loops_bandwidth;
+      tactic->is_easy_to_rank = true;  // They differ less than compiling them costs.
       tactics.push_back(tactic);
     }
   }
