@@ -123,7 +123,9 @@ def main() -> int:
     failed = [name for name, each in results if "failure" in each and name not in unfinished]
     slower = [name for name, each in results if each.get("kiln_us", 0) > each.get("eager_us", 0)]
     passed = sum("failure" not in each for _, each in results)
-    print(f"{passed} of {len(results)} match eager as one engine, also after a refit.")
+    print(
+        f"{passed} of {len(results)} match eager as one engine, also from a file and after a refit."
+    )
     problems = {"Failed": failed, "Out of time": unfinished, "Slower than eager": slower}
     for title, names in problems.items():
         if names:

@@ -24,8 +24,14 @@ class Case:
     dtype: torch.dtype = torch.half
     # For torch.export, where the sizes are not plain ranges.
     dynamic_shapes: Any = None
-    # A detector goes through TorchScript, and its results are sets of boxes.
+    # Whether the model takes that value of the named size.
+    takes: Callable[[str, int], bool] = lambda name, size: True
+    # A detector's results are sets of boxes.
     is_detector: bool = False
+    # Whether it is compiled from TorchScript, and not from the plain module.
+    is_scripted: bool = False
+    # Whether axis 1 of the results is sorted by scores, whose near ties come in either order.
+    is_ranked: bool = False
 
     def at(self, position: int) -> Sequence[Any]:
         """Arguments with every size at that position of its range."""
@@ -38,6 +44,14 @@ Recipes = dict[str, Callable[[bool], Case]]
 
 def batches(small: bool, typical: int = 8) -> dict[str, Range]:
     return {"batch": (1, 2, 3) if small else (1, typical, 2 * typical + 1)}
+
+
+def planes(height: Range, width: Range) -> dict[str, Range]:
+    return {"height": height, "width": width}
+
+
+def images(batch: int, height: int, width: int) -> list[Tensor]:
+    return [pictures(batch, 3, height, width)]
 
 
 def pictures(*shape: int) -> Tensor:
@@ -62,6 +76,26 @@ class Fields(nn.Module):
     def forward(self, *args: Any) -> tuple[Tensor, ...]:
         result = self.model(**dict(zip(self.takes, args, strict=True)), **self.fixed)
         return tuple(result[name] for name in self.gives)
+
+
+class JoinedBoxes(nn.Module):
+    """Joins a detector's results for a batch, since an engine has a fixed number of outputs."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Tensor) -> dict[str, Tensor]:
+        found = self.model(list(batch))
+        owners = [torch.full_like(each["labels"], k) for k, each in enumerate(found)]
+        joined = {key: torch.cat([each[key] for each in found]) for key in found[0]}
+        return joined | {"picture": torch.cat(owners)}
+
+    @staticmethod
+    def split(joined: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+        owners = joined["picture"]
+        keys = [key for key in joined if key != "picture"]
+        return [{key: joined[key][owners == k] for key in keys} for k in owners.unique()]
 
 
 def shallow(model: nn.Module, repeats: int = 1) -> nn.Module:

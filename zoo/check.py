@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,8 +17,10 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 import torch_kiln
 from torch_kiln._pytorch import jit
+from torch_kiln._runtime.engine import open_program
 
-from .case import Case, enliven
+from .case import Case, JoinedBoxes, enliven
+from .points import points_of
 
 LEAST, TYPICAL, LARGEST = range(3)
 _FLOAT32_LIMIT = 1e-4
@@ -57,7 +60,7 @@ class Subject:
         start = time.perf_counter()
         self._level = level
         self._source, self._inputs = self._traced()
-        self.module, self.compiled = self._compile()
+        self.module, self.compiled = self._compile(self._source)
         self.build_seconds = time.perf_counter() - start
 
     def arguments(self, position: int, dtype: torch.dtype | None = None) -> Any:
@@ -67,7 +70,7 @@ class Subject:
     def _traced(self) -> tuple[Any, Any]:
         """A form of the model that shares its weights, and the inputs to compile that for."""
         case = self.case
-        if case.is_detector:
+        if case.is_scripted:
             return jit.script(self.eager), self.arguments(TYPICAL)
         with torch.device("meta"):
             examples = [_cast(case.at(k), self.dtype) for k in (LEAST, TYPICAL, LARGEST)]
@@ -78,21 +81,21 @@ class Subject:
             for low, opt, high in zip(*examples, strict=True)
         ]
         if not case.dynamic_shapes:
-            return torch_kiln.dynamo.trace(self.eager, inputs), inputs
+            return self.eager, inputs
         # Export takes a size of 1 for a constant.
         args = tuple(torch.zeros_like(x, device=self.device) for x in examples[LARGEST])
         return torch.export.export(self.eager, args, dynamic_shapes=case.dynamic_shapes), inputs
 
-    def _compile(self) -> tuple[Any, Callable[..., Any]]:
+    def _compile(self, source: Any) -> tuple[Any, Callable[..., Any]]:
         """The compiled module, and a function that gives what the model does."""
         compiled = torch_kiln.compile(
-            self._source,
+            source,
             inputs=self._inputs,
             device=self.device,
             require_full_compilation=True,
             optimization_level=self._level,
         )
-        if self.case.is_detector:
+        if self.case.is_scripted:
             return compiled._kiln_module, lambda *args: compiled(*args)[1]
         return compiled, compiled
 
@@ -105,10 +108,32 @@ class Subject:
             self._measure(self.compiled, self.arguments(position))
         return self._measure(self.compiled, self.arguments(TYPICAL))
 
+    def check_points(self) -> dict[str, Any]:
+        """Calls the engine all over its range, and also a copy that has been in a .kiln file."""
+        with tempfile.TemporaryDirectory(prefix="kiln-zoo-") as folder:
+            torch_kiln.save(self.module, path := f"{folder}/model.kiln")
+            loaded = torch_kiln.load(path, device=self.device, optimization_level=self._level)
+            points = points_of(self.case)
+            for sizes in points:
+                with torch.device(self.device):
+                    args = _cast(self.case.inputs(**sizes), self.dtype)
+                with _saying(f"at {sizes}"):
+                    self._compare(actual := self.compiled(*args), args)
+                with _saying(f"from a .kiln file, at {sizes}"):
+                    again = loaded(*args)[1] if self.case.is_scripted else loaded(*args)
+                    if not _are_equal(again, actual):
+                        self._compare(again, args)
+        programs = open_program(self.module.engines()[0].program).graph.program_count()
+        return {"points": len(points), "programs": programs}
+
     def check_refit(self) -> dict[str, Any]:
         """Compiles the model with other weights, refits that, and compares it with `compiled`."""
         with _other_weights(self.eager):
-            module, refitted = self._compile()
+            source = self._source
+            # Tracing takes most of the time, and only the typical sizes' program is called here.
+            if source is self.eager and not self.case.is_detector:
+                source = torch_kiln.dynamo.trace(source, self._inputs)
+            module, refitted = self._compile(source)
         args = self.arguments(TYPICAL)
         fresh = self.compiled(*args)
         # With other weights a detector may find nothing, which its engine refuses.
@@ -119,20 +144,23 @@ class Subject:
             # On a GPU the two may have other kernels, and some kernels add up in no fixed order.
             if self.device == "cpu":
                 raise Mismatch("a refit gives other results than a fresh compile")
-            try:
+            with _saying("after a refit"):
                 self._measure(refitted, args)
-            except Mismatch as error:
-                raise Mismatch(f"after a refit, {error}") from None
         return {"refit": "the same bits" if is_equal else "the same within rounding"}
 
     def _measure(self, compiled: Callable[..., Any], args: Sequence[Any]) -> dict[str, Any]:
-        compare = self._compare_boxes if self.case.is_detector else self._compare
-        return compare(compiled(*args), args)
+        return self._compare(compiled(*args), args, inputs_must_matter=True)
 
-    def _compare(self, actual: Any, args: Sequence[Any]) -> dict[str, Any]:
+    def _compare(
+        self, actual: Any, args: Sequence[Any], inputs_must_matter: bool = False
+    ) -> dict[str, Any]:
+        if self.case.is_detector:
+            return self._compare_boxes(actual, args)
         eager = self.eager(*args)
         if _describe(actual) != _describe(eager):
             raise Mismatch(f"the results are {_describe(actual)}, not {_describe(eager)}")
+        if self.case.is_ranked:
+            actual = _in_order_of(eager, actual)
         wide = _cast(args, torch.float32)
         exact = eager if self.eager is self.exact else self.exact(*wide)
         error, eager_error = _error(actual, exact), _error(eager, exact)
@@ -141,7 +169,7 @@ class Subject:
         limit = _FLOAT32_LIMIT if self.eager is self.exact else 1.5 * eager_error
         if not error <= limit:
             raise Mismatch(f"the error at {_describe(args)} is {error:.1e}, above {limit:.1e}")
-        if args[0].shape[0] > 1:
+        if inputs_must_matter and args[0].shape[0] > 1:
             for y in tree_leaves(exact):
                 if not (spread := _error(y.roll(1, 0), y)) > max(3 * limit, 0.01):
                     raise Mismatch(f"the results of different inputs differ by only {spread:.1e}")
@@ -149,7 +177,8 @@ class Subject:
 
     def _compare_boxes(self, actual: Any, args: Sequence[Any]) -> dict[str, Any]:
         eager, unpasted = _detections(self.eager, args)
-        if torch.equal(*(each["scores"][:_LEAST_BOXES] for each in eager)):
+        actual = _by_picture(actual)
+        if len(eager) > 1 and torch.equal(*(each["scores"][:_LEAST_BOXES] for each in eager[:2])):
             raise Mismatch("different pictures give the same scores")
         errors = _errors_of_boxes(actual, eager, unpasted)
         results = [(error, 0.0) for error in errors.values() if error <= _FLOAT32_LIMIT]
@@ -163,6 +192,14 @@ class Subject:
                 results.append((ours[key], theirs[key]))
         error, eager_error = max(results)
         return {"error": error, "eager_error": eager_error, "boxes": len(eager[-1]["boxes"])}
+
+
+@contextlib.contextmanager
+def _saying(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (Mismatch, torch_kiln.InputError) as error:
+        raise Mismatch(f"{where}, {error}") from error
 
 
 @contextlib.contextmanager
@@ -180,7 +217,18 @@ def _other_weights(model: torch.nn.Module) -> Iterator[None]:
 
 
 def _are_equal(a: Any, b: Any) -> bool:
-    return all(map(torch.equal, tree_leaves(a), tree_leaves(b)))
+    return _describe(a) == _describe(b) and all(map(torch.equal, tree_leaves(a), tree_leaves(b)))
+
+
+def _in_order_of(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> list[Tensor]:
+    """For each expected row along axis 1, the nearest actual one."""
+    theirs, ours = (torch.cat(list(each), 2).double() for each in (expected, actual))
+    order = torch.cdist(theirs, ours).argmin(2, keepdim=True)
+    return [x.take_along_dim(order, 1) for x in actual]
+
+
+def _by_picture(found: Found | list[Found]) -> list[Found]:
+    return JoinedBoxes.split(found) if isinstance(found, dict) else found
 
 
 def _detections(model: Any, args: Sequence[Any]) -> tuple[list[Found], list[Tensor]]:
@@ -193,7 +241,7 @@ def _detections(model: Any, args: Sequence[Any]) -> tuple[list[Found], list[Tens
     with contextlib.ExitStack() as stack:
         if heads := getattr(model, "roi_heads", None):
             stack.enter_context(heads.register_forward_hook(keep_masks))
-        return model(*args), unpasted
+        return _by_picture(model(*args)), unpasted
 
 
 def _errors_of_boxes(

@@ -14,6 +14,7 @@ def summary(result: dict[str, Any]) -> str:
     if "failure" in result:
         return f"FAILED: {result['failure']}"
     text = f"error {result['error']:.1e}, built in {result['build_seconds']:.0f} s"
+    text += f", {result['programs']} program(s) for {result['points']} point(s)"
     text += f", a refit gives {result['refit']}"
     if "kiln_us" in result:
         text += f", {result['eager_us'] / result['kiln_us']:.2f} times as fast as eager"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers as hf
 
-from .case import Case, Fields, Range, Recipes, batches, pictures, tokens
+from .case import Case, Fields, Range, Recipes, batches, images, pictures, planes, shallow, tokens
 
 _VOCABULARY = 1000
 
@@ -83,6 +83,40 @@ def _wav2vec2(small: bool) -> Case:
     )
 
 
+def _conformer(small: bool) -> Case:
+    config = hf.Wav2Vec2ConformerConfig(vocab_size=32, num_hidden_layers=_depth(small))
+    shortest = 400  # These samples make one frame.
+
+    def inputs(batch: int, samples: int) -> list[torch.Tensor]:
+        lengths = torch.randint(shortest, samples + 1, (batch, 1))
+        return [torch.randn(batch, samples), (torch.arange(samples) < lengths).long()]
+
+    samples = (shortest, 2000, 3001) if small else (shortest, 80_000, 160_001)
+    fields = Fields(hf.Wav2Vec2ConformerForCTC(config), "input_values attention_mask", "logits")
+    return Case(fields, inputs, batches(small, 2) | {"samples": samples})
+
+
+def _vits(small: bool) -> Case:
+    config = hf.VitsConfig(
+        vocab_size=_VOCABULARY,
+        num_hidden_layers=_depth(small),
+        depth_separable_num_layers=_depth(small),
+        duration_predictor_num_flows=2,
+        prior_encoder_num_flows=_depth(small),
+        prior_encoder_num_wavenet_layers=2,
+        posterior_encoder_num_wavenet_layers=1,
+        upsample_initial_channel=64 if small else 512,
+        resblock_kernel_sizes=[3],
+        resblock_dilation_sizes=[[1, 3]],
+        # It still draws its noise, but then the results do not depend on the draws.
+        noise_scale=0.0,
+        noise_scale_duration=0.0,
+    )
+    fields = Fields(hf.VitsModel(config), "input_ids attention_mask", "waveform spectrogram")
+    # Durations are rounded up to whole frames, so in 16 bits even the results' shapes differ.
+    return Case(fields, tokens, _texts(small, 128) | batches(small, 2), torch.float32)
+
+
 def _of_images(model: Any, gives: str, size: int, small: bool, typical: int) -> Case:
     fields = Fields(model, "pixel_values", gives)
     return Case(fields, lambda batch: [pictures(batch, 3, size, size)], batches(small, typical))
@@ -95,6 +129,51 @@ def _detr(small: bool) -> Case:
     )
     model = hf.DetrForObjectDetection(config)
     return _of_images(model, "logits pred_boxes", 64 if small else 800, small, 2)
+
+
+def _rt_detr(small: bool) -> Case:
+    config = hf.RTDetrConfig(
+        backbone_config=hf.RTDetrResNetConfig(
+            depths=[1] * 4,
+            hidden_sizes=[64, 128, 256, 512],
+            layer_type="basic",
+            out_indices=[2, 3, 4],
+        ),
+        encoder_in_channels=[128, 256, 512],
+        hidden_expansion=0.5,
+        decoder_layers=_depth(small),
+        num_queries=20 if small else 300,
+        num_labels=80,
+    )
+    model = hf.RTDetrForObjectDetection(config)
+    shallow(model.model.encoder)
+    sides = (57, 96, 128) if small else (256, 640, 960)
+    return Case(
+        Fields(model, "pixel_values", "logits pred_boxes"),
+        images,
+        batches(small, 2) | planes(sides, sides),
+        # In 16 bits scores tie, and other queries are chosen.
+        torch.float32,
+        # Each level of its pyramid must be twice as large as the next.
+        takes=lambda name, size: name == "batch" or -size % 32 < 8,
+        is_ranked=True,
+    )
+
+
+def _depth_anything(small: bool) -> Case:
+    # The neck reads four stages. Here they are the patches and three layers.
+    backbone = hf.Dinov2Config(
+        hidden_size=384,
+        num_attention_heads=6,
+        num_hidden_layers=3,
+        out_indices=[0, 1, 2, 3],
+        image_size=56 if small else 518,
+        reshape_hidden_states=False,
+    )
+    model = hf.DepthAnythingForDepthEstimation(hf.DepthAnythingConfig(backbone_config=backbone))
+    sides = (42, 56, 99) if small else (140, 518, 1036)
+    fields = Fields(model, "pixel_values", "predicted_depth")
+    return Case(fields, images, batches(small, 2) | planes(sides, sides))
 
 
 def _dinov2(small: bool) -> Case:
@@ -132,7 +211,11 @@ RECIPES: Recipes = {
     "transformers/clip": _clip,
     "transformers/whisper": _whisper,
     "transformers/wav2vec2": _wav2vec2,
+    "transformers/conformer": _conformer,
+    "transformers/vits": _vits,
     "transformers/detr": _detr,
+    "transformers/rt_detr": _rt_detr,
+    "transformers/depth_anything": _depth_anything,
     "transformers/dinov2": _dinov2,
     "transformers/sam": _sam,
 }

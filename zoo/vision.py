@@ -7,10 +7,21 @@ from typing import Any
 
 import timm
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torchvision import models
 
-from .case import Case, Fields, Recipes, batches, pictures, shallow
+from .case import Case, Fields, JoinedBoxes, Recipes, batches, images, pictures, planes, shallow
+
+
+class Flows(nn.Module):
+    """Calls RAFT with a fixed number of updates."""
+
+    def __init__(self, model: nn.Module, updates: int) -> None:
+        super().__init__()
+        self.model, self.updates = model, updates
+
+    def forward(self, before: Tensor, after: Tensor) -> Any:
+        return self.model(before, after, self.updates)
 
 
 def _of_images(model: nn.Module, size: int, small: bool, repeats: int = 1) -> Case:
@@ -28,6 +39,26 @@ def _classifier(name: str, small: bool, sizes: tuple[int, int] = (64, 224), **op
     # Swin V2 divides a padded key by the larger of its norm and 1e-12, which in float16 is 0.
     case.dtype = torch.bfloat16 if "swin_v2" in name else case.dtype
     return case
+
+
+def _swin(small: bool) -> Case:
+    # A stage shifts its windows only along an axis that has several, so each axis has two cases.
+    sides = (48, 64, 80) if small else (128, 224, 448)
+    return Case(shallow(models.swin_t(), 2), images, batches(small) | planes(sides, sides))
+
+
+def _raft(small: bool) -> Case:
+    heights, widths = ((128, 136, 152), (128, 144, 160))
+    if not small:
+        heights, widths = (128, 440, 544), (128, 1024, 1024)
+    return Case(
+        Flows(models.optical_flow.raft_large(), 1 if small else 2),
+        lambda **sizes: [*images(**sizes), *images(**sizes)],
+        {"batch": (1, 2, 2 if small else 3)} | planes(heights, widths),
+        # Its coordinates are float32 whatever the weights are, so eager fails in 16 bits.
+        torch.float32,
+        takes=lambda name, size: name == "batch" or size % 8 == 0,
+    )
 
 
 def _densenet(small: bool) -> Case:
@@ -86,7 +117,23 @@ def _detector(name: str, small: bool) -> Case:
         return [[pictures(1, 3, *shape)[0].sigmoid() for shape in shapes]]
 
     # In 16 bits scores tie, and ties have no defined order.
-    return Case(model, inputs, {}, torch.float32, is_detector=True)
+    return Case(model, inputs, {}, torch.float32, is_detector=True, is_scripted=True)
+
+
+def _faster_rcnn(small: bool) -> Case:
+    options = {"min_size": 96, "max_size": 160, "num_classes": 11} if small else {}
+    if small:
+        options |= {"rpn_post_nms_top_n_test": 40, "box_detections_per_img": 12}
+    model = models.detection.fasterrcnn_resnet50_fpn(weights_backbone=None, **options)
+    sides = ((40, 60, 128), (40, 80, 128)) if small else ((200, 480, 1080), (200, 640, 1920))
+    return Case(
+        JoinedBoxes(shallow(model)),
+        lambda **sizes: [images(**sizes)[0].sigmoid()],
+        # It loops over the pictures in Python, so each batch size is a program.
+        {"batch": (1, 1, 2)} | planes(*sides),
+        torch.float32,
+        is_detector=True,
+    )
 
 
 def _from_timm(name: str, small: bool) -> Case:
@@ -98,7 +145,7 @@ def _from_timm(name: str, small: bool) -> Case:
 _CLASSIFIERS = """
     alexnet convnext_tiny efficientnet_b0 efficientnet_v2_s mnasnet1_0 mobilenet_v2
     mobilenet_v3_large regnet_y_400mf resnet50 resnext50_32x4d shufflenet_v2_x1_0 squeezenet1_1
-    swin_t swin_v2_t vgg11_bn vit_b_16 wide_resnet50_2
+    swin_v2_t vgg11_bn vit_b_16 wide_resnet50_2
 """.split()
 _TIMM_OF_FIXED_SIZE = """
     beit_base_patch16_224 cait_xxs24_224 deit3_small_patch16_224 eva02_tiny_patch14_224
@@ -117,10 +164,13 @@ _TORCHVISION: Recipes = {
     "googlenet": partial(_classifier, "googlenet", **_WITHOUT_EXTRAS),
     "inception_v3": partial(_classifier, "inception_v3", sizes=(75, 299), **_WITHOUT_EXTRAS),
     "maxvit": _maxvit,
+    "swin_t": _swin,
+    "raft": _raft,
     **{name: partial(_segmenter, name) for name in _SEGMENTERS},
     **{name: partial(_video, name) for name in "mc3_18 r2plus1d_18 r3d_18 s3d swin3d_t".split()},
     "mvit_v2": _mvit,
     "retinanet": partial(_detector, "retinanet_resnet50_fpn"),
+    "fasterrcnn": _faster_rcnn,
     "maskrcnn": partial(_detector, "maskrcnn_resnet50_fpn"),
 }
 RECIPES: Recipes = {

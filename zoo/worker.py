@@ -36,7 +36,7 @@ def work(name: str, folder: Path, options: Any, parent: Connection) -> None:
     try:
         with _locked(folder, fcntl.LOCK_SH), _limited(options.timeout):
             subject = Subject(RECIPES[name], options.device, options.level)
-            result = subject.check() | subject.check_refit()
+            result = subject.check() | subject.check_points() | subject.check_refit()
             result |= {
                 "ranges": subject.case.ranges,
                 "dtype": str(subject.dtype).removeprefix("torch."),

@@ -6,7 +6,9 @@ import torch
 import torch_kiln
 from zoo import table, worker
 from zoo.__main__ import results_of
+from zoo.case import Case
 from zoo.check import Mismatch, Subject
+from zoo.points import points_of
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +48,30 @@ def test_a_wrong_result_and_a_dead_model_are_caught():
     subject.eager.last[-1].weight.zero_()
     with pytest.raises(Mismatch, match="different inputs"):
         subject.check()
+
+
+def test_the_points_are_seeded_and_include_odd_sizes_and_one():
+    ranges = {"batch": (1, 8, 17), "length": (1, 128, 512), "side": (64, 128, 640)}
+    case = Case(None, None, ranges, takes=lambda name, size: name != "side" or size % 8 == 0)
+    points = points_of(case)
+    assert points == points_of(case) and len({tuple(x.values()) for x in points}) == 20
+    assert all(x["side"] % 8 == 0 for x in points)
+    for name in "batch", "length":
+        sizes = {x[name] for x in points}
+        assert 1 in sizes and any(n % 2 for n in sizes - {1})
+    assert points_of(Case(None, None, {"batch": (1, 2, 3)})) == [{"batch": n} for n in (1, 2, 3)]
+
+
+def test_a_refused_point_and_a_wrong_file_are_caught(monkeypatch):
+    recipe = lambda _: Case(torch.nn.Linear(4, 4), lambda n: [torch.randn(n, 4)], {"n": (1, 2, 9)})
+    subject = Subject(recipe, "cpu", 0)
+    assert subject.check_points() == {"points": 9, "programs": 1}
+    subject.case.ranges = {"n": (1, 2, 10)}
+    with pytest.raises(Mismatch, match="at {'n': 10}, input"):
+        subject.check_points()
+    monkeypatch.setattr(torch_kiln, "load", lambda *_, **__: lambda x: subject.eager(x) * 1.001)
+    with pytest.raises(Mismatch, match="from a .kiln file"):
+        subject.check_points()
 
 
 def test_the_table():
