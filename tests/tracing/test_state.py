@@ -4,6 +4,7 @@ import collections
 import copy
 import functools
 import itertools
+import os
 import random
 import types
 
@@ -364,6 +365,18 @@ def test_draws_that_an_engine_cannot_repeat_are_refused(device):
         compiled(Keeping(lambda _, x: x * random.random()), x, device=device)
     layer_drop = Keeping(lambda model, x: x if numpy.random.random() < 0 else x * 2)
     assert_same(compiled(layer_drop, x, device=device)(x), x * 2)
+
+
+def test_a_draw_that_is_ignored_costs_one_more_call(device):
+    def layer_drop(model, x):
+        draw = numpy.random.uniform(0, 1)
+        os.write(counter, b".")
+        return x if model.training and draw < 0.5 else x * 2
+
+    x, (calls, counter) = torch.rand(4, device=device), os.pipe()
+    assert_same(compiled(Keeping(layer_drop), x, device=device)(x), x * 2)
+    assert len(os.read(calls, 100)) == 3  # The first, the one without draws, and the final trace.
+    os.close(calls), os.close(counter)
 
 
 @pytest.mark.parametrize("ir", ["dynamo", "torch_compile"])

@@ -20,13 +20,14 @@ from .._model_state.snapshot import Snapshot, is_users_hook
 from .._pytorch.internals import GLOBAL_HOOKS, HOOK_TABLES, pytree, untraced
 from .._runtime.compare import cloned
 from ..logging import _warn_once
+from .ignored_draws import withholding_draws
+from .seeds import python_generators
 from .untraceable import STATE_ADVICE, refusal
 from .value_numbering import Trace, Values, layout_of
 
 Run = Callable[..., Any]
 
-# Layer drop draws a Python random number even in eval mode, and ignores it. This many calls show
-# whether the draws matter.
+# If a model looks at the numbers that it draws in Python, this many calls show whether they matter.
 _CALLS_WITH_PYTHON_DRAWS = 8
 _RECORD_ADVICE = "An engine runs no Python. Return the value from `forward` instead."
 
@@ -190,7 +191,8 @@ def examine(first: Call, run: Run, stands_in: bool, has_drawn: bool, is_keyed: b
         refuse("the model changes", arguments, "Return the new values, or write into the tensors.")
     if first.changed or has_drawn or not is_keyed:
         depends = "the model's result depends on its earlier calls, which set"
-        last = _repeat(first, run, _CALLS_WITH_PYTHON_DRAWS if has_drawn else 1)
+        last = _repeat_without_draws(first, run) if has_drawn and not first.changed else None
+        last = last or _repeat(first, run, _CALLS_WITH_PYTHON_DRAWS if has_drawn else 1)
         if last is None and (has_drawn or not first.changed):
             raise refusal(
                 "the model draws other random numbers in each call, with `random`, `numpy.random` "
@@ -225,6 +227,15 @@ def _repeat(first: Call, run: Run, count: int) -> Call | None:
         if all(call.outcome == first.outcome for call in calls):
             return calls[-1]
     return None
+
+
+def _repeat_without_draws(first: Call, run: Run) -> Call | None:
+    """Makes one more call, and returns it if it does the same without any random number."""
+    generators = python_generators()
+    with Snapshot(first.model).restoring(), withholding_draws() as uses:
+        call = _repeat(first, run, 1)
+    is_same = call is not None and not call.changed and python_generators() == generators
+    return call if is_same and not uses else None
 
 
 def _unequal(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
