@@ -15,6 +15,7 @@ from torch import nn
 import torch_kiln
 from torch_kiln import Input, InputError, Unsupported, _core
 from torch_kiln._runtime.engine import open_program
+from torch_kiln._tracing.checked_tracer import CheckedTracer
 
 
 class Net(nn.Module):
@@ -279,3 +280,44 @@ def test_calls_are_batched_only_if_their_number_chooses_no_program():
     model = Net(lambda _, x: x * 2 if x.shape[0] > 2 else x * 3)
     graph = graph_of(build(model, "cpu", between((1, 4), (2, 4), (8, 4))))
     assert "branches on the number of rows" in _core.find_batching(graph).obstacle
+
+
+def test_a_size_that_the_model_takes_only_in_all_inputs_at_once(device):
+    def pair(_, a, b):
+        first, second = torch.cat([a, b]).relu().chunk(2)
+        if first.shape != second.shape:
+            raise ValueError("the frames differ in shape")
+        return (first + second).sum(0) * (2 if len(a) == 1 else 3) * (5 if len(b) == 1 else 7)
+
+    model, rows = Net(pair), between((1, 5), (2, 5), (2, 5))
+    fast = build(model, device, rows, rows)
+    for batch in 1, 2:
+        frames = torch.randn(2, batch, 5, device=device).unbind()
+        torch.testing.assert_close(fast(*frames), model(*frames))
+
+
+def test_a_trace_ends_where_it_fixes_a_size(device, monkeypatch):
+    traces, examine = [], CheckedTracer._end
+
+    def counted(tracer, result):
+        traces.append(None)
+        return examine(tracer, result)
+
+    monkeypatch.setattr(CheckedTracer, "_end", counted)
+    model = Net(lambda _, x: torch.cat([row.cumsum(0) for row in x]))
+    fast = build(model, device, between((2, 3), (2, 3), (3, 3)))
+    check(fast, model, device, [(2, 3), (3, 3)])
+    assert len(traces) == graph_of(fast).program_count() == 2
+
+
+def test_a_copy_into_a_slice_that_is_whole_at_the_typical_size(device):
+    def rounded_up(_, x):
+        canvas = x.new_zeros(3, (x.shape[1] + 7) // 8 * 8)
+        canvas[:, : x.shape[1]].copy_(x)
+        # Kiln has no rule for this op, so it heeds what PyTorch's rules have assumed.
+        return torch.linalg.cross(canvas, canvas.flip(1), dim=0)
+
+    model = Net(rounded_up)
+    fast = build(model, device, between((3, 4), (3, 16), (3, 40)))
+    assert graph_of(fast).program_count() == 1
+    check(fast, model, device, [(3, 16), (3, 13), (3, 40)])

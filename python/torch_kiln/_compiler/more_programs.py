@@ -82,6 +82,9 @@ class Extension:
     def program_count(self) -> int:
         return self._graph.program_count()
 
+    def accepts(self, sizes: Sequence[int]) -> bool:
+        return not refusal_of(self._graph, sizes)
+
     def add(
         self, prepared: Prepared, sizes: Sequence[int], why_no_weights: str = ""
     ) -> _core.Graph:

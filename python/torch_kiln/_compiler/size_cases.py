@@ -12,7 +12,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ from .pipeline import Prepared, build, prepare
 
 # `compile` builds at most this many programs, and gives up on at most this many kinds of sizes.
 MOST_PROGRAMS = 8
-_MOST_FAILURES = 8
+_MOST_FAILURES = 16
 # The search for gaps takes 64 programs and failures together.
 _MOST_SEARCHED = 48
 # If this many programs have each fixed one axis, the others are likely to do so too.
@@ -140,6 +140,13 @@ class _Declared:
 
         return self._signature.arrange(list(map(moved, self._inputs, self.shapes_of(sizes))))
 
+    def moved_together(self, sizes: Sequence[int]) -> list[int]:
+        """Gives an untypical size also to the other inputs that declare the same range for it."""
+        keys = [(x, each[:axis].count(x)) for each in self.bounds for axis, x in enumerate(each)]
+        pairs = list(zip(keys, sizes, strict=True))
+        moved = {key: size for key, size in pairs if size != key[0][1]}
+        return [moved.get(key, size) for key, size in pairs]
+
     def describe(self, sizes: Sequence[int]) -> str:
         inputs = zip(self._names, self.shapes_of(sizes), self.bounds, strict=True)
         varying = [(name, shape) for name, shape, x in inputs if any(a != b for a, _, b in x)]
@@ -228,10 +235,14 @@ def _cover(module: CompiledModule, tracer: _Tracer, results: Results, state: lis
     if (gap := coverage.find_gap(round=True)) is None:
         return
     extension, failures = Extension(module, results), 0
+    tried: list[list[int]] = []
     fixing = _Fixing(declared)
     fixing.note(open_program(module.engines()[0].program).graph)
 
     def add(sizes: list[int]) -> bool:
+        if sizes in tried:
+            return False
+        tried.append(sizes)
         with contextlib.suppress(_ModelRefuses):
             program = extension.add(tracer.trace(sizes), sizes)
             coverage.add(program)
@@ -239,12 +250,20 @@ def _cover(module: CompiledModule, tracer: _Tracer, results: Results, state: lis
             return True
         return False
 
+    def tries(gap: list[int]) -> Iterator[list[int]]:
+        """The model may refuse `gap`, and yet take other sizes of its kind."""
+        yield gap
+        if (nearest := coverage.find_gap(round=False)) not in (None, gap):
+            yield nearest
+        if (even := declared.moved_together(gap)) not in (gap, nearest):
+            if not extension.accepts(even):
+                yield even
+
     while gap and extension.program_count() < MOST_PROGRAMS and not fixing.is_endless():
         if failures == _MOST_FAILURES:
             break
-        nearest = coverage.find_gap(round=False)
         try:
-            is_added = add(gap) or (nearest is not None and nearest != gap and add(nearest))
+            is_added = any(map(add, tries(gap)))
         except Unsupported as error:
             is_added = False
             _logger.warning(

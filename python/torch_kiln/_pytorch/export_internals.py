@@ -13,6 +13,7 @@ import torch
 from torch import fx
 from torch._dynamo.exc import Unsupported as TracerUnsupported
 from torch._dynamo.exc import UserError, UserErrorType
+from torch._dynamo.source import TensorProperty
 from torch._guards import TracingContext
 from torch.export import _trace
 from torch.fx.experimental.sym_node import SymNode
@@ -71,6 +72,7 @@ def export(
         quick_views(),
         _naming_the_fixing_line(),
         _without_guards_on_contiguity(),
+        _without_guards_on_overlap(),
         answering_shape_rules(),
         with_traceable_checks(),
         without_batch_checks(),
@@ -113,6 +115,30 @@ def _naming_the_fixing_line() -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def stopping_at_fixed_sizes(is_on: Callable[[], bool]) -> Iterator[None]:
+    """Raises as soon as an input's size is fixed. Export would first finish the whole trace."""
+    evaluate = SymNode.evaluate
+
+    def is_fixed_size(env: Any, symbol: Any) -> bool:
+        source = next(iter(env.var_to_sources.get(symbol, ())), None)
+        is_size = getattr(source, "prop", None) is TensorProperty.SIZE
+        return is_size and bool(env.replace(symbol).is_number)
+
+    def checked(node: SymNode, *args: Any, **kwargs: Any) -> Any:
+        env: Any = node.shape_env
+        count = len(env.guards)
+        value = evaluate(node, *args, **kwargs)
+        symbols = (symbol for guard in env.guards[count:] for symbol in guard.expr.free_symbols)
+        if any(is_fixed_size(env, each) for each in symbols) and is_on():
+            raise UserError(UserErrorType.CONSTRAINT_VIOLATION, "a size that is to vary is fixed")
+        return value
+
+    uninteresting_files().add(__file__)  # So guards are attributed to our caller.
+    with mock.patch.object(SymNode, "evaluate", checked):
+        yield
+
+
 def _without_guards_on_contiguity() -> contextlib.AbstractContextManager[Any]:
     """Whether a slice such as `x[:h, :w]` is contiguous decides only the strides of examples."""
     check = torch._prims_common.check_contiguous_sizes_strides
@@ -124,6 +150,18 @@ def _without_guards_on_contiguity() -> contextlib.AbstractContextManager[Any]:
             return check(sizes, strides, *args, **kwargs)
 
     return mock.patch.object(torch._prims_common, "check_contiguous_sizes_strides", unguarded)
+
+
+def _without_guards_on_overlap() -> contextlib.AbstractContextManager[Any]:
+    """`copy_` asks whether its target is dense, only to refuse one that overlaps itself."""
+    check = torch._debug_has_internal_overlap
+
+    def unguarded(target: torch.Tensor) -> Any:
+        env = getattr(getattr(target, "fake_mode", None), "shape_env", None)
+        with env.suppress_guards() if env else contextlib.nullcontext():
+            return check(target)
+
+    return mock.patch.object(torch, "_debug_has_internal_overlap", unguarded)
 
 
 def leaving_failed_frames_to_python(is_on: bool) -> contextlib.AbstractContextManager[Any]:

@@ -70,6 +70,8 @@ class CheckedTracer:
         self._owned: list[str] = []
         self._edits: list[Edit] = []
         self._is_examined = self._has_key_order = self._has_seeds = self._fills_tables = False
+        # Whether the model is being called again, only to be examined.
+        self.is_repeating = False
         self._call: Call | None = None
         self._builtins = SymbolicBuiltins(model, _TraceAgain)
 
@@ -159,7 +161,11 @@ class CheckedTracer:
         has_drawn = python_generators() != self._generators
         is_keyed = has_keys(self._model, *call.arguments())
         if call.changed or has_drawn or is_keyed or self._has_seeds:
-            self._has_key_order = examine(call, self._run, self._stands_in, has_drawn, is_keyed)
+            self.is_repeating = True
+            try:
+                self._has_key_order = examine(call, self._run, self._stands_in, has_drawn, is_keyed)
+            finally:
+                self.is_repeating = False
             self._is_examined = True
             raise _TraceAgain
         self._is_examined = True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +14,12 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from .._common.input import Input
 from .._pytorch import export_internals
-from .._pytorch.export_internals import UserError, is_constraint_violation, without_guard_log
+from .._pytorch.export_internals import (
+    UserError,
+    is_constraint_violation,
+    stopping_at_fixed_sizes,
+    without_guard_log,
+)
 from .._pytorch.guards import Questions, guards_of, noting_questions
 from .._pytorch.internals import pytree
 from .._pytorch.meta_fixes import whole_recurrent_layers
@@ -81,7 +85,7 @@ def export_module(
                 }
         given = structure.unflatten(examples)
         varying = dynamic.dynamic_shapes(module, *given) if is_dynamic else None
-        return _trace(module, given, varying, strict, stands_in)
+        return _trace(module, given, varying, strict, stands_in, case is Case.AROUND)
 
     with _for_inference(module):
         if case is Case.AT:
@@ -188,11 +192,20 @@ def _holds_for(program: ExportedProgram, shapes: Sequence[Sequence[int]]) -> boo
 
 
 def _trace(
-    module: torch.nn.Module, given: Any, shapes: Any, strict: bool | None, stands_in: bool
+    module: torch.nn.Module,
+    given: Any,
+    shapes: Any,
+    strict: bool | None,
+    stands_in: bool,
+    stops_early: bool = False,
 ) -> _Trace:
+    """With `stops_early`, the error for a size that the model fixes does not say which it is."""
     args, kwargs = given
-    export = functools.partial(export_internals.export, module, args, kwargs, shapes)
     tracer, asked = CheckedTracer(module, given, stands_in), Questions()
+
+    def export(strict: bool) -> ExportedProgram:
+        with stopping_at_fixed_sizes(lambda: stops_early and not tracer.is_repeating):
+            return export_internals.export(module, args, kwargs, shapes, strict)
 
     def plainly() -> ExportedProgram:
         nonlocal asked
