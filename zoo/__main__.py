@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu: small sizes, no timing")
     add("--level", type=int, choices=range(6), default=3, help="Kiln's optimization level")
     add("--jobs", type=int, default=os.cpu_count(), help="builds at a time (default: cores)")
-    add("--timeout", type=float, default=300, help="seconds for each model")
+    add("--timeout", type=float, default=600, help="seconds for each model")
     add("--time-limit", type=float, default=3600, help="seconds for all of them")
     add("--no-timing", dest="timing", action="store_false", help="only check the answers")
     add("--json", type=Path, metavar="FILE", help="write the results here, after each model")

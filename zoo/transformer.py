@@ -171,7 +171,7 @@ def _depth_anything(small: bool) -> Case:
         reshape_hidden_states=False,
     )
     model = hf.DepthAnythingForDepthEstimation(hf.DepthAnythingConfig(backbone_config=backbone))
-    sides = (42, 56, 99) if small else (140, 518, 1036)
+    sides = (14, 56, 99) if small else (14, 518, 1036)
     fields = Fields(model, "pixel_values", "predicted_depth")
     return Case(fields, images, batches(small, 2) | planes(sides, sides))
 
