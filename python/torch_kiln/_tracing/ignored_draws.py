@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
-from unittest import mock
 
 from .._common.source_files import is_the_models
 
@@ -43,6 +42,6 @@ def withholding_draws() -> Iterator[list[None]]:
     with contextlib.ExitStack() as stack:
         for path, names in _DRAWS.items():
             for name in names if (module := sys.modules.get(path)) else ():
-                stand_in = functools.partial(withhold, getattr(module, name))
-                stack.enter_context(mock.patch.object(module, name, stand_in))
+                stack.callback(setattr, module, name, draw := getattr(module, name))
+                setattr(module, name, functools.partial(withhold, draw))
         yield uses
