@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu: small sizes, no timing")
     add("--level", type=int, choices=range(6), default=3, help="Kiln's optimization level")
     add("--jobs", type=int, default=os.cpu_count(), help="builds at a time (default: cores)")
-    add("--timeout", type=float, default=300, help="seconds for each model")
+    add("--timeout", type=float, default=600, help="seconds for each model")
     add("--time-limit", type=float, default=3600, help="seconds for all of them")
     add("--no-timing", dest="timing", action="store_false", help="only check the answers")
     add("--json", type=Path, metavar="FILE", help="write the results here, after each model")
@@ -123,7 +123,9 @@ def main() -> int:
     failed = [name for name, each in results if "failure" in each and name not in unfinished]
     slower = [name for name, each in results if each.get("kiln_us", 0) > each.get("eager_us", 0)]
     passed = sum("failure" not in each for _, each in results)
-    print(f"{passed} of {len(results)} match eager as one engine, also after a refit.")
+    print(
+        f"{passed} of {len(results)} match eager as one engine, also from a file and after a refit."
+    )
     problems = {"Failed": failed, "Out of time": unfinished, "Slower than eager": slower}
     for title, names in problems.items():
         if names:
