@@ -363,6 +363,8 @@ def test_draws_that_an_engine_cannot_repeat_are_refused(device):
         compiled(Keeping(seeded), x, device=device)
     with pytest.raises(Unsupported, match="other random numbers"):
         compiled(Keeping(lambda _, x: x * random.random()), x, device=device)
+    with pytest.raises(Unsupported, match="other random numbers"):
+        compiled(Keeping(lambda _, x: x if random.random() < 1e-6 else -x), x, device=device)
     layer_drop = Keeping(lambda model, x: x if numpy.random.random() < 0 else x * 2)
     assert_same(compiled(layer_drop, x, device=device)(x), x * 2)
 

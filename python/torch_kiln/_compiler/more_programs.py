@@ -72,9 +72,10 @@ class Extension:
 
     def __init__(self, module: CompiledModule, results: Results) -> None:
         self._module, self._results = module, results
-        self._engine: Any = module.get_submodule(WHOLE_ENGINE)
+        self._engine = module.engines()[0]
         self._file = open_program(self._engine.program)
-        self._graph, self._spec = self._file.graph, json.loads(self._engine.spec)
+        self._graph: _core.Graph = self._file.graph
+        self._spec = json.loads(self._engine.spec)
         self._interface = module._interface
         self._weights = self._engine.weights()
         self._shapes = self._engine.engine.weight_shapes()

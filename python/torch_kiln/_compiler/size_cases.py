@@ -109,7 +109,7 @@ class _Declared:
             first.capture.inputs, self._inputs, self.bounds, strict=True
         ):
             for axis, (low, typical, high) in enumerate(bounds):
-                traced = node.meta["val"].shape[axis] if low != high else low
+                traced: Any = node.meta["val"].shape[axis] if low != high else low
                 is_tied = keeps_ties and not is_static(traced)
                 shared = low != high and given.shared_dims.get(axis)
                 key = shared or ((traced.node.expr, low, high) if is_tied else object())

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from .._common.source_files import is_the_models
 
 _DRAWS = {"random": ("random", "uniform"), "numpy.random": ("rand", "random", "uniform")}
+_NEAR_THE_END = 1e-12
 
 
 class _Withheld:
@@ -32,16 +33,36 @@ class _Withheld:
 def withholding_draws() -> Iterator[list[None]]:
     """The usual draws give the model no number. Yields a list with an item for each noted use."""
     uses: list[None] = []
+    with _replacing_draws(lambda *_: _Withheld(uses)):
+        yield uses
+
+
+def extreme_draws(is_high: bool) -> contextlib.AbstractContextManager[None]:
+    """The usual draws give a number at one end of their range, which shows a rare branch."""
+    share = 1 - _NEAR_THE_END if is_high else _NEAR_THE_END
+
+    def extreme(name: str, args: Any, drawn: Any) -> Any:
+        low, high = (*args, *(0, 1)[len(args) :])[:2] if name == "uniform" else (0, 1)
+        return low + (high - low) * share if isinstance(drawn, float) else drawn
+
+    return _replacing_draws(extreme, draws=True)
+
+
+@contextlib.contextmanager
+def _replacing_draws(
+    replace: Callable[[str, Any, Any], Any], draws: bool = False
+) -> Iterator[None]:
+    """`replace` takes the function's name, its arguments, and with `draws` its real result."""
     thread = threading.get_ident()
 
-    def withhold(draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def stand_in(name: str, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() == thread and is_the_models(sys._getframe(1).f_code.co_filename):
-            return _Withheld(uses)
+            return replace(name, args, draw(*args, **kwargs) if draws else None)
         return draw(*args, **kwargs)
 
     with contextlib.ExitStack() as stack:
         for path, names in _DRAWS.items():
             for name in names if (module := sys.modules.get(path)) else ():
                 stack.callback(setattr, module, name, draw := getattr(module, name))
-                setattr(module, name, functools.partial(withhold, draw))
-        yield uses
+                setattr(module, name, functools.partial(stand_in, name, draw))
+        yield

@@ -20,7 +20,7 @@ from .._model_state.snapshot import Snapshot, is_users_hook
 from .._pytorch.internals import GLOBAL_HOOKS, HOOK_TABLES, pytree, untraced
 from .._runtime.compare import cloned
 from ..logging import _warn_once
-from .ignored_draws import withholding_draws
+from .ignored_draws import extreme_draws, withholding_draws
 from .seeds import python_generators
 from .untraceable import STATE_ADVICE, refusal
 from .value_numbering import Trace, Values, layout_of
@@ -192,7 +192,7 @@ def examine(first: Call, run: Run, stands_in: bool, has_drawn: bool, is_keyed: b
     if first.changed or has_drawn or not is_keyed:
         depends = "the model's result depends on its earlier calls, which set"
         last = _repeat_without_draws(first, run) if has_drawn and not first.changed else None
-        last = last or _repeat(first, run, _CALLS_WITH_PYTHON_DRAWS if has_drawn else 1)
+        last = last or (_repeat_with_draws(first, run) if has_drawn else _repeat(first, run, 1))
         if last is None and (has_drawn or not first.changed):
             raise refusal(
                 "the model draws other random numbers in each call, with `random`, `numpy.random` "
@@ -227,6 +227,14 @@ def _repeat(first: Call, run: Run, count: int) -> Call | None:
         if all(call.outcome == first.outcome for call in calls):
             return calls[-1]
     return None
+
+
+def _repeat_with_draws(first: Call, run: Run) -> Call | None:
+    for is_high in False, True:
+        with extreme_draws(is_high):
+            if _repeat(first, run, 1) is None:
+                return None
+    return _repeat(first, run, _CALLS_WITH_PYTHON_DRAWS - 2)
 
 
 def _repeat_without_draws(first: Call, run: Run) -> Call | None:

@@ -1,8 +1,8 @@
 """Finds the models that behave differently where a dynamic size is 0 or 1.
 
 Tracing assumes that every dynamic size is at least 2, and decides `if len(x) == 1` without a guard.
-Many such branches change nothing. So the model is called at that size: it must go the same way as at
-the traced size, and give what its trace gives. Equal results alone may be luck, as with zeroed state.
+Many such branches change nothing. So the model is called at that size: it must go the same way as
+at the traced size, and give what its trace gives. Equal results alone may be luck, as with zeros.
 """
 
 from __future__ import annotations
@@ -37,8 +37,8 @@ def exclude_tiny_sizes(
     """Notes in `program` the sizes at which it differs from `model`.
 
     `asked` are the conditions that the model decided, if they are known. `least` has the smallest
-    shape of each flat input, and `make_inputs` takes a shape for each. With `allows_shortcuts` the model
-    may run other functions, on the same tensors of its own.
+    shape of each flat input, and `make_inputs` takes a shape for each. With `allows_shortcuts` the
+    model may run other functions, on the same tensors of its own.
     """
     names = program.graph_signature.user_inputs
     nodes = program.graph.find_nodes(op="placeholder")[-len(names) :]
