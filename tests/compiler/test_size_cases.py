@@ -6,6 +6,7 @@ import itertools
 import json
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -315,6 +316,15 @@ class TestMoreProgramsThanAreBuiltAtOnce:
         check(loaded, model, device, [(27, 4)])
         with pytest.raises(InputError, match=r"no program for the sizes .*\(13, 4\)"):
             loaded(torch.randn(13, 4, device=device))
+
+    def test_threads_take_turns_to_build(self, model, fast, device):
+        other = copy.deepcopy(fast)
+        calls = [(fast, 11), (other, 12), (fast, 3), (other, 13)]
+        inputs = {n: torch.randn(n, 4, device=device) for _, n in calls}
+        expected = [model(inputs[n]) for _, n in calls]
+        with ThreadPoolExecutor(4) as pool:
+            results = list(pool.map(lambda call: call[0](inputs[call[1]]), calls))
+        torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4)
 
     def test_a_late_program_has_the_modules_weights_or_is_refused(self, model, fast, device):
         before = copy.deepcopy(model)

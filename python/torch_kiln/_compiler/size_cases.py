@@ -31,7 +31,7 @@ from .._runtime.module import WHOLE_ENGINE, CompiledModule
 from .._runtime.refit_gate import refitting
 from .._runtime.weight_changes import stamp_of
 from .._tracing.checked_tracer import paths_of_state
-from .._tracing.export_module import COMPARES_SIZES, IS_ONE_CASE, Case, export_module
+from .._tracing.export_module import COMPARES_SIZES, IS_ONE_CASE, Case, export_module, tracing
 from .._tracing.training_mode import warn_of_training
 from ..logging import _logger
 from .more_programs import Extension, Results, refusal_of
@@ -331,7 +331,7 @@ class _MissingSizes:
         sizes = self._tracer.declared.sizes_of(inputs) if is_wellformed else None
         if sizes is None or tuple(sizes) in self._accepted:
             return
-        with refitting:
+        with tracing, refitting:
             if refusal_of(open_program(module.engines()[0].program).graph, sizes):
                 # A trace changes the model for a while, and other calls may read its state.
                 with module._gate.closed():

@@ -34,6 +34,8 @@ class Recording(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if torch.compiler.is_dynamo_compiling():  # As `flex_attention` is, also in eager.
+            return result
         name = getattr(func, "__name__", "")
         if name == "__setitem__" or any(map(torch.is_tensor, pytree.tree_leaves(result))):
             # A single query needs no causal mask, and a mistake in that shows in any result.

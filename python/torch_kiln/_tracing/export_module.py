@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -40,6 +42,13 @@ _Trace = tuple[ExportedProgram, Sequence[Any] | None]
 IS_ONE_CASE = "kiln_is_one_case"
 # And whether the model asked a question about several sizes.
 COMPARES_SIZES = "kiln_compares_sizes"
+
+# Export keeps its state in globals, so threads take turns. Take it before `refitting`.
+tracing = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=tracing.acquire, after_in_parent=tracing.release, after_in_child=tracing.release
+    )
 
 
 class Case(enum.Enum):
@@ -119,7 +128,7 @@ def _for_inference(module: torch.nn.Module) -> Iterator[None]:
     # Outside inference mode, export fails on parameters that were made in it.
     tensors = *module.parameters(), *module.buffers()
     is_inference = torch.is_inference_mode_enabled() or any(x.is_inference() for x in tensors)
-    with torch.inference_mode(is_inference), torch.no_grad():
+    with tracing, torch.inference_mode(is_inference), torch.no_grad():
         with whole_recurrent_layers(), encoders_as_in_inference():
             yield
 
