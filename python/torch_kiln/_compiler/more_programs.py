@@ -22,6 +22,7 @@ from .._lowering.lower import number_holder
 from .._precision.autocast import mark_float32_ops
 from .._pytorch.sizes import is_static, traced_value
 from .._runtime.cache import Cache
+from .._runtime.compare import have_same_bits
 from .._runtime.engine import WRITTEN, EngineModule, open_program
 from .._runtime.module import WHOLE_ENGINE, CompiledModule
 from .._runtime.output_shapes import common_outputs, describe_outputs
@@ -229,10 +230,8 @@ def _path_of(weight: int) -> str:
 
 
 def _is_same(held: torch.Tensor, shape: list[int], tensor: torch.Tensor) -> bool:
-    if (held.dtype, shape) != (tensor.dtype, list(tensor.shape)):
-        return False
-    a, b = (x.to(held.device).resolve_conj().contiguous().view(-1) for x in (held, tensor))
-    return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+    is_alike = (held.dtype, shape) == (tensor.dtype, list(tensor.shape))
+    return is_alike and have_same_bits(held, tensor)
 
 
 def _union(known: Sequence[Any], more: Sequence[Any]) -> list[Any]:

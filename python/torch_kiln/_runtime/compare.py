@@ -31,6 +31,12 @@ def call_apart(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         return cloned(module(*args, **kwargs)), args, kwargs
 
 
+def have_same_bits(held: torch.Tensor, value: torch.Tensor) -> bool:
+    """Whether `value`, on the device and in the dtype of `held`, has the same elements."""
+    a, b = (x.to(held).resolve_conj().contiguous().view(-1) for x in (held, value))
+    return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+
+
 def same_draws() -> Any:
     """Returns a context that restores the random generators at its end."""
     return torch.random.fork_rng(

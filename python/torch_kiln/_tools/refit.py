@@ -24,6 +24,7 @@ from .._frontend.prequantized import plain_weights
 from .._precision.sparsity import has_pattern
 from .._pytorch.internals import foreach_copy_
 from .._runtime.cache import Cache
+from .._runtime.compare import have_same_bits
 from .._runtime.derived_tensors import digest_of
 from .._runtime.engine import EngineModule, open_program
 from .._runtime.module import CompiledModule, compiled_module_of
@@ -139,7 +140,7 @@ class _Tensors:
     def are_equal(self, first: str, second: str, slot: int) -> bool:
         a, b = self._given[first], self._given[second]
         is_one_tensor = a.device == b.device and a.dtype == b.dtype and a.is_set_to(b)
-        return is_one_tensor or _have_same_bits(a.to(self._types[slot][1]), b)
+        return is_one_tensor or have_same_bits(a.to(self._types[slot][1]), b)
 
     def digest(self, name: str, dtype: str) -> int:
         return digest_of(self._given[name], getattr(torch, dtype))
@@ -170,11 +171,6 @@ def _check(name: str, value: torch.Tensor, shape: torch.Size, dtype: torch.dtype
         raise InputError(f"weight '{name}' has values that do not fit the model's {dtype}")
 
 
-def _have_same_bits(held: torch.Tensor, value: torch.Tensor) -> bool:
-    a, b = (x.to(held).resolve_conj().contiguous().view(-1) for x in (held, value))
-    return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
-
-
 def _drop_lost_sparsity(module: CompiledModule, weights: Mapping[str, Any]) -> None:
     interface = module._interface
     lost = [n for n, axis in interface.sparse if n in weights and not has_pattern(weights[n], axis)]
@@ -191,7 +187,7 @@ def _overwrite_or_keep(module: CompiledModule, changes: Sequence[_Change]) -> No
     changes = [(old, _fitted(new, old)) for old, new in changes]
     # Only indices are refused after they are in place. If any change, the old weights are kept.
     indexing = {id(x) for engine in module.engines() for x in _indexing_weights(engine)}
-    may_fail = any(id(old) in indexing and not _have_same_bits(old, new) for old, new in changes)
+    may_fail = any(id(old) in indexing and not have_same_bits(old, new) for old, new in changes)
     before = [(old, old.to("cpu", copy=True)) for old, _ in changes] if may_fail else []
     try:
         _overwrite(module, changes)
