@@ -1,6 +1,8 @@
 // The window follows from the strides of the loop's load, and the image's edges from its guard.
 #include "plan/depthwise.h"
 
+#include "plan/whole_epilogue.h"
+
 namespace kiln {
 namespace {
 
@@ -69,28 +71,11 @@ std::optional<Stage> after_product(const Step& matmul) {
       !matmul.indexing.empty() || epilogue.gated || !column.atom() ||
       !epilogue.outer[0].variable.atom())
     return std::nullopt;
-  Loop loop{.outer = epilogue.outer};
-  auto add = [&](const Instruction& x) {
-    loop.code.push_back(x);
-    return static_cast<int>(loop.code.size()) - 1;
+  auto accumulates = [](const Instruction& x) {
+    return x.kind == Instruction::store && x.fn != Fn::none;
   };
-  int sum = add({.kind = Instruction::anchor, .slot = 0});
-  for (auto [role, fn] : {std::pair(Role::scale, Fn::mul), std::pair(Role::bias, Fn::add)}) {
-    const Operand& x = matmul.operand(role);
-    if (!x) continue;
-    const Expr address = x.offset + column * x.strides[0];
-    const int operand =
-        add({.kind = Instruction::load, .dtype = x.dtype, .expr = address, .slot = x.slot});
-    sum = add({Instruction::map, DType::f32, fn, {sum, operand}});
-  }
-  std::vector<int> moved_to;
-  for (Instruction x : epilogue.code) {
-    if (x.kind == Instruction::store && x.fn != Fn::none) return std::nullopt;
-    for (int& operand : x.in) operand = moved_to[operand];
-    if (x.guard != kNone) x.guard = moved_to[x.guard];
-    moved_to.push_back(x.kind == Instruction::anchor ? sum : add(x));
-  }
-  return Stage{loop};
+  if (std::ranges::any_of(epilogue.code, accumulates)) return std::nullopt;
+  return Stage{whole_epilogue(matmul)};
 }
 
 // Whether the loop ends with its only store, which puts 16 bits at that address for every point.

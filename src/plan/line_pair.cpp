@@ -1,6 +1,7 @@
 #include "plan/line_pair.h"
 
 #include "plan/runs.h"
+#include "plan/whole_epilogue.h"
 
 namespace kiln {
 namespace {
@@ -25,32 +26,6 @@ bool only_fills(const Loop& loop, const Operand& image) {
          store.kind == Instruction::store && store.slot == image.slot && store.guard == kNone &&
          store.fn == Fn::none && store.dtype == image.dtype &&
          store.expr == image.offset + dot(axes_of(image.shape, kFirstAxisId), image.strides);
-}
-
-// A convolution's epilogue, with its scale and bias before it.
-Loop with_affine(const Step& conv) {
-  const Loop& epilogue = conv.loops[0];
-  Loop loop{.outer = epilogue.outer};
-  auto add = [&](const Instruction& x) {
-    loop.code.push_back(x);
-    return static_cast<int>(loop.code.size()) - 1;
-  };
-  int sum = add({.kind = Instruction::anchor, .slot = 0});
-  for (auto [role, fn] : {std::pair(Role::scale, Fn::mul), std::pair(Role::bias, Fn::add)}) {
-    const Operand& x = conv.operand(role);
-    if (!x) continue;
-    const Expr address = x.offset + epilogue.outer[1].variable * x.strides[0];
-    const int operand =
-        add({.kind = Instruction::load, .dtype = x.dtype, .expr = address, .slot = x.slot});
-    sum = add({Instruction::map, DType::f32, fn, {sum, operand}});
-  }
-  std::vector<int> moved_to;
-  for (Instruction x : epilogue.code) {
-    for (int& operand : x.in) operand = moved_to[operand];
-    if (x.guard != kNone) x.guard = moved_to[x.guard];
-    moved_to.push_back(x.kind == Instruction::anchor ? sum : add(x));
-  }
-  return loop;
 }
 
 // Whether the convolution takes the first step's result only as its image, and writes nothing that
@@ -89,7 +64,7 @@ std::optional<Loop> match_line_pair(std::span<const Step> parts) {
   const Operand &x = parts[0].operand(Role::x), &image = parts[1].operand(Role::x);
   if (parts[0].shape != image.shape || x.shape[3] != image.shape[3] || x.dtype != image.dtype)
     return std::nullopt;
-  Loop loop = over_axes(with_affine(parts[0]), image.shape);
+  Loop loop = over_axes(whole_epilogue(parts[0]), image.shape);
   if (!only_fills(loop, image)) return std::nullopt;
   loop.code.back().expr = 0;
   const Index axes = axes_of(image.shape, kFirstAxisId);
